@@ -1,0 +1,130 @@
+"""Activations and softmax. Each comparison is the one that gives torch's gradient at the kink."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from torch_bridge._context import current_op
+from torch_bridge._registry import register_op
+from torch_bridge.ops._precision import widen
+
+
+@register_op("aten.threshold")
+def threshold(x: jax.Array, threshold: float, value: float) -> jax.Array:
+    return jnp.where(x <= threshold, value, x)
+
+
+@register_op("aten.relu")
+def relu(x: jax.Array) -> jax.Array:
+    return jax.nn.relu(x)
+
+
+@register_op("aten.hardtanh")
+def hardtanh(x: jax.Array, min_val: float = -1, max_val: float = 1) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        limits = jnp.iinfo(x.dtype)
+        return jnp.clip(x, max(int(min_val), limits.min), min(int(max_val), limits.max))
+    return jnp.where(x >= max_val, max_val, jnp.where(x <= min_val, min_val, x))
+
+
+@register_op("aten.relu6")
+def relu6(x: jax.Array) -> jax.Array:
+    return hardtanh(x, 0, 6)
+
+
+@register_op("aten.hardsigmoid")
+def hardsigmoid(x: jax.Array) -> jax.Array:
+    return (hardtanh(widen(x), -3, 3) + 3) / 6
+
+
+@register_op("aten.hardswish")
+def hardswish(x: jax.Array) -> jax.Array:
+    return widen(x) * hardsigmoid(x)
+
+
+@register_op("aten.leaky_relu", "aten._prelu_kernel")
+def leaky_relu(x: jax.Array, negative_slope: float | jax.Array = 0.01) -> jax.Array:
+    return jnp.where(x > 0, x, widen(x) * negative_slope)
+
+
+@register_op("aten.elu")
+def elu(x: jax.Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> jax.Array:
+    x = widen(x)
+    negative = jnp.expm1(jnp.where(x > 0, 0, x) * input_scale)
+    return scale * jnp.where(x > 0, x, alpha * negative)
+
+
+@register_op("aten.celu")
+def celu(x: jax.Array, alpha: float = 1) -> jax.Array:
+    return elu(x, alpha, input_scale=1 / alpha)
+
+
+@register_op("aten.gelu")
+def gelu(x: jax.Array, *, approximate: str = "none") -> jax.Array:
+    x = widen(x)
+    if approximate == "tanh":
+        return jax.nn.gelu(x, approximate=True)
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+@register_op("aten.silu")
+def silu(x: jax.Array) -> jax.Array:
+    return jax.nn.silu(widen(x))
+
+
+@register_op("aten.mish")
+def mish(x: jax.Array) -> jax.Array:
+    return jax.nn.mish(widen(x))
+
+
+@register_op("aten.softplus")
+def softplus(x: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array:
+    x = widen(x)
+    return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
+
+
+@register_op("aten.log_sigmoid")
+def log_sigmoid(x: jax.Array) -> jax.Array:
+    return jax.nn.log_sigmoid(widen(x))
+
+
+@register_op("aten.hardshrink")
+def hardshrink(x: jax.Array, lambd: float = 0.5) -> jax.Array:
+    return jnp.where(jnp.abs(x) <= lambd, 0, x)
+
+
+@register_op("aten.softshrink")
+def softshrink(x: jax.Array, lambd: float = 0.5) -> jax.Array:
+    return jnp.where(jnp.abs(x) <= lambd, 0, widen(x) - lambd * jnp.sign(x))
+
+
+@register_op("aten.glu")
+def glu(x: jax.Array, dim: int = -1) -> jax.Array:
+    return jax.nn.glu(widen(x), dim)
+
+
+@register_op("aten._softmax")
+def softmax(x: jax.Array, dim: int, half_to_float: bool = False) -> jax.Array:
+    return jax.nn.softmax(jnp.atleast_1d(widen(x)), dim).reshape(x.shape)
+
+
+@register_op("aten._log_softmax")
+def log_softmax(x: jax.Array, dim: int, half_to_float: bool = False) -> jax.Array:
+    return jax.nn.log_softmax(jnp.atleast_1d(widen(x)), dim).reshape(x.shape)
+
+
+def softmax_or_zeros(x: jax.Array, dim: int) -> jax.Array:
+    """Softmax in which a row that is all `-inf` gives zeros, with zero gradient, and not NaN."""
+    peak = lax.stop_gradient(x).max(dim, keepdims=True, initial=-jnp.inf)
+    empty = peak == -jnp.inf
+    weights = jnp.exp(x - jnp.where(empty, 0, peak))
+    return weights / jnp.where(empty, 1, weights.sum(dim, keepdims=True))
+
+
+@register_op("aten._safe_softmax")
+def safe_softmax(x: jax.Array, dim: int, dtype: Any = None) -> jax.Array:
+    scores = widen(x.astype(current_op.get().result.dtype))
+    return softmax_or_zeros(jnp.atleast_1d(scores), dim).reshape(x.shape)

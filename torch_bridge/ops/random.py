@@ -1,0 +1,213 @@
+"""Dropout and random tensors. They match torch in distribution, not in value.
+
+The keys come from the converted model, so a `generator` argument has no effect.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from torch_bridge._context import current_op
+from torch_bridge._registry import register_op
+from torch_bridge.ops._precision import widen
+from torch_bridge.ops.activations import leaky_relu
+
+#: The value that SELU saturates at, which alpha dropout drops to.
+_SELU_FLOOR = -1.7580993408473766
+
+
+def _key() -> jax.Array:
+    return current_op.get().next_key()
+
+
+def _draw(sampler: Callable[..., jax.Array], *parameters: Any) -> jax.Array:
+    """Samples in the result's shape, and in at least float32: half precision is too coarse."""
+    result = current_op.get().result
+    dtype = jnp.promote_types(result.dtype, jnp.float32)
+    return sampler(_key(), *parameters, shape=result.shape, dtype=dtype)
+
+
+def _kept(p: float, shape: Sequence[int]) -> jax.Array:
+    return jax.random.uniform(_key(), shape, jnp.float32) >= p
+
+
+def _per_channel(x: jax.Array) -> tuple[int, ...]:
+    return (*x.shape[:2], *[1] * (x.ndim - 2))
+
+
+def _rescale(x: jax.Array, kept: jax.Array, p: float) -> jax.Array:
+    return (widen(x) * (kept * (1 / (1 - p) if p < 1 else 0.0))).astype(x.dtype)
+
+
+@register_op("aten.dropout")
+def dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
+    return _rescale(x, _kept(p, x.shape), p) if train and p else x
+
+
+@register_op("aten.feature_dropout")
+def feature_dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
+    return _rescale(x, _kept(p, _per_channel(x)), p) if train and p else x
+
+
+@register_op("aten.native_dropout")
+def native_dropout(x: jax.Array, p: float, train: bool | None) -> tuple[jax.Array, jax.Array]:
+    if train is False:
+        return x, jnp.ones(x.shape, bool)
+    kept = _kept(p, x.shape)
+    return _rescale(x, kept, p), kept
+
+
+def _drop_to_floor(x: jax.Array, p: float, shape: Sequence[int]) -> jax.Array:
+    if p == 1:
+        return x * 0
+    gain = 1 / math.sqrt((1 - p) * (1 + p * _SELU_FLOOR**2))
+    return gain * (jnp.where(_kept(p, shape), widen(x), _SELU_FLOOR) - p * _SELU_FLOOR)
+
+
+@register_op("aten.alpha_dropout")
+def alpha_dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
+    return _drop_to_floor(x, p, x.shape) if train and p else x
+
+
+@register_op("aten.feature_alpha_dropout")
+def feature_alpha_dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
+    return _drop_to_floor(x, p, _per_channel(x)) if train and p else x
+
+
+@register_op("aten.rrelu")
+def rrelu(
+    x: jax.Array,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> jax.Array:
+    return leaky_relu(x, uniform(x, lower, upper) if training else (lower + upper) / 2)
+
+
+@register_op("aten.rand", "aten.rand_like")
+def rand(*args: Any, **options: Any) -> jax.Array:
+    # Drawn in the result's own dtype, since rounding to it could give exactly 1.
+    result = current_op.get().result
+    if jnp.issubdtype(result.dtype, jnp.complexfloating):
+        parts = jax.random.uniform(_key(), (2, *result.shape), jnp.finfo(result.dtype).dtype)
+        return jax.lax.complex(*parts)
+    return jax.random.uniform(_key(), result.shape, result.dtype)
+
+
+@register_op("aten.uniform")
+def uniform(x: jax.Array, low: float = 0, high: float = 1, **options: Any) -> jax.Array:
+    return low + (high - low) * widen(rand())
+
+
+@register_op("aten.randn", "aten.randn_like")
+def randn(*args: Any, **options: Any) -> jax.Array:
+    return _draw(jax.random.normal)
+
+
+@register_op("aten.normal")
+def normal(mean: Any, std: Any = 1, size: Any = None, **options: Any) -> jax.Array:
+    return jax.lax.stop_gradient(mean + std * randn())  # torch.normal is not reparametrized
+
+
+@register_op("aten.normal_functional")
+def normal_like(x: jax.Array, mean: float = 0, std: float = 1, **options: Any) -> jax.Array:
+    return normal(mean, std)
+
+
+@register_op("aten.log_normal")
+def log_normal(x: jax.Array, mean: float = 1, std: float = 2, **options: Any) -> jax.Array:
+    return jnp.exp(normal(mean, std))
+
+
+@register_op("aten.exponential")
+def exponential(x: jax.Array, lambd: float = 1, **options: Any) -> jax.Array:
+    # Never 0, even once rounded: Gumbel noise is the logarithm of this.
+    return jnp.maximum(_draw(jax.random.exponential) / lambd, jnp.finfo(x.dtype).tiny)
+
+
+@register_op("aten.cauchy")
+def cauchy(x: jax.Array, median: float = 0, sigma: float = 1, **options: Any) -> jax.Array:
+    return median + sigma * _draw(jax.random.cauchy)
+
+
+@register_op("aten.geometric")
+def geometric(x: jax.Array, p: float, **options: Any) -> jax.Array:
+    return jax.random.geometric(_key(), p, x.shape)
+
+
+@register_op("aten.bernoulli")
+def bernoulli(x: jax.Array, p: Any = None, **options: Any) -> jax.Array:
+    return _draw(jax.random.uniform) < (x if p is None else p)
+
+
+@register_op("aten.poisson")
+def poisson(rate: jax.Array, generator: Any = None) -> jax.Array:
+    return jax.random.poisson(_key(), jax.lax.stop_gradient(rate))
+
+
+@register_op("aten.binomial")
+def binomial(count: jax.Array, prob: jax.Array, generator: Any = None) -> jax.Array:
+    return _draw(jax.random.binomial, *jax.lax.stop_gradient((widen(count), widen(prob))))
+
+
+@register_op("aten._standard_gamma")
+def standard_gamma(concentration: jax.Array, generator: Any = None) -> jax.Array:
+    return _draw(jax.random.gamma, widen(concentration))
+
+
+@register_op("aten._sample_dirichlet")
+def dirichlet(concentration: jax.Array, generator: Any = None) -> jax.Array:
+    return jax.nn.softmax(_draw(jax.random.loggamma, widen(concentration)))
+
+
+def _integers(low: int, high: int | jax.Array) -> jax.Array:
+    dtype = jax.dtypes.canonicalize_dtype(jnp.int64)
+    limits = jnp.iinfo(dtype)
+    if low < limits.min or (isinstance(high, int) and high > limits.max + 1):
+        raise OverflowError(
+            f"Random integers in [{low}, {high}) do not fit {dtype}, in "
+            f"{current_op.get().module_path or 'the model'}. Narrow the range, or set "
+            "jax.config.update('jax_enable_x64', True)."
+        )
+    if isinstance(high, int):
+        high = min(high, limits.max)
+    return jax.random.randint(_key(), current_op.get().result.shape, low, high, dtype)
+
+
+@register_op("aten.randint")
+def randint(*bounds_and_size: Any, **options: Any) -> jax.Array:
+    return _integers(*(0, *bounds_and_size[:-1])[-2:])
+
+
+@register_op("aten.randint_like", "aten.random.to")
+def randint_like(x: jax.Array, *bounds: Any, **options: Any) -> jax.Array:
+    return _integers(*(0, *bounds)[-2:])
+
+
+@register_op("aten.random.default", "aten.random.from")
+def random_fill(x: jax.Array, low: int = 0, high: int | None = None, **options: Any) -> jax.Array:
+    """Without an upper bound, draws up to the largest integer that the dtype counts to exactly."""
+    if high is not None:
+        return _integers(low, high)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _integers(low, 2 ** (jnp.finfo(x.dtype).nmant + 1) + 1)
+    return _integers(low, 2 if x.dtype == bool else jnp.iinfo(x.dtype).max + 1)
+
+
+@register_op("aten.randperm")
+def randperm(n: int, **options: Any) -> jax.Array:
+    return jax.random.permutation(_key(), n)
+
+
+@register_op("aten.multinomial")
+def multinomial(
+    weights: jax.Array, num_samples: int, replacement: bool = False, **options: Any
+) -> jax.Array:
+    logits = jnp.log(widen(jax.lax.stop_gradient(weights)))
+    shape = (num_samples, *weights.shape[:-1])
+    samples = jax.random.categorical(_key(), logits, shape=shape, replace=replacement)
+    return jnp.moveaxis(samples, 0, -1)
