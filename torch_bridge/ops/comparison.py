@@ -1,0 +1,132 @@
+"""Comparisons, logic, bitwise operators, and the selections built on them."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from .._registry import register_op
+from ._promotion import (
+    Number,
+    Operand,
+    cast,
+    common_dtype,
+    is_inexact,
+    promote,
+    promoting,
+    result_dtype,
+)
+
+
+def _comparable(first: Operand, second: Operand) -> tuple[Array, Array]:
+    dtype = common_dtype(first, second)
+    return cast(first, dtype), cast(second, dtype)
+
+
+def _comparison(compare: Callable[[Array, Array], Array]) -> Callable[[Operand, Operand], Array]:
+    return lambda first, second: compare(*_comparable(first, second))
+
+
+register_op("aten.eq")(_comparison(jnp.equal))
+register_op("aten.ne")(_comparison(jnp.not_equal))
+register_op("aten.lt")(_comparison(jnp.less))
+register_op("aten.le")(_comparison(jnp.less_equal))
+register_op("aten.gt")(_comparison(jnp.greater))
+register_op("aten.ge")(_comparison(jnp.greater_equal))
+
+register_op("aten.isnan")(jnp.isnan)
+register_op("aten.isinf")(jnp.isinf)
+register_op("aten.isposinf")(jnp.isposinf)
+register_op("aten.isneginf")(jnp.isneginf)
+register_op("aten.signbit")(jnp.signbit)
+
+register_op("aten.logical_and")(promoting(jnp.logical_and))
+register_op("aten.logical_or")(promoting(jnp.logical_or))
+register_op("aten.logical_xor")(promoting(jnp.logical_xor))
+register_op("aten.logical_not")(promoting(jnp.logical_not))
+
+register_op("aten.bitwise_and")(promoting(jnp.bitwise_and))
+register_op("aten.bitwise_or")(promoting(jnp.bitwise_or))
+register_op("aten.bitwise_xor")(promoting(jnp.bitwise_xor))
+register_op("aten.bitwise_not")(promoting(jnp.bitwise_not))
+register_op("aten.bitwise_left_shift", "aten.__lshift__")(promoting(jnp.left_shift))
+register_op("aten.bitwise_right_shift", "aten.__rshift__")(promoting(jnp.right_shift))
+
+register_op("aten.maximum")(promoting(jnp.maximum))
+register_op("aten.minimum")(promoting(jnp.minimum))
+
+
+@register_op("aten.fmax")
+def fmax(x: Array, other: Array) -> Array:
+    x, other = promote(x, other)
+    return jnp.where(jnp.isnan(other), x, jnp.where(jnp.isnan(x), other, jnp.maximum(x, other)))
+
+
+@register_op("aten.fmin")
+def fmin(x: Array, other: Array) -> Array:
+    x, other = promote(x, other)
+    return jnp.where(jnp.isnan(other), x, jnp.where(jnp.isnan(x), other, jnp.minimum(x, other)))
+
+
+@register_op("aten.heaviside")
+def heaviside(x: Array, values: Array) -> Array:
+    return jnp.where(x == 0, values, x > 0)
+
+
+@register_op("aten.where.self")
+def where(condition: Array, x: Operand, other: Operand) -> Array:
+    dtype = result_dtype()
+    return jnp.where(condition, cast(x, dtype), cast(other, dtype))
+
+
+@register_op("aten.masked_fill")
+def masked_fill(x: Array, mask: Array, value: Operand) -> Array:
+    return where(mask, value, x)
+
+
+@register_op("aten.isin")
+def isin(
+    elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False
+) -> Array:
+    elements, test_elements = _comparable(elements, test_elements)
+    return (elements[..., None] == test_elements.ravel()).any(-1) != invert
+
+
+@register_op("aten.clamp")
+def clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
+    x = cast(x, result_dtype())
+    if min is not None:
+        x = _limit(x, min, jnp.maximum, jnp.less)
+    if max is not None:
+        x = _limit(x, max, jnp.minimum, jnp.greater)
+    return x
+
+
+@register_op("aten.clamp_min")
+def clamp_min(x: Array, min: Operand) -> Array:
+    return clamp(x, min, None)
+
+
+@register_op("aten.clamp_max")
+def clamp_max(x: Array, max: Operand) -> Array:
+    return clamp(x, None, max)
+
+
+def _limit(x: Array, bound: Operand, extreme: Callable, is_beyond: Callable) -> Array:
+    share = _gradient_at_bound(scalar_bound=isinstance(bound, Number))
+    bound = cast(bound, x.dtype)
+    if share == 0.5 or not is_inexact(x):
+        return extreme(x, bound)
+    takes_bound = is_beyond(x, bound) | jnp.isnan(bound)
+    return jnp.where(takes_bound if share else takes_bound | (x == bound), bound, x)
+
+
+@functools.cache
+def _gradient_at_bound(*, scalar_bound: bool) -> float:
+    """The gradient of a value that equals its bound. It is 1, 1/2 or 0, by torch release."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        clamped = x.clamp(min=0.0) if scalar_bound else x.clamp(min=x.detach())
+        return torch.autograd.grad(clamped, x)[0].item()

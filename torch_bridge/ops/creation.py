@@ -1,0 +1,118 @@
+"""New tensors, copies and casts. Torch's result gives the shape and dtype; devices are JAX's."""
+
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from .._registry import register_op
+from .._tensors import to_jax, torch_dtype
+from ._promotion import (
+    Number,
+    Operand,
+    cast,
+    check_fits,
+    compute_dtype,
+    result_dtype,
+    result_shape,
+)
+
+
+def _filled(value: Operand) -> Array:
+    return jnp.broadcast_to(cast(value, result_dtype()), result_shape())
+
+
+@register_op("aten.zeros", "aten.zeros_like", "aten.new_zeros", "aten.zero")
+@register_op("aten.empty", "aten.empty_like", "aten.new_empty", "aten._efficientzerotensor")
+@register_op("aten.empty_strided", "aten.new_empty_strided", "aten.empty_permuted")
+def zeros(*shape_arguments: Any, **options: Any) -> Array:
+    return _filled(0)
+
+
+@register_op("aten.ones", "aten.ones_like", "aten.new_ones")
+def ones(*shape_arguments: Any, **options: Any) -> Array:
+    return _filled(1)
+
+
+@register_op("aten.full", "aten.full_like", "aten.fill")
+def full(template: Any, fill_value: Operand, **options: Any) -> Array:
+    return _filled(fill_value)
+
+
+@register_op("aten.new_full")
+def new_full(template: Array, size: Any, fill_value: Number, **options: Any) -> Array:
+    return _filled(fill_value)
+
+
+@register_op("aten.scalar_tensor", "aten._to_copy")
+def convert(value: Operand, **options: Any) -> Array:
+    return cast(value, result_dtype())
+
+
+@register_op("aten.copy")
+def copy(x: Array, src: Operand, non_blocking: bool = False) -> Array:
+    return _filled(src)
+
+
+@register_op("aten.resize", "aten.resize_as")
+def resize(x: Array, size: Any, **options: Any) -> Array:
+    count = int(np.prod(result_shape()))
+    return jnp.pad(x.ravel()[:count], (0, max(count - x.size, 0))).reshape(result_shape())
+
+
+@register_op("aten.arange.default")
+def arange_from_zero(end: float, **options: Any) -> Array:
+    return arange(0, end)
+
+
+@register_op("aten.arange.start", "aten.arange.start_step")
+def arange(start: float, end: float, step: float = 1, **options: Any) -> Array:
+    (length,), dtype = result_shape(), result_dtype()
+    if dtype.kind in "iu":
+        start, step = int(start), int(step)
+        check_fits(start + step * max(length - 1, 0), dtype)
+    elif not (start % 1 == step % 1 == 0 and abs(start) + abs(end) < 2**24):
+        return _rounded(start + step * np.arange(length, dtype=np.float64))
+    positions = jnp.arange(length, dtype=compute_dtype(dtype))
+    if step != 1:
+        positions = positions * cast(step, positions.dtype)
+    return positions + cast(start, positions.dtype) if start else positions
+
+
+@register_op("aten.eye")
+def eye(*size: int, **options: Any) -> Array:
+    rows, columns = result_shape()
+    return jnp.eye(rows, columns, dtype=result_dtype())
+
+
+def _rounded(table: np.ndarray) -> Array:
+    """A constant that was computed in float64, which JAX may lack."""
+    return jnp.asarray(table.astype(result_dtype()))
+
+
+def _register_table(name: str) -> None:
+    """Has torch itself compute, once while tracing, an operator that takes only numbers."""
+
+    @register_op(f"aten.{name}")
+    def table(*numbers: Number, dtype: torch.dtype | None = None, **options: Any) -> Array:
+        op = operator.attrgetter(name)(torch.ops.aten)
+        return to_jax(op(*numbers, dtype=dtype or torch_dtype(result_dtype()), device="cpu"))
+
+
+for _name in (
+    "bartlett_window",
+    "blackman_window",
+    "fft_fftfreq",
+    "fft_rfftfreq",
+    "hamming_window",
+    "hann_window",
+    "kaiser_window",
+    "linspace.default",
+    "logspace.default",
+    "tril_indices",
+    "triu_indices",
+):
+    _register_table(_name)

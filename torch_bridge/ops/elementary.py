@@ -1,0 +1,64 @@
+"""Exponentials, logarithms, roots and trigonometry."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._registry import register_op
+from ._promotion import promote, promoting
+
+_FUNCTIONS = {
+    "acos": jnp.acos,
+    "acosh": jnp.acosh,
+    "asin": jnp.asin,
+    "asinh": jnp.asinh,
+    "atan": jnp.atan,
+    "atanh": jnp.atanh,
+    "cos": jnp.cos,
+    "cosh": jnp.cosh,
+    "deg2rad": jnp.deg2rad,
+    "exp": jnp.exp,
+    "expm1": jnp.expm1,
+    "hypot": jnp.hypot,
+    "log": jnp.log,
+    "log10": jnp.log10,
+    "log1p": jnp.log1p,
+    "logaddexp": jnp.logaddexp,
+    "logaddexp2": jnp.logaddexp2,
+    "rad2deg": jnp.rad2deg,
+    "rsqrt": lax.rsqrt,
+    "sigmoid": lax.logistic,
+    "sin": jnp.sin,
+    "sinc": jnp.sinc,
+    "sinh": jnp.sinh,
+    "sqrt": jnp.sqrt,
+    "tan": jnp.tan,
+    "tanh": jnp.tanh,
+}
+for _name, _function in _FUNCTIONS.items():
+    register_op(f"aten.{_name}")(promoting(_function))  # type: ignore[arg-type]
+
+
+@register_op("aten.exp2")
+def exp2(x: Array) -> Array:
+    return 2 ** promote(x)[0]  # jnp.exp2 is inexact at whole numbers.
+
+
+@register_op("aten.log2")
+def log2(x: Array) -> Array:
+    (x,) = promote(x)
+    estimate = jnp.log2(x)
+    if jnp.iscomplexobj(x):
+        return estimate
+    # Powers of two must be exact, since models take `log2(x).floor()`.
+    whole = jnp.round(estimate)
+    is_exact = jnp.isfinite(whole) & (2**whole == x)
+    return estimate + lax.stop_gradient(jnp.where(is_exact, whole - estimate, 0))
+
+
+@register_op("aten.atan2")
+def atan2(y: Array, x: Array) -> Array:
+    y, x = promote(y, x)
+    # At the origin torch gives no gradient, where JAX gives NaN.
+    at_origin = (x == 0) & (y == 0)
+    y, x = (jnp.where(at_origin, lax.stop_gradient(side), side) for side in (y, x))
+    return jnp.atan2(y, jnp.where(at_origin, jnp.where(jnp.signbit(x), -1, 1), x))

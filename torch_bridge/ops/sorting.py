@@ -1,0 +1,107 @@
+"""Sorting, order statistics and searching."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._registry import register_op
+from ._axes import axis_of
+from ._promotion import Operand, cast, common_dtype, result_shape
+from .reductions import selected
+
+
+def _order(x: Array, dim: int, descending: bool = False) -> Array:
+    return jnp.argsort(lax.stop_gradient(jnp.atleast_1d(x)), dim, descending=descending)
+
+
+@register_op("aten.sort.default", "aten.sort.stable")
+def sort(
+    x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Array, Array]:
+    return selected(x, dim, _order(x, dim, descending))
+
+
+@register_op("aten.topk")
+def topk(
+    x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Array, Array]:
+    if not largest or x.ndim == 0:
+        return selected(x, dim, lax.slice_in_dim(_order(x, dim), 0, k, axis=axis_of(x, dim)))
+    # top_k orders NaNs by their sign bit; to torch they are all largest.
+    keys = lax.stop_gradient(x)
+    keys = jnp.where(jnp.isnan(keys), jnp.abs(keys), keys)
+    return selected(x, dim, jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, dim, -1), k)[1], -1, dim))
+
+
+@register_op("aten.kthvalue")
+def kthvalue(x: Array, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
+    return selected(x, dim, lax.index_in_dim(_order(x, dim), k - 1, axis_of(x, dim)))
+
+
+def _median_index(x: Array, dim: int, *, skip_nan: bool) -> Array:
+    x = jnp.atleast_1d(x)
+    numbers = jnp.sum(~jnp.isnan(x), dim, keepdims=True)
+    rank = jnp.maximum(numbers - 1, 0) // 2
+    if not skip_nan:
+        rank = jnp.where(numbers < x.shape[dim], numbers, rank)  # NaNs sort last.
+    return jnp.take_along_axis(_order(x, dim), rank, dim)
+
+
+@register_op("aten.median.dim")
+def median(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    return selected(x, dim, _median_index(x, dim, skip_nan=False))
+
+
+@register_op("aten.nanmedian.dim")
+def nanmedian(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    return selected(x, dim, _median_index(x, dim, skip_nan=True))
+
+
+@register_op("aten.median.default")
+def median_of_all(x: Array, *, skip_nan: bool = False) -> Array:
+    if x.size == 0:
+        return jnp.array(jnp.nan)
+    x = x.ravel()
+    value = lax.stop_gradient(x[_median_index(x, 0, skip_nan=skip_nan)[0]])
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return value
+    # Equal values share the gradient.
+    ties = (x == value) & jnp.isfinite(x)
+    return value + jnp.sum(jnp.where(ties, x - value, 0)) / jnp.maximum(ties.sum(), 1)
+
+
+@register_op("aten.nanmedian.default")
+def nanmedian_of_all(x: Array) -> Array:
+    return median_of_all(x, skip_nan=True)
+
+
+@register_op("aten.searchsorted")
+def searchsorted(
+    boundaries: Array,
+    values: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    dtype = common_dtype(boundaries, values)
+    boundaries, values = lax.stop_gradient((cast(boundaries, dtype), cast(values, dtype)))
+    if sorter is not None:
+        boundaries = jnp.take_along_axis(boundaries, sorter, -1)
+    side = side or ("right" if right else "left")
+    # With few boundaries one fused comparison beats a binary search.
+    method = "compare_all" if boundaries.shape[-1] <= 64 else "scan_unrolled"
+
+    def search(boundaries: Array, values: Array) -> Array:
+        return jnp.searchsorted(boundaries, values, side, method=method)
+
+    if boundaries.ndim > 1:
+        search = jnp.vectorize(search, signature="(n),(m)->(m)")
+    return search(boundaries, values).reshape(result_shape())
+
+
+@register_op("aten.bucketize")
+def bucketize(
+    values: Operand, boundaries: Array, *, out_int32: bool = False, right: bool = False
+) -> Array:
+    return searchsorted(boundaries, values, right=right)
