@@ -131,7 +131,9 @@ def fractional_max_pool(
     if rank == 2:  # torch reads (width, height) here, but (depth, height, width) in 3d
         samples = samples[..., ::-1]
     positions = []
-    for axis, (size, count) in enumerate(zip(per_axis(kernel_size, rank), output_size, strict=True)):
+    for axis, (size, count) in enumerate(
+        zip(per_axis(kernel_size, rank), output_size, strict=True)
+    ):
         last = x.shape[axis - rank] - size
         sample, pace = samples[..., axis, None], last / max(count - 1, 1)
         index = jnp.arange(count)

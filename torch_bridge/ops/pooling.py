@@ -10,7 +10,7 @@ from jax import lax
 
 from torch_bridge._context import current_op
 from torch_bridge._registry import register_op
-from torch_bridge.ops._precision import widen
+from torch_bridge.ops._promotion import widen
 from torch_bridge.ops._windows import (
     MAX_UNROLLED_TAPS,
     Sizes,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from torch_bridge._context import current_op
 from torch_bridge._registry import register_op
-from torch_bridge.ops._precision import widen
+from torch_bridge.ops._promotion import widen
 from torch_bridge.ops.activations import leaky_relu
 
 #: The value that SELU saturates at, which alpha dropout drops to.

@@ -1,6 +1,219 @@
-"""Torch functions that are replaced before capture."""
+"""Torch functions that are replaced before capture, because no lowering would see them whole.
 
+Most reduce over the batch in Python, where the graph would record one device's share of it.
+"""
+
+import functools
+import inspect
+import math
+import traceback
 from collections.abc import Callable
 from typing import Any
 
-REWRITES: dict[Callable[..., Any], Callable[..., Any]] = {}
+import torch
+from torch import Tensor
+from torch.nn import _reduction
+from torch.nn import functional as F
+
+from torch_bridge.ops._markers import batch_mean, batch_sum, channel_means, ctc_losses
+
+Rewrite = Callable[..., Tensor]
+
+#: What capture calls in place of each torch function, with the same arguments.
+REWRITES: dict[Callable[..., Any], Rewrite] = {}
+
+
+def _replaces(*functions: Callable[..., Tensor]) -> Callable[[Rewrite], Rewrite]:
+    """Decorates a replacement, which gets the original and its arguments, all by name."""
+
+    def call(rewrite: Rewrite, original: Rewrite, /, *args: Any, **kwargs: Any) -> Tensor:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        bound.apply_defaults()
+        named = bound.arguments
+        legacy = named.pop("size_average", None), named.pop("reduce", None)
+        if legacy != (None, None):
+            named["reduction"] = _reduction.legacy_get_string(*legacy)
+        return rewrite(original, **named)
+
+    def register(rewrite: Rewrite) -> Rewrite:
+        REWRITES.update({f: functools.partial(call, rewrite, f) for f in functions})
+        return rewrite
+
+    return register
+
+
+def _reduce(losses: Tensor, reduction: str) -> Tensor:
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"reduction={reduction!r} is not one of 'none', 'mean' and 'sum'.")
+    if reduction == "none":
+        return losses
+    return batch_mean(losses) if reduction == "mean" else batch_sum(losses)
+
+
+@_replaces(
+    F.huber_loss,
+    F.multilabel_soft_margin_loss,
+    F.triplet_margin_loss,
+    F.triplet_margin_with_distance_loss,
+)
+def _loss(original: Rewrite, reduction: str, **named: Any) -> Tensor:
+    return _reduce(original(**named, reduction="none"), reduction)
+
+
+@_replaces(F.mse_loss)
+def _weighted_loss(original: Rewrite, reduction: str, **named: Any) -> Tensor:
+    if named["weight"] is None or reduction != "mean":
+        return _loss(original, reduction, **named)
+    return _loss(original, "sum", **named) / batch_sum(named["weight"])
+
+
+@_replaces(F.l1_loss)
+def _l1_loss(original: Rewrite, reduction: str, weight: Tensor | None, **named: Any) -> Tensor:
+    # Torch drops `weight` when it hands this call to a tracer, so read it from the call itself.
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if weight is None and frame.f_code is original.__code__:
+            weight = frame.f_locals["weight"]
+    if weight is None:
+        return _loss(original, reduction, **named)
+    losses = original(**named, reduction="none") * weight
+    if reduction == "mean":
+        return batch_sum(losses) / batch_sum(weight)
+    return _reduce(losses, reduction)
+
+
+@_replaces(F.kl_div)
+def _kl_div(original: Rewrite, input: Tensor, reduction: str, **named: Any) -> Tensor:
+    losses = original(input, **named, reduction="none")
+    if reduction != "batchmean":
+        return _reduce(losses, reduction)
+    if input.dim() == 0 or losses.shape[:1] != input.shape[:1]:
+        return batch_sum(losses) / math.prod(input.shape[:1])
+    return batch_mean(losses.flatten(1).sum(1) if losses.dim() > 1 else losses)
+
+
+@_replaces(F.gaussian_nll_loss)
+def _gaussian_nll_loss(
+    original: Rewrite,
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | float,
+    full: bool,
+    eps: float,
+    reduction: str,
+) -> Tensor:
+    """Torch branches on the data to reject a negative variance. Here that gives NaN."""
+    if not isinstance(var, Tensor):
+        return _loss(original, reduction, input=input, target=target, var=var, full=full, eps=eps)
+    if var.shape != input.shape and var.shape == input.shape[:-1]:
+        var = var.unsqueeze(-1)
+    if var.dim() != input.dim():
+        raise ValueError(
+            f"A variance of shape {tuple(var.shape)} does not fit an input of shape "
+            f"{tuple(input.shape)}. Give it that shape, with or without the last axis."
+        )
+    floored = var + (var.clamp(min=eps) - var).detach()
+    losses = 0.5 * (floored.log() + (input - target) ** 2 / floored + full * math.log(2 * math.pi))
+    return _reduce(losses.masked_fill(var < 0, math.nan), reduction)
+
+
+@_replaces(F.ctc_loss)
+def _ctc_loss(
+    original: Rewrite,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int,
+    reduction: str,
+    zero_infinity: bool,
+) -> Tensor:
+    """Torch reads the lengths' values, which capture does not have."""
+    batched = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(1)
+    input_lengths, target_lengths = (
+        torch.as_tensor(lengths).reshape(batched.size(1))
+        for lengths in (input_lengths, target_lengths)
+    )
+    losses = ctc_losses(batched, targets, input_lengths, target_lengths, blank, zero_infinity)
+    if reduction == "mean":
+        losses = losses / target_lengths.clamp(min=1)
+    return _reduce(losses if log_probs.dim() == 3 else losses[0], reduction)
+
+
+@_replaces(F.instance_norm)
+def _instance_norm(
+    original: Rewrite,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """Torch runs this as a batch norm over `B * C` channels, which must not be synchronized."""
+    if not use_input_stats:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if math.prod(input.shape[2:]) == 1:
+        raise ValueError(
+            f"Expected more than 1 spatial element when training, got input size {input.size()}"
+        )
+    if running_mean is not None and running_var is not None:
+        pixels = input.detach().flatten(2).to(torch.promote_types(input.dtype, torch.float32))
+        for running, value in ((running_mean, pixels.mean(2)), (running_var, pixels.var(2))):
+            running.copy_((1 - momentum) * running + momentum * channel_means(value))
+    return torch.group_norm(input, input.size(1), weight, bias, eps)
+
+
+def _positional_instance_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    return REWRITES[F.instance_norm](
+        input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps
+    )
+
+
+REWRITES[torch.instance_norm] = _positional_instance_norm
+
+
+@_replaces(F.embedding_bag)
+def _embedding_bag(
+    original: Rewrite,
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None,
+    mode: str,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    **lookup: Any,
+) -> Tensor:
+    """Torch flattens a matrix of indices, after which its rows could not be told from padding."""
+    plain = per_sample_weights is None and mode in ("sum", "mean", "max")
+    weighted = mode == "sum" and getattr(per_sample_weights, "shape", None) == input.shape
+    if input.dim() != 2 or offsets is not None or not (plain or weighted):
+        return original(
+            input,
+            weight,
+            offsets,
+            mode=mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=include_last_offset,
+            **lookup,
+        )
+    rows = F.embedding(input, weight, **lookup)
+    padding = -1 if lookup["padding_idx"] is None else lookup["padding_idx"] % len(weight)
+    counted = (input != padding).unsqueeze(2)
+    if mode == "max":
+        return rows.where(counted, -math.inf).max(1).values.where(counted.any(1), 0)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.unsqueeze(2)
+    total = rows.where(counted, 0).sum(1)
+    return total / counted.sum(1).clamp(min=1) if mode == "mean" else total

@@ -1,0 +1,84 @@
+"""Random operators agree with torch in distribution: a two-sample Kolmogorov-Smirnov test."""
+
+import numpy as np
+import pytest
+import torch
+from bridge.nn_harness import Call, run_converted
+from scipy import stats
+from torch import nn
+from torch.nn import functional as F
+
+import torch_bridge
+
+SAMPLERS = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "dropout of everything": lambda x: F.dropout(x, 1.0),
+    "alpha dropout": lambda x: F.alpha_dropout(x, 0.3, True).round(decimals=3),
+    "rrelu": lambda x: F.rrelu(-x, training=True),
+    "rand": lambda x: torch.rand(x.shape),
+    "randn_like": torch.randn_like,
+    "normal": lambda x: torch.normal(x, 3.0),
+    "normal_": lambda x: x.clone().normal_(2, 0.5),
+    "uniform_": lambda x: x.clone().uniform_(-2, 5),
+    "bernoulli": lambda x: torch.bernoulli(x / 4),
+    "bernoulli_": lambda x: x.clone().bernoulli_(0.8),
+    "exponential_": lambda x: x.clone().exponential_(3),
+    "geometric_": lambda x: x.clone().geometric_(0.3),
+    "random_": lambda x: x.clone().random_(2, 6),
+    "randint": lambda x: torch.randint(-3, 4, x.shape),
+    "randint_like": lambda x: torch.randint_like(x, 5),
+    "multinomial": lambda x: torch.multinomial(x[:4].cumsum(0), len(x), replacement=True),
+    "gumbel softmax": lambda x: F.gumbel_softmax(x.view(-1, 2))[:, 0],
+}
+
+
+@pytest.fixture(scope="module")
+def draws():
+    return run_converted(lambda x: {name: f(x) for name, f in SAMPLERS.items()}, torch.ones(4000))
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_distribution(draws, name):
+    torch.manual_seed(0)
+    expected = SAMPLERS[name](torch.ones(4000)).numpy()
+    assert draws[name].shape == expected.shape
+    ours, theirs = draws[name].round(4), expected.round(4)
+    assert stats.ks_2samp(ours, theirs, method="asymp").pvalue > 1e-4
+
+
+def test_sampling_without_replacement():
+    def sample(weights):
+        return torch.randperm(50), torch.multinomial(weights, 3)
+
+    order, picks = run_converted(sample, torch.tensor([[1.0, 0, 5, 0, 2], [0, 1, 1, 1, 0]]))
+    assert sorted(order) == list(range(50)) != order.tolist()
+    assert np.sort(picks).tolist() == [[0, 2, 4], [1, 2, 3]]
+
+
+def test_channel_dropout_drops_whole_channels():
+    y = run_converted(lambda x: F.dropout2d(x, 0.5), torch.ones(4, 16, 3, 3))
+    assert (y == y[:, :, :1, :1]).all()
+    assert set(y.ravel()) == {0, 2}
+
+
+def test_attention_drops_weights():
+    def attend(x, values):
+        return F.scaled_dot_product_attention(x, x, values, dropout_p=0.5)
+
+    weights = run_converted(attend, torch.zeros(1, 16, 2), torch.eye(16)[None])
+    assert set(weights.ravel()) == {0, 2 / 16}
+
+
+def test_recurrent_dropout_acts_between_layers_only():
+    model = torch_bridge.convert(nn.GRU(2, 8, num_layers=2, dropout=0.5))
+    x = np.ones((3, 2, 2), np.float32)
+    (output, first), (_, second) = model(x), model(x)
+    np.testing.assert_array_equal(first[0], second[0])
+    assert (first[1] != second[1]).any()
+    assert (output != 0).all()
+
+
+def test_integers_that_do_not_fit_are_refused():
+    model = torch_bridge.convert(Call(lambda x: torch.randint(2**40, x.shape)))
+    with pytest.raises(OverflowError, match="jax_enable_x64"):
+        model(np.ones(2, np.float32))
