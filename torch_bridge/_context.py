@@ -18,6 +18,8 @@ class OpContext:
     axis_name: str | None
     #: The torch path of the module that called the operator.
     module_path: str
+    #: The strides and storage offset of the first argument in torch, if it is a tensor.
+    strides: tuple[tuple[int, ...], int] | None = None
 
 
 current_op: ContextVar[OpContext] = ContextVar("current_op")

@@ -1,0 +1,24 @@
+"""Runs a torch module's replication hook for its converted counterpart."""
+
+from typing import Any
+
+import torch
+
+from torch_bridge import _changes
+from torch_bridge._node import Node
+from torch_bridge._replica import Replica
+from torch_bridge._tensors import to_jax
+
+HOOK = "__data_parallel_replicate__"
+
+
+def run_hook(node: Node, ctx: Any, copy_id: int) -> None:
+    """The hook gets a throwaway torch module. What it sets there is then set on `node`."""
+    replica = Replica.with_values(node)
+    before = _changes.snapshot(replica)
+    getattr(replica.root, HOOK)(ctx, copy_id)
+    _changes.check_same_submodules(replica)
+    for number, name, value in _changes.changes_since(before, replica):
+        if isinstance(value, torch.Tensor):
+            value = to_jax(value, f"`{name}`")
+        setattr(replica.survey.nodes[number], name, value)

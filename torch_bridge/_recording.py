@@ -1,0 +1,130 @@
+"""Puts torch in the state in which a recorder sees everything that a module does."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_bridge._autograd import apply_function
+from torch_bridge._batch_norm import functional_batch_norm
+from torch_bridge._recorder import Recorder
+from torch_bridge._traced import Slot, Traced
+from torch_bridge.ops.rewrites import REWRITES
+
+_Tensor: Any = torch.Tensor
+_READERS = {
+    getattr(_Tensor, name)
+    for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__bool__")
+}
+_Key = torch._C.DispatchKey
+# With autograd out of the way, composite operators reach the recorder whole.
+_AUTOGRAD = functools.reduce(
+    lambda keys, key: keys | torch._C.DispatchKeySet(key),
+    [_Key.AutogradOther, _Key.AutogradNestedTensor, _Key.ADInplaceOrView],
+    torch._C.DispatchKeySet(_Key.AutogradFunctionality),
+)
+
+# Two of the settings below are global, so one thread records at a time.
+lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    with (
+        lock,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD),
+        _as_if_compiling(),
+        _custom_functions_captured(recorder),
+        _PythonCalls(recorder),
+        recorder,
+    ):
+        yield
+
+
+class _PythonCalls(TorchFunctionMode):
+    """Treats the calls that never become an operator, or look at a tensor before they do."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._rewriting: list[Any] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if function is F.batch_norm:
+            with _disable_current_modes():
+                return functional_batch_norm(recorder, *args, **kwargs)
+        if function in _READERS:
+            with _disable_current_modes():
+                known = recorder.concrete(args[0], "a Python number or branch")
+                return function(known, *args[1:], **kwargs)
+        if function == _Tensor.data.__set__ and isinstance(args[0], Traced):
+            with _disable_current_modes():
+                return self._assign(args[0], recorder.adopt(args[1]))
+        if function is _Tensor.cuda:
+            return args[0]
+        if function is _Tensor.__format__:
+            return repr(args[0])
+        if function in REWRITES and function not in self._rewriting:
+            return self._rewrite(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _rewrite(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A rewrite may call batch norm, other rewritten functions, and the one it replaces."""
+        self._rewriting.append(function)
+        try:
+            with self:
+                return REWRITES[function](*args, **kwargs)
+        finally:
+            self._rewriting.pop()
+
+    def _assign(self, target: Traced, source: Traced) -> None:
+        if (target.shape, target.dtype) != (source.shape, source.dtype):
+            target.become(Traced(Slot(source.slot.read()), source.meta))
+            return
+        with torch.no_grad():
+            self._recorder.write(target, source.slot.read())
+
+
+@contextlib.contextmanager
+def _as_if_compiling() -> Iterator[None]:
+    """Libraries skip their shortcuts that look at data when `torch.compiler.is_compiling()`."""
+    compiler: Any = torch.compiler
+    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag = before
+
+
+@contextlib.contextmanager
+def _custom_functions_captured(recorder: Recorder) -> Iterator[None]:
+    """No mode sees `Function.apply`, so this steps in where it hands over to C++."""
+    base: Any = _SingleLevelFunction
+    thread, before = threading.get_ident(), vars(base).get("apply")
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return apply_function(recorder, function, *args, **kwargs)
+        return super(base, function).apply(*args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        if before is None:
+            del base.apply
+        else:
+            base.apply = before
