@@ -91,7 +91,7 @@ def test_fractional_max_pool():
             F.fractional_max_pool3d(x, 2, (2, 5, 4), None, True, samples),
         )
 
-    assert_matches_torch(pools, randn(1, 3, 3, 9, 8), constant(randn(1, 3, 3).sigmoid()))
+    assert_matches_torch(pools, randn(1, 3, 4, 9, 8), constant(randn(1, 3, 3).sigmoid()))
 
 
 def test_unpool_of_overlapping_windows():

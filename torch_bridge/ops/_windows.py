@@ -1,5 +1,6 @@
 """Sliding windows and weighted resampling, one spatial axis at a time."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -105,8 +106,12 @@ def take(x: jax.Array, axis: int, positions: np.ndarray) -> jax.Array:
 def resample(x: jax.Array, axis: int, positions: np.ndarray, weights: np.ndarray) -> jax.Array:
     """Output `i` along `axis` is the sum over `k` of `weights[i, k] * x[positions[i, k]]`."""
     weights = weights.astype(x.dtype)
-    weights = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-    return (take(x, axis, positions) * weights).sum(axis + 1)
+    if positions.shape[1] > MAX_UNROLLED_TAPS:
+        weights = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
+        return (take(x, axis, positions) * weights).sum(axis + 1)
+    # Tap by tap, XLA fuses the gathers into the sum, and never stores them.
+    taps = zip(positions.T, weights.T, strict=True)
+    return functools.reduce(jnp.add, (take(x, axis, p) * along(w, axis, x.ndim) for p, w in taps))
 
 
 def to_channels_last(x: jax.Array, rank: int) -> jax.Array:

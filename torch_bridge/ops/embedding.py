@@ -85,5 +85,5 @@ def _first_maxima(rows: jax.Array, bag_of: jax.Array, bags: int) -> jax.Array:
     """Each bag's maxima, read from the first row that holds them. An empty bag gives zeros."""
     peaks = jax.ops.segment_max(lax.stop_gradient(rows), bag_of, bags)
     places = jnp.where(rows < peaks[bag_of], len(rows), jnp.arange(len(rows))[:, None])
-    first = jax.ops.segment_min(places, bag_of, bags)
+    first = jnp.minimum(jax.ops.segment_min(places, bag_of, bags), len(rows))
     return jnp.take_along_axis(rows, first, axis=0, mode="fill", fill_value=0)

@@ -8,6 +8,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from torch_bridge._registry import register_op
@@ -63,7 +64,7 @@ def _binary_cross_entropy(p: jax.Array, target: jax.Array) -> jax.Array:
 
 
 _binary_cross_entropy.defjvps(
-    lambda dp, _, p, target: dp * (p - target) / jnp.maximum(p * (1 - p), 1e-12),
+    lambda dp, _, p, target: dp * (p - target) / jnp.maximum(p * (1 - p), np.float32(1e-12)),
     lambda dtarget, _, p, target: dtarget * (jnp.log1p(-p) - jnp.log(p)),
 )
 
