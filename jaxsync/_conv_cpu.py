@@ -1,10 +1,13 @@
 """Choose the form of each pass of a convolution on CPU, from its shapes alone."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
-from jaxsync._conv_forms import direct, patches, shifted
-from jaxsync._conv_problem import Axis, Form, Problem, padded, rewrite
+from jaxsync._conv_depthwise import shifted
+from jaxsync._conv_forms import direct, patches
+from jaxsync._conv_problem import Axis, Form, Problem, mirrored, padded, rewrite
 
 
 def solve(p: Problem) -> jax.Array:
@@ -22,38 +25,44 @@ def solve(p: Problem) -> jax.Array:
 
 
 def choose(p: Problem) -> Form:
+    """The fastest form for a problem without input dilation. Patches are never far from it."""
     if p.group_inputs == 1 and p.groups > 1:
-        return shifted
-    if (
-        p.groups > 1
-        or p.taps == 1
-        or p.rows < p.group_outputs
-        or any(a.span > a.size for a in p.axes)
-    ):
-        return patches
-    if p.unknown == "w" and p.group_inputs < 16:
-        return patches
-    return direct
+        return shifted  # Depthwise: there is no sum over channels to hand to a matrix product.
+    if _suits_xla(p):
+        return direct
+    if p.taps > 1 and all(a.stride == 1 for a in p.axes) and _outputs_make_better_patches(p):
+        return functools.partial(mirrored, patches)
+    return patches
 
 
-def mirrored(form: Form, p: Problem) -> jax.Array:
-    """Exchange input and output, and with them stride and input dilation.
-
-    A transposed convolution thus becomes the input gradient of a strided one, and never
-    multiplies the zeros between its inputs.
-    """
-
-    def flip(w: jax.Array) -> jax.Array:
-        taps = w.shape[:-2]
-        w = jnp.flip(w, range(len(taps))).reshape(*taps, p.group_inputs, p.groups, -1)
-        return w.swapaxes(-1, -3).reshape(*taps, p.group_outputs, -1)
-
-    axes = tuple(
-        Axis(a.out, a.taps, a.size, a.span - 1 - a.low, a.input_dilation, a.dilation, a.stride)
-        for a in p.axes
+def _suits_xla(p: Problem) -> bool:
+    """Whether XLA's convolution runs near the matrix-product rate, and so saves copying patches."""
+    return (
+        # Its kernel gradient is a convolution with a map-sized kernel, at half that rate or less.
+        p.unknown != "w"
+        # A strided input gradient with few channels is up to 45 times slower than patches.
+        and (p.unknown == "y" or all(a.stride == 1 for a in p.axes))
+        # Groups and a third axis each cost a factor of 3 to 6.
+        and p.groups == 1
+        and len(p.axes) <= 2
+        # A single tap is a matrix product as it stands.
+        and p.taps > 1
+        # A kernel that is larger than its map falls to a loop up to 100 times slower.
+        and all(a.span <= min(a.size, a.out * a.stride) for a in p.axes)
+        # With 16 channels or fewer on both sides it does not use its fast kernels either.
+        and max(p.group_inputs, p.group_outputs) > 16
+        # It reorders the kernel, which costs more than patches once the kernel is the larger.
+        and p.rows > p.group_outputs
     )
-    unknown = {"x": "y", "w": "w", "y": "x"}[p.unknown]
-    return rewrite(form, p.replace(x=p.y, y=p.x, unknown=unknown, axes=axes), w=flip)
+
+
+def _outputs_make_better_patches(p: Problem) -> bool:
+    """With stride 1, patches of `y` serve as well as patches of `x`, and may be smaller."""
+    if p.rows <= p.group_outputs:
+        return False  # Mirroring copies the kernel, here the largest array.
+    if p.unknown == "x":  # Gathering patches is cheaper than adding them back.
+        return p.group_outputs <= 2 * p.group_inputs
+    return 2 * p.group_outputs < p.group_inputs
 
 
 def _live_taps(a: Axis) -> range:

@@ -1,7 +1,6 @@
-"""Ways to compute a convolution. Each is exact, and solves for whichever array is unknown."""
+"""Convolutions that mix channels. Each form solves for whichever array is unknown."""
 
 import functools
-import itertools
 import math
 
 import jax
@@ -10,7 +9,7 @@ from jax import lax
 
 from jaxsync._conv_problem import ROLES, Axis, Problem, in_chunks, padded, rewrite, unfused
 
-# Temporaries of this many elements stay in the processor's cache from one loop to the next.
+# The patches of one chunk of the batch should still be in the cache when they are multiplied.
 CHUNK_ELEMENTS = 1 << 19
 
 
@@ -42,11 +41,11 @@ def patches(p: Problem) -> jax.Array:
     channels_first = p.taps_last and (p.rows < outputs or taps == 1 or inputs == 1)
 
     def kernel_matrices(w: jax.Array) -> jax.Array:
-        w = w.reshape(taps, inputs, groups, outputs)
-        if p.taps_last:
-            w = w.transpose(2, 3, 1, 0) if channels_first else w.transpose(2, 3, 0, 1)
-            return w.reshape(groups, outputs, -1)
-        return w.transpose(2, 0, 1, 3).reshape(groups, -1, outputs)
+        if not p.taps_last:
+            return by_group(w).reshape(groups, -1, outputs)
+        # Transpose before reshaping: only then does XLA cancel it against the caller's transpose.
+        w = jnp.moveaxis(w, (-1, -2), (0, 1)) if channels_first else jnp.moveaxis(w, -1, 0)
+        return w.reshape(groups, outputs, -1)
 
     def rows(x: jax.Array) -> jax.Array:
         x = x.reshape(groups, -1, taps, inputs)
@@ -65,7 +64,7 @@ def patches(p: Problem) -> jax.Array:
         return rewrite(multiply, p, fuse=False, x=functools.partial(_windows, axes=p.axes))
 
     def chunk(p: Problem) -> jax.Array:
-        return padded(lambda p: rewrite(unfold, p, x=by_group, y=by_group), p, fuse=False)
+        return padded(lambda p: rewrite(unfold, p, x=by_group, y=by_group), p)
 
     # Every chunk reads the whole kernel, so a chunk smaller than the kernel would save nothing.
     sample_elements = p.rows // p.x.shape[0] * taps * inputs * groups
@@ -100,43 +99,3 @@ def _product(p: Problem) -> jax.Array:
         return unfused(functools.partial(jnp.einsum, "gok,gmk->gom"), p.w, p.x).swapaxes(1, 2)
     formula = f"{specs[first]},{specs[second]}->{specs[p.unknown]}"
     return jnp.einsum(formula, getattr(p, first), getattr(p, second))
-
-
-def shifted(p: Problem) -> jax.Array:
-    """A depthwise convolution, as a sum of shifted elementwise products."""
-    if p.group_outputs > 1:
-        copies = p.group_outputs
-        return rewrite(shifted, p, x=lambda x: jnp.repeat(x, copies, -1), groups=p.w.shape[-1])
-    if p.unknown == "w":
-        limit = CHUNK_ELEMENTS // 4 // math.prod(p.x.shape[1:])
-        return in_chunks(lambda p: padded(_tap_sums, p, fuse=False), p, limit)
-    if p.unknown == "x":
-        return jax.linear_transpose(
-            lambda x: padded(_tap_products, p.replace(x=x, unknown="y")), p.x
-        )(p.y)[0]
-    return padded(_tap_products, p)
-
-
-def _tap_products(p: Problem) -> jax.Array:
-    strides = (1, *(a.stride for a in p.axes), 1)
-    total = jnp.zeros(p.y.shape, p.y.dtype)
-    for tap in itertools.product(*(range(a.taps) for a in p.axes)):
-        starts = [t * a.dilation for t, a in zip(tap, p.axes, strict=True)]
-        stops = [start + a.reach for start, a in zip(starts, p.axes, strict=True)]
-        total += (
-            lax.slice(p.x, (0, *starts, 0), (len(p.x), *stops, p.groups), strides) * p.w[tap][0]
-        )
-    return total
-
-
-def _tap_sums(p: Problem) -> jax.Array:
-    shape = (len(p.x), *(a.reach for a in p.axes), p.groups)
-    strides = (1, *(a.stride for a in p.axes), 1)
-
-    def tap_sum(start: jax.Array) -> jax.Array:
-        seen = lax.dynamic_slice(p.x, list(start), shape, allow_negative_indices=False)
-        seen = lax.slice(seen, (0,) * len(shape), shape, strides)
-        return (seen * p.y).sum(tuple(range(len(shape) - 1)))
-
-    starts = itertools.product([0], *(range(0, a.span, a.dilation) for a in p.axes), [0])
-    return lax.map(tap_sum, jnp.array(list(starts), jnp.int32)).reshape(p.w.shape)

@@ -171,11 +171,17 @@ def _tuned(unknown: str, *operands: jax.Array, geometry: Geometry, precision: An
     return _conv_cpu.solve(problem).transpose(np.argsort(orders[unknown])).astype(result.dtype)
 
 
-def _lower_on_cpu(unknown: str, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+def _lower(
+    unknown: str, ctx: mlir.LoweringRuleContext, *args: Any, cpu: bool, **params: Any
+) -> Any:
     # Where XLA itself splits arrays over devices, it can split a convolution but not our loops.
     partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    form = functools.partial(_with_lax if partitioned else _tuned, unknown)
-    return mlir.lower_fun(form, multiple_results=False)(ctx, *args, **params)
+    form = functools.partial(_tuned if cpu and not partitioned else _with_lax, unknown)
+    # `shard_map` has checked by now which values vary; the forms need not carry that along.
+    types: Sequence[Any] = ctx.avals_in
+    plain = [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]
+    with jax.numpy_rank_promotion("allow"):
+        return mlir.lower_fun(form, False)(ctx.replace(avals_in=plain), *args, **params)
 
 
 def _register(unknown: str, primitive: Primitive) -> None:
@@ -183,9 +189,8 @@ def _register(unknown: str, primitive: Primitive) -> None:
     primitive.def_abstract_eval(functools.partial(_abstract_eval, unknown))
     ad.defbilinear(primitive, *(functools.partial(_transpose, unknown, r) for r in _known(unknown)))
     batching.primitive_batchers[primitive] = functools.partial(_batch, unknown)
-    everywhere = mlir.lower_fun(functools.partial(_with_lax, unknown), multiple_results=False)
-    mlir.register_lowering(primitive, everywhere)
-    mlir.register_lowering(primitive, functools.partial(_lower_on_cpu, unknown), platform="cpu")
+    mlir.register_lowering(primitive, functools.partial(_lower, unknown, cpu=False))
+    mlir.register_lowering(primitive, functools.partial(_lower, unknown, cpu=True), platform="cpu")
 
 
 for _unknown, _primitive in PRIMITIVES.items():

@@ -112,7 +112,7 @@ def unfused(f: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     return set_xla_metadata(jax.jit(f)(*arrays), inlineable="false")
 
 
-def padded(form: Form, problem: Problem, *, fuse: bool = True) -> jax.Array:
+def padded(form: Form, problem: Problem) -> jax.Array:
     """Write the padding and the input dilation into `x`, so that `form` meets neither."""
     edges = [(a.low, a.high, a.input_dilation - 1) for a in problem.axes]
     if not any(map(any, edges)):
@@ -120,12 +120,31 @@ def padded(form: Form, problem: Problem, *, fuse: bool = True) -> jax.Array:
     return rewrite(
         form,
         problem,
-        fuse=fuse,
         x=lambda x: lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)]),
         axes=tuple(
             a._replace(size=a.reach + a.span - 1, low=0, input_dilation=1) for a in problem.axes
         ),
     )
+
+
+def mirrored(form: Form, p: Problem) -> jax.Array:
+    """Exchange input and output, and with them stride and input dilation.
+
+    A transposed convolution thus becomes the input gradient of a strided one, and never
+    multiplies the zeros between its inputs.
+    """
+
+    def flip(w: jax.Array) -> jax.Array:
+        taps = w.shape[:-2]
+        w = jnp.flip(w, range(len(taps))).reshape(*taps, p.group_inputs, p.groups, -1)
+        return w.swapaxes(-1, -3).reshape(*taps, p.group_outputs, -1)
+
+    axes = tuple(
+        Axis(a.out, a.taps, a.size, a.span - 1 - a.low, a.input_dilation, a.dilation, a.stride)
+        for a in p.axes
+    )
+    unknown = {"x": "y", "w": "w", "y": "x"}[p.unknown]
+    return rewrite(form, p.replace(x=p.y, y=p.x, unknown=unknown, axes=axes), w=flip)
 
 
 def in_chunks(form: Form, problem: Problem, limit: int) -> jax.Array:
