@@ -4,6 +4,7 @@ import pickle
 import re
 import threading
 import warnings
+import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,6 @@ _STAND_INS: list[Any] = [
 # Torch keeps its allowed names in one set for the whole process.
 _stand_ins_lock = threading.Lock()
 
-_ZIP_OR_PICKLE = (b"PK\x03\x04", b"\x80")
 _DOWNLOAD_AGAIN = "Copy or download it again."
 _SAVE_AGAIN = (
     "If you trust the file, open it with `torch.load(path, weights_only=False)` "
@@ -84,7 +84,10 @@ def read_file(path: Path) -> Any:
     # Safetensors starts with the 64-bit length of a small JSON header.
     if head[4:9] == b"\0\0\0\0{":
         return _read_safetensors(path)
-    if head.startswith(_ZIP_OR_PICKLE):
+    if head.startswith(b"PK\x03\x04"):
+        _check_checksums(path)
+        return _read_torch(path)
+    if head.startswith(pickle.PROTO):
         return _read_torch(path)
     raise CheckpointError(f"{path} {_describe_other_file(head)}")
 
@@ -96,6 +99,21 @@ def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
         raise CheckpointError(
             f"{path} is truncated or corrupt ({error}). {_DOWNLOAD_AGAIN}"
         ) from error
+
+
+def _check_checksums(path: Path) -> None:
+    """Torch writes a checksum for each tensor, but loads a damaged one without looking at it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:  # zero if torch was told not to compute them
+                    with archive.open(entry) as record:
+                        while record.read(2**20):
+                            pass
+    except Exception as error:
+        # Whether anything else about the archive is wrong is for torch's own reader to say.
+        if "Bad CRC-32" in str(error):
+            raise CheckpointError(f"{path} is corrupt ({error}). {_DOWNLOAD_AGAIN}") from error
 
 
 def _read_torch(path: Path) -> Any:

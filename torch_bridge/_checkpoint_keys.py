@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -32,6 +33,24 @@ _RESPELLINGS = [
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """What a model takes."""
+
+    shapes: Shapes
+    #: Keys that are neither needed nor unexpected.
+    ignored: Collection[str]
+    #: A last try for a key that matches nothing. None makes it one to ignore.
+    translate: Callable[[str], str | None]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.shapes or key in self.ignored
+
+    @cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        return _by_plain_spelling([*self.shapes, *self.ignored])
+
+
+@dataclass(frozen=True)
 class Match:
     """One state dict in a checkpoint, paired with a model."""
 
@@ -43,12 +62,10 @@ class Match:
     unexpected: list[str]
 
 
-def find_weights(checkpoint: Any, shapes: Shapes, origin: str, ignored: Collection[str]) -> Match:
-    """Returns the state dict in `checkpoint` that best fits a model with these keys and shapes.
-
-    The `ignored` keys are neither needed nor unexpected.
-    """
-    matches = [_match(*state_dict, shapes, ignored) for state_dict in _state_dicts(checkpoint)]
+def find_weights(checkpoint: Any, wanted: Wanted, origin: str) -> Match:
+    """Returns the state dict in `checkpoint` that fits best. Errors call the file `origin`."""
+    shapes = wanted.shapes
+    matches = [_match(place, arrays, wanted) for place, arrays in _state_dicts(checkpoint)]
     if not matches:
         raise CheckpointError(
             f"{origin} holds no state dict: no mapping from names to tensors within {MAX_DEPTH} "
@@ -108,26 +125,28 @@ def _is_state(key: Any, value: Any) -> bool:
     return isinstance(key, str) and (isinstance(value, _ARRAYS) or key.endswith("_extra_state"))
 
 
-def _match(place: str, arrays: dict[str, Any], shapes: Shapes, ignored: Collection[str]) -> Match:
-    names = [*shapes, *ignored]
+def _match(place: str, arrays: dict[str, Any], wanted: Wanted) -> Match:
+    """Takes time only for `arrays`, since an optimizer's state has a mapping for each weight."""
     # One prefix for all comes first, because a model's own keys can start with "model." too.
-    prefix = _common_prefix(arrays, shapes)
-    pairs = {key: prefix + key for key in names if prefix + key in arrays}
+    prefix = _common_prefix(arrays, wanted.shapes)
+    exact = (key for key in arrays if key.startswith(prefix) and key[len(prefix) :] in wanted)
+    spare = dict(arrays)
+    found = {key[len(prefix) :]: spare.pop(key) for key in exact}
 
-    taken = set(pairs.values())
-    spare = _by_plain_spelling([key for key in arrays if key not in taken])
-    if spare:
-        wanted = _by_plain_spelling([key for key in names if key not in pairs])
-        for spelling in wanted.keys() & spare.keys():
-            if len(wanted[spelling]) == len(spare[spelling]) == 1:
-                pairs[wanted[spelling][0]] = spare[spelling][0]
+    for spelling, keys in _by_plain_spelling(spare).items():
+        names = [name for name in wanted.spellings.get(spelling, ()) if name not in found]
+        if len(keys) == len(names) == 1:
+            found[names[0]] = spare.pop(keys[0])
 
-    taken = set(pairs.values())
-    return Match(
-        place,
-        weights={key: arrays[pairs[key]] for key in shapes if key in pairs},
-        unexpected=[key.removeprefix(prefix) for key in arrays if key not in taken],
-    )
+    unexpected = []
+    for key, array in spare.items():
+        if (name := wanted.translate(key.removeprefix(prefix))) is None:
+            continue
+        if name in wanted and name not in found:
+            found[name] = array
+        else:
+            unexpected.append(key.removeprefix(prefix))
+    return Match(place, {name: found[name] for name in found if name in wanted.shapes}, unexpected)
 
 
 def _common_prefix(keys: Collection[str], shapes: Shapes) -> str:
@@ -156,7 +175,7 @@ def _common_prefix(keys: Collection[str], shapes: Shapes) -> str:
     return best
 
 
-def _by_plain_spelling(keys: list[str]) -> dict[str, list[str]]:
+def _by_plain_spelling(keys: Collection[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for key in keys:
         spelling = key

@@ -13,7 +13,15 @@ from flax import nnx
 
 from torch_bridge._checkpoint_files import CheckpointError
 from torch_bridge._checkpoint_folders import read_checkpoint
-from torch_bridge._checkpoint_keys import MAX_LISTED, find_weights, fits, list_keys, rename_hint
+from torch_bridge._checkpoint_keys import (
+    MAX_LISTED,
+    Wanted,
+    find_weights,
+    fits,
+    list_keys,
+    rename_hint,
+)
+from torch_bridge._checkpoint_transformers import key_translator
 from torch_bridge._flax_layout import COUNTER, Rename, Slot, find_slots
 from torch_bridge._tensors import to_numpy
 
@@ -49,7 +57,8 @@ def load_state_dict(
     slots = find_slots(model, rename)
     checkpoint, origin = _read(source)
     shapes = {key: slot.shape for key, slot in slots.items() if slot.variable is not None}
-    match = find_weights(checkpoint, shapes, origin, ignored=_unkept_counters(slots))
+    wanted = Wanted(shapes, _unkept_counters(slots), key_translator(model, shapes))
+    match = find_weights(checkpoint, wanted, origin)
     origin += f" at {match.place}" if match.place else ""
 
     keys = IncompatibleKeys(_missing(slots, match.weights), match.unexpected)

@@ -7,6 +7,8 @@ import gzip
 import json
 import os
 import pathlib
+import sys
+import types
 import warnings
 
 import numpy as np
@@ -102,6 +104,15 @@ def test_what_training_scripts_save_beside_the_weights(tmp_path, weights, writer
         assert set(torch.serialization.get_safe_globals()) == allowed
 
 
+def test_weights_inside_a_third_partys_dictionary(tmp_path, weights, monkeypatch):
+    module = types.ModuleType("easydict")
+    module.EasyDict = type("EasyDict", (dict,), {"__module__": "easydict"})
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "easydict", module)
+        torch.save(module.EasyDict(state_dict=weights), tmp_path / "a.pt")
+    check_loads(tmp_path / "a.pt", weights)
+
+
 def test_the_file_can_change_after_loading(tmp_path, weights):
     safetensors.torch.save_file(weights, path := tmp_path / "a.safetensors")
     load_state_dict(model := convert(network()), path)
@@ -117,6 +128,22 @@ def test_a_file_cut_anywhere(tmp_path, weights, writer, fraction):
     WRITERS[writer](weights, path := tmp_path / "cut.pt")
     os.truncate(path, max(1, int(path.stat().st_size * fraction)))
     check_refused(path, r"cut\.pt.*truncated")
+
+
+def test_a_damaged_tensor(tmp_path, weights):
+    torch.save(weights, path := tmp_path / "a.pt")
+    good = weights["1.bias"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(good, good[::-1]))
+    check_refused(path, "is corrupt.*CRC")
+
+
+def test_a_file_saved_without_checksums(tmp_path, weights):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(weights, tmp_path / "a.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    check_loads(tmp_path / "a.pt", weights)
 
 
 @pytest.mark.parametrize(
