@@ -16,6 +16,7 @@ from torch_bridge._load import load_state_dict
 from torch_bridge._module import TorchModule
 from torch_bridge._registry import register_op
 from torch_bridge._state_dict import state_dict
+from torch_bridge._verify import verify
 
 _registry.mark_built_in()
 
@@ -29,4 +30,5 @@ __all__ = [
     "load_state_dict",
     "register_op",
     "state_dict",
+    "verify",
 ]

@@ -1,17 +1,22 @@
 """Captures the hand-written backward pass of a `torch.autograd.Function`."""
 
+import contextlib
+import functools
 import itertools
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from torch.autograd.function import FunctionMeta
 from torch.utils.checkpoint import CheckpointFunction
 
 from torch_bridge._context import current_op
 from torch_bridge._errors import CaptureError
-from torch_bridge._graph import Source, Value, calls_behind
+from torch_bridge._graph import Source, Value, calls_behind, map_nested
 from torch_bridge._program import Program
 from torch_bridge._recorder import Recorder
 from torch_bridge._traced import Slot, Traced
@@ -79,18 +84,53 @@ class _Backward:
         return attach(results, inputs, saved)
 
 
-def apply_function(recorder: Recorder, function: Any, *args: Any) -> Any:
-    """Replaces `function.apply`."""
+@contextlib.contextmanager
+def custom_functions_captured(recorder: Recorder) -> Iterator[None]:
+    """No mode sees `Function.apply`, which is C++. This steps in where that looks up `forward`."""
+    thread, before = threading.get_ident(), vars(FunctionMeta).get("__getattribute__")
+    starting: dict[type, bool] = {}
+
+    def look_up(function: Any, name: str) -> Any:
+        found = type.__getattribute__(function, name)
+        if threading.get_ident() != thread:
+            return found
+        if name == "_backward_cls":  # read by `apply` before it switches gradients off
+            starting[function] = torch.is_grad_enabled()
+        if name != "forward" or function not in starting:
+            return found
+
+        @functools.wraps(found)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with torch.set_grad_enabled(starting.pop(function)):
+                return _apply(recorder, function, args[_takes_context(function) :], kwargs)
+
+        return forward
+
+    FunctionMeta.__getattribute__ = look_up  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        del FunctionMeta.__getattribute__
+        if before is not None:
+            FunctionMeta.__getattribute__ = before  # type: ignore[method-assign]
+
+
+def _takes_context(function: Any) -> bool:
+    return function.setup_context is torch.autograd.Function.setup_context
+
+
+def _apply(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is CheckpointFunction:
-        return args[0](*args[2:])
+        # `apply` would detach a result that is one of the arguments.
+        return map_nested(Traced, lambda x: Traced(x.slot, x.meta), args[0](*args[2:]))
     context = _Context(args)
     inputs = [arg for arg in args if _is_differentiable(arg)]
     before = [x.slot.read() for x in inputs]
     with torch.no_grad():
-        if function.setup_context is torch.autograd.Function.setup_context:
-            returned = function.forward(context, *args)
+        if _takes_context(function):
+            returned = function.forward(context, *args, **kwargs)
         else:
-            returned = function.forward(*args)
+            returned = function.forward(*args, **kwargs)
             function.setup_context(context, args, returned)
     results = returned if isinstance(returned, tuple) else (returned,)
     outputs = [
@@ -105,6 +145,7 @@ def apply_function(recorder: Recorder, function: Any, *args: Any) -> Any:
     for output, value in zip(outputs, values, strict=True):
         if _is_among(output, context.dirty):
             output.slot.write(value)
+            attached[id(output)] = Traced(output.slot, output.meta)
         else:
             attached[id(output)] = Traced(Slot(value), output.meta)
     results = tuple(attached.get(id(x), x) for x in results)

@@ -80,10 +80,14 @@ class _Tracer:
     def __init__(self, survey: Survey, method: str, leaves: list[Any], tree: Tree) -> None:
         self.survey, self.method, self.leaves, self.tree = survey, method, leaves, tree
         self.recorder = Recorder(self._locate)
-        specs = [(ArraySpec(w.array.shape, w.dtype), Source.STATE) for w in survey.weights]
-        specs += [(leaf, Source.ARGUMENT) for leaf in leaves if isinstance(leaf, ArraySpec)]
-        self.inputs = [Value(*spec, source) for spec, source in specs]
-        self.state = self.inputs[: len(survey.weights)]
+        self.state = [
+            Value(weight.array.shape, weight.dtype, Source.STATE, name=weight.path)
+            for weight in survey.weights
+        ]
+        arguments = [
+            Value(*leaf, Source.ARGUMENT) for leaf in leaves if isinstance(leaf, ArraySpec)
+        ]
+        self.inputs = self.state + arguments
         self.replica = Replica(survey, list(map(_traced, self.state)), self.recorder.adopt)
         self._numbers = {id(module): i for i, module in enumerate(self.replica.modules)}
         for module in self.replica.modules:

@@ -46,9 +46,10 @@ def unsupported(calls: Iterable[tuple[str, Place]], reason: str = "") -> Unsuppo
     )
 
 
-def data_dependent(what: str, place: Place) -> CaptureError:
+def data_dependent(what: str, place: Place, names: list[str]) -> CaptureError:
+    source = f"`{names[0]}`" if len(set(names)) == 1 else "a tensor"
     return CaptureError(
-        f"In {place}, {what} depends on the values in a tensor, which are not known when the graph "
+        f"In {place}, {what} depends on the values in {source}, which are not known when the graph "
         "is captured. Keep the values in tensors of a fixed shape: `torch.where(condition, a, b)` "
         "in place of `if`, a product with a mask in place of `x[mask]`, and no `.item()`."
     )

@@ -31,6 +31,8 @@ class Value:
     sources: int = 0
     call: "Call | None" = None
     constant: torch.Tensor | None = None
+    #: The path of the weight or attribute that this is.
+    name: str = ""
 
 
 @dataclass(eq=False, repr=False, slots=True)

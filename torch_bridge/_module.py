@@ -143,6 +143,14 @@ class TorchModule(Node):
 
     __str__ = __repr__
 
+    def __nnx_repr__(self) -> Iterator[Any]:
+        """Inside a Flax model it shows its variables, under the name of its torch class."""
+        for part in super().__nnx_repr__():
+            if hasattr(part, "type"):
+                part.type = f"Torch{type(self._origin.module).__name__}"
+            if getattr(part, "key", None) != "_rngs":
+                yield part
+
 
 class TorchContainer(TorchModule):
     """A converted `Sequential`, or a list or dictionary of modules or parameters."""

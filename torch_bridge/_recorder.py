@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_bridge._constants import evaluate
 from torch_bridge._errors import CaptureError, Place, data_dependent, unsupported
-from torch_bridge._graph import Graph, Value, find_nested, map_nested
+from torch_bridge._graph import Graph, Source, Value, calls_behind, find_nested, map_nested
 from torch_bridge._mutation import (
     bind,
     cast,
@@ -100,7 +100,10 @@ class Recorder(TorchDispatchMode):
         """The values of a tensor that is the same on every call."""
         known = evaluate(tensor.slot.read()) if isinstance(tensor, Traced) else tensor
         if known is None:
-            raise data_dependent(what, self.locate())
+            value = tensor.slot.read()  # type: ignore[attr-defined]
+            behind = [value, *(x for call in calls_behind([value]) for x in call.inputs)]
+            names = [x.name for x in behind if x.name and value.sources == Source.STATE]
+            raise data_dependent(what, self.locate(), names)
         return known
 
     def apply(self, function: Any, args: Args, like: Any) -> Any:
@@ -137,10 +140,10 @@ class Recorder(TorchDispatchMode):
     def _record(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         if not op._schema.returns:
             return None  # a check, or a hint to a compiler
-        if not _returns_tensors(op) and not op.namespace == "profiler":
-            return self._run_on_constants(op, args, kwargs, f"the result of {op}")
         if op.namespace == "profiler":
             return op(*args, **kwargs)
+        if not _returns_tensors(op):
+            return self._run_on_constants(op, args, kwargs, f"the result of {op}")
         try:
             metas = self._infer(op, args, kwargs)
         except ShapeDependsOnData:

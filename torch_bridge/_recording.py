@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_bridge._autograd import apply_function
+from torch_bridge._autograd import custom_functions_captured
 from torch_bridge._batch_norm import functional_batch_norm
 from torch_bridge._recorder import Recorder
+from torch_bridge._scalar_index import narrow_to_scalars
 from torch_bridge._traced import Slot, Traced
 from torch_bridge.ops.rewrites import REWRITES
 
@@ -44,7 +44,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD),
         _as_if_compiling(),
-        _custom_functions_captured(recorder),
+        custom_functions_captured(recorder),
         _PythonCalls(recorder),
         recorder,
     ):
@@ -73,6 +73,8 @@ class _PythonCalls(TorchFunctionMode):
         if function == _Tensor.data.__set__ and isinstance(args[0], Traced):
             with _disable_current_modes():
                 return self._assign(args[0], recorder.adopt(args[1]))
+        if function in (_Tensor.__getitem__, _Tensor.__setitem__):
+            args = (*narrow_to_scalars(recorder, *args[:2]), *args[2:])
         if function is _Tensor.cuda:
             return args[0]
         if function is _Tensor.__format__:
@@ -107,24 +109,3 @@ def _as_if_compiling() -> Iterator[None]:
         yield
     finally:
         compiler._is_compiling_flag = before
-
-
-@contextlib.contextmanager
-def _custom_functions_captured(recorder: Recorder) -> Iterator[None]:
-    """No mode sees `Function.apply`, so this steps in where it hands over to C++."""
-    base: Any = _SingleLevelFunction
-    thread, before = threading.get_ident(), vars(base).get("apply")
-
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            return apply_function(recorder, function, *args, **kwargs)
-        return super(base, function).apply(*args, **kwargs)
-
-    base.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        if before is None:
-            del base.apply
-        else:
-            base.apply = before

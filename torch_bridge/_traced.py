@@ -71,7 +71,9 @@ class Traced(torch.Tensor):
         return f"Traced(shape={tuple(self.meta.shape)}, dtype={self.meta.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        if op is torch.ops.aten._has_compatible_shallow_copy_type.default:
+            return True  # asked by `become`
         raise CaptureError(
             "This tensor has no values: it was kept, perhaps by a hook, while a converted module's "
             "graph was being captured. Return it from `forward` to get its values."

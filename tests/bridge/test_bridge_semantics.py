@@ -1,0 +1,375 @@
+"""Mutation, gradients, hooks and state inside `forward` mean what they mean in PyTorch."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+import torch
+from bridge.bridge_support import (
+    Lambda,
+    assert_close,
+    assert_same_state,
+    assert_trains_like_torch,
+    randn,
+    randomized,
+)
+from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
+
+import torch_bridge
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+BODIES = []
+
+
+def body(function):
+    BODIES.append(function)
+    return function
+
+
+@body
+def no_grad(self, x):
+    with torch.no_grad():
+        fixed = self.fc(x).exp()
+    return fixed * self.fc(x) + self.fc(x).detach() ** 2 + x.data
+
+
+@body
+def write_through_views(self, x):
+    y = self.fc(x)
+    earlier = y.t()[1:3]
+    y[:, 0] *= 2
+    y.view(-1)[::5] += x.flatten()[:4]
+    y.t()[1].tanh_()
+    y = y.clone()
+    y.diagonal(1).zero_()
+    y.unsqueeze(0)[..., -1] = 3
+    return y + earlier.sum()
+
+
+@body
+def write_to_pieces(self, x):
+    y = self.fc(x).detach().clone()
+    with torch.no_grad():
+        first, second = y.chunk(2, 1)
+        first.add_(second)
+        y.unbind(0)[2].neg_()
+    return y * self.fc(x)
+
+
+@body
+def fill_a_new_tensor(self, x):
+    out = x.new_zeros(len(x), 6)
+    for i in range(3):
+        out[:, i : i + 4] += self.fc(x) * i
+    out[out < 0] = 0.5
+    out[torch.tensor([0, 2]), torch.tensor([1, 3])] = x[0, :2]
+    return out
+
+
+@body
+def reshape_copies_only_when_it_must(self, x):
+    y = self.fc(x)
+    y.t().reshape(-1).zero_()
+    y.t().contiguous().zero_()
+    y.reshape(-1)[:3].mul_(2)
+    y.contiguous().to(y.dtype)[1].add_(1)
+    F.dropout(y, training=False).sub_(4)
+    return y
+
+
+@body
+def write_unseen_by_autograd(self, x):
+    y = self.fc(x)
+    y.data.clamp_(-0.2, 0.2)
+    z = y * 3
+    with torch.no_grad():
+        z[0] = 7
+    w = z + 1
+    w.data = w.data.round()
+    return w * x
+
+
+@body
+def detached_tensor_starts_a_new_history(self, x):
+    y = self.fc(x)
+    z = y.detach()
+    z[:, 1] += x[:, 0] * 2
+    return z + 3 * y
+
+
+@body
+def reshape_in_place(self, x):
+    y = self.fc(x) * 1
+    y.unsqueeze_(0).transpose_(1, 2).squeeze_(0)
+    return y.relu_() + y.size(0)
+
+
+@body
+def out_argument_and_mixed_dtypes(self, x):
+    total = torch.empty(0, dtype=x.dtype)
+    torch.add(x.detach(), 2, out=total)
+    count = torch.zeros(4, dtype=torch.int32)
+    count += (x > 0).sum(0)
+    return self.fc(total) * count * x
+
+
+@body
+def clamp_own_weight(self, x):
+    self.fc.weight.data.clamp_(-0.1, 0.1)
+    return self.fc(x)
+
+
+@body
+def branch_on_constants(self, x):
+    steps = torch.arange(x.size(1))
+    steps[1:3] *= 2
+    if steps.max() > 3 and torch.equal(steps[:1], torch.tensor([0])):
+        x = x * steps.sum().item() + int(torch.tensor(2.5)) + steps.tolist()[1]
+    return self.fc(x)[:, steps > 2] + len(steps.nonzero()) + steps.numpy().mean()
+
+
+@body
+def checkpointed(self, x):
+    return checkpoint(self.fc, checkpoint(self.fc, x, use_reentrant=False), use_reentrant=False)
+
+
+@body
+def index_with_a_scalar_tensor(self, x):
+    y, best = self.fc(x), x[0].argmax()
+    y[1:, best] = x[best - 4, ...]
+    y[best][0] += 1
+    return y + y[None, ..., best].sum()
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.scale * gradient, None
+
+
+class SoftSign(torch.autograd.Function):
+    @staticmethod
+    def forward(x, gain):
+        return x.sign() * gain, x > 0
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.save_for_backward(*inputs)
+        ctx.mark_non_differentiable(outputs[1])
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        x, gain = ctx.saved_tensors
+        passed = gradient.clone()
+        passed[x.abs() > 0.5] = 0
+        return passed * gain, gradient * x.sign()
+
+
+soft_sign = SoftSign.apply
+
+
+@body
+def custom_autograd_functions(self, x):
+    y, positive = soft_sign(Reverse.apply(self.fc(x), 0.5), self.fc.bias)
+    return y + positive * x
+
+
+@pytest.mark.parametrize("function", BODIES, ids=lambda function: function.__name__)
+def test_forward_means_what_it_does_in_torch(function):
+    assert_trains_like_torch(randomized(Lambda(function, fc=nn.Linear(4, 4))), randn(5, 4))
+
+
+VIEWS = {
+    "slice": lambda y: y[..., 1:] if y.size(-1) > 1 else y,
+    "step": lambda y: y[::2],
+    "select": lambda y: y[-1] if y.dim() > 1 else y,
+    "permute": lambda y: y.movedim(0, -1),
+    "flatten": lambda y: y.flatten(),
+    "unsqueeze": lambda y: y[None],
+    "detach": lambda y: y.detach(),
+}
+
+
+@given(st.lists(st.lists(st.sampled_from(sorted(VIEWS)), max_size=4), min_size=1, max_size=3))
+def test_any_writes_through_any_views(chains):
+    def forward(self, x):
+        base, views = x * 1, []
+        for chain in chains:
+            views.append(base)
+            for name in chain:
+                views[-1] = VIEWS[name](views[-1])
+        for number, view in enumerate(views):
+            view.mul_(2).add_(number + 1)
+        return torch.cat([base.flatten(), *(view.flatten() for view in views)])
+
+    x = randn(3, 4, 2)
+    assert_close(torch_bridge.convert(Lambda(forward))(x), forward(None, x))
+
+
+def test_reentrant_checkpoint_is_a_plain_call():
+    def build(call):
+        return randomized(Lambda(lambda self, x: call(self.fc, x), fc=nn.Linear(4, 4)))
+
+    net = build(lambda layer, x: checkpoint(layer, x, use_reentrant=True))
+    assert_trains_like_torch(net, randn(5, 4), reference=build(lambda layer, x: layer(x)))
+
+
+def test_tied_weights_are_one_variable_with_the_summed_gradient():
+    ids = torch.tensor([[1, 2, 2], [0, 4, 1]])
+    net = Lambda(
+        lambda self, x: self.head(self.embed(ids) + self.shift + x),
+        embed=nn.Embedding(5, 4),
+        head=nn.Linear(4, 5, bias=False),
+    )
+    net.head.weight = net.embed.weight
+    net.register_buffer("shift", randn(4), persistent=False)
+    model = assert_trains_like_torch(randomized(net), randn(2, 3, 4))
+    assert model.head.weight is model.embed.weight
+    assert list(torch_bridge.state_dict(model)) == ["embed.weight", "head.weight"]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
+@pytest.mark.parametrize(
+    "norm",
+    [
+        nn.utils.spectral_norm,
+        nn.utils.weight_norm,
+        parametrizations.spectral_norm,
+        parametrizations.weight_norm,
+    ],
+)
+def test_weight_reparametrizations_carry_their_state(norm):
+    net, twin = (randomized(nn.Sequential(norm(nn.Linear(4, 3)), nn.ReLU(True))) for _ in "ab")
+    model = assert_trains_like_torch(net, randn(5, 4), steps=2, reference=twin)
+    assert_close(model.eval()(randn(2, 4)), twin.eval()(randn(2, 4)))
+    net.load_state_dict(torch_bridge.state_dict(model))
+
+
+def test_buffers_changed_in_place_or_assigned():
+    def forward(self, x):
+        self.calls += 1
+        self.total = self.total + x.detach().sum(0)
+        self.recent[self.calls % 2] = x[0, 0].detach()
+        return x * self.calls + self.total + self.recent.sum()
+
+    buffers = {"calls": torch.tensor(0), "total": randn(4), "recent": randn(2)}
+    model = assert_trains_like_torch(Lambda(forward, buffers), randn(5, 4), steps=3)
+    assert model.calls[...] == 3
+
+
+def test_forward_hooks_run():
+    net = randomized(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)))
+    net[0].register_forward_pre_hook(lambda module, args: (args[0] * 2,))
+    net[1].register_forward_hook(lambda module, args, y: y + module.bias**2)
+    assert_trains_like_torch(net, randn(5, 4))
+
+
+def test_closures_refer_to_the_converted_layers():
+    def build():
+        layer = nn.BatchNorm1d(4)
+        return randomized(Lambda(lambda self, x: layer(x), layer=layer))
+
+    net = build()
+    assert_trains_like_torch(net, randn(5, 4), reference=build())
+    assert net.layer.num_batches_tracked == 0
+
+
+def test_a_cache_of_derived_tensors_never_goes_stale():
+    def forward(self, x):
+        if self.length != len(x):
+            self.length, self.table = len(x), torch.arange(len(x))[:, None] * self.gain
+        return x + self.table
+
+    net = Lambda(forward, length=0, table=None, gain=nn.Parameter(randn(4)))
+    model = torch_bridge.convert(net)
+    for rows in (3, 3, 5, 3):
+        model.gain[...] += 1
+        expected = randn(rows, 4) + torch.arange(rows)[:, None] * torch.tensor(
+            model.gain[...].tolist(), dtype=torch.float64
+        )
+        assert_close(model(randn(rows, 4)), expected)
+
+
+def test_plain_values_assigned_in_forward_reach_the_module():
+    def forward(self, x):
+        self.width = x.size(1)
+        return x / self.width
+
+    model = torch_bridge.convert(Lambda(forward))
+    assert_close(model(randn(2, 4)), randn(2, 4) / 4)
+    assert model.width == 4
+
+
+def test_capture_ignores_the_callers_torch_state():
+    net = randomized(nn.Linear(4, 2))
+    model = torch_bridge.convert(net)
+    with torch.inference_mode():
+        gradients = nnx.grad(lambda model: model(randn(3, 4)).sum())(model)
+    assert_close(gradients["bias"][...], np.full(2, 3.0))
+    assert not torch.compiler.is_compiling()
+    assert Reverse.apply(randn(2).requires_grad_(), 1).grad_fn is not None
+
+
+def test_five_steps_then_back_in_torch():
+    net = randomized(
+        nn.Sequential(
+            nn.Conv2d(2, 4, 3, stride=2, padding=1),
+            nn.BatchNorm2d(4),
+            nn.ReLU(inplace=True),
+            nn.Flatten(),
+            nn.Linear(36, 3),
+        )
+    )
+    model, trained = torch_bridge.convert(net), copy.deepcopy(net)
+    optimizer = torch.optim.SGD(trained.parameters(), lr=0.1)
+
+    @nnx.jit
+    def step(model, x):
+        gradients = nnx.grad(lambda model: (model(x) ** 2).mean())(model)
+        weights = nnx.state(model, nnx.Param)
+        nnx.update(model, jax.tree.map(lambda w, g: w - 0.1 * g, weights, gradients))
+
+    for seed in range(5):
+        x = randn(4, 2, 6, 6, seed=seed)
+        step(model, x.numpy())
+        optimizer.zero_grad()
+        trained(x).square().mean().backward()
+        optimizer.step()
+    assert_same_state(model, trained)
+    net.load_state_dict(torch_bridge.state_dict(model), strict=True)
+    assert_close(net.eval()(x).detach(), trained.eval()(x))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_geometry_that_ports_often_get_wrong():
+    layers = nn.ModuleList(
+        [
+            nn.Conv2d(2, 2, 3, stride=2, padding=1),
+            nn.Conv2d(2, 2, (2, 4), padding="same"),
+            nn.ConvTranspose2d(2, 2, (2, 3), stride=(2, 3), padding=(0, 1), output_padding=(1, 0)),
+            nn.MaxPool2d(3, 2, ceil_mode=True),
+            nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+            nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=True),
+            nn.AdaptiveAvgPool2d((4, 3)),
+            nn.AdaptiveMaxPool2d((4, 3)),
+            nn.Upsample((9, 5), mode="bilinear", align_corners=True),
+            nn.Upsample((9, 5), mode="bilinear", align_corners=False),
+            nn.GELU(),
+            nn.GELU("tanh"),
+        ]
+    )
+    net = Lambda(lambda self, x: torch.cat([f(x).flatten() for f in self.layers]), layers=layers)
+    assert_trains_like_torch(randomized(net), randn(2, 2, 6, 8))
