@@ -1,13 +1,15 @@
 """Checks every sample of every module in torch's `module_db`, in float64, training and eval.
 
-    python tests/bridge/module_db_sweep.py [NAME ...] [--seconds S] [--retry]
+    python tests/bridge/module_db_sweep.py [NAME ...] [--samples N] [--seconds S] [--retry]
 
 Results are saved as they come, so a later run goes on where this one stopped. It exits with 1 if
 a module runs but is wrong, or if fewer than 95% pass.
 """
 
 import argparse
+import functools
 import json
+import random
 import sys
 import time
 import warnings
@@ -15,7 +17,6 @@ from pathlib import Path
 
 import jax
 import torch
-from torch.testing._internal.common_modules import module_db
 from torch.utils import _pytree
 
 if __name__ == "__main__":
@@ -23,19 +24,29 @@ if __name__ == "__main__":
 
 from bridge.nn_harness import assert_matches_torch, constant
 
-MODULES = {info.name.removeprefix("nn."): info for info in module_db}
 TARGET = 0.95
 
 
-def samples(name):
+@functools.cache
+def modules():
+    """Imported late, because the import switches Hypothesis to a profile of torch's."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_modules import module_db
+    return {info.name.removeprefix("nn."): info for info in module_db}
+
+
+def samples(name, limit=None):
     """Yields a label and a check for each sample. Dropout is off, as its values cannot agree."""
-    info = MODULES[name]
+    info = modules()[name]
     for training in (True, False) if info.train_and_eval_differ else (True,):
         torch.manual_seed(0)
-        inputs = info.module_inputs_func(
+        made = info.module_inputs_func(
             info, device="cpu", dtype=torch.float64, requires_grad=True, training=training
         )
-        for index, sample in enumerate(inputs):
+        inputs = list(enumerate(made))
+        shuffled = random.Random(0).sample(inputs, len(inputs))
+        for index, sample in shuffled[:limit]:
             if sample.forward_input is not None:
                 label = f"{'train' if training else 'eval'} {index} {sample.desc}".strip()
                 yield label, lambda s=sample, t=training: _check(info, s, t)
@@ -90,9 +101,10 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help="such as Conv2d; default: all")
     parser.add_argument("--results", type=Path, default=Path("build/module_db.json"))
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument("--samples", type=int, help="at most this many per module and mode")
     parser.add_argument("--retry", action="store_true", help="run the missed samples again")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(MODULES):
+    if unknown := set(options.names) - set(modules()):
         parser.error(f"module_db has no {', '.join(sorted(unknown))}")
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
@@ -100,9 +112,9 @@ def main():
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     options.results.parent.mkdir(parents=True, exist_ok=True)
     deadline, finished = time.monotonic() + options.seconds, []
-    for name in options.names or MODULES:
+    for name in options.names or modules():
         known = results.setdefault(name, {})
-        for label, check in samples(name):
+        for label, check in samples(name, options.samples):
             if time.monotonic() > deadline:
                 _report(results, finished)
                 sys.exit(f"Stopped in {name}. Run this again to go on.")

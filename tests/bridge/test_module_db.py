@@ -22,6 +22,8 @@ QUICK = [
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_last_sample(name):
-    *_, (_, check) = samples(name)
-    check()
+def test_one_sample_in_each_mode(name):
+    checks = dict(samples(name, limit=1))
+    assert checks
+    for check in checks.values():
+        check()

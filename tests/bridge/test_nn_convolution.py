@@ -16,6 +16,7 @@ CONVOLUTIONS = {
     ),
     "transposed, asymmetric": (nn.ConvTranspose2d(4, 3, (2, 5), (3, 2), (0, 2), 1), (2, 4, 3, 4)),
     "transposed, grouped, cropped": (nn.ConvTranspose1d(4, 6, 2, 3, 3, 2, 2, True, 2), (2, 4, 6)),
+    "transposed, taller than its input": (nn.ConvTranspose2d(2, 2, (4, 2), 2, 1), (1, 2, 3, 3)),
     "transposed 3d": (nn.ConvTranspose3d(2, 3, (1, 2, 3), 2), (2, 2, 2, 3, 2)),
 }
 

@@ -26,7 +26,7 @@ ACTIVATIONS = {
         for name in (
             *("relu", "relu6", "hardtanh", "hardswish", "leaky_relu", "elu", "selu", "celu"),
             *("gelu", "silu", "mish", "softplus", "logsigmoid", "hardshrink", "softshrink"),
-            *("rrelu", "glu"),
+            *("rrelu", "glu", "hardsigmoid"),
         )
     },
     "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
@@ -42,11 +42,6 @@ KINKS = [-800, -6, -3, -1, -0.5, -0.3, 0, 0.2, 0.5, 1, 3, 6, 25, 800]
 def test_activations_at_their_kinks():
     inputs = {name: torch.tensor([KINKS], dtype=torch.float64) for name in ACTIVATIONS}
     assert_matches_torch(lambda xs: {name: f(xs[name]) for name, f in ACTIVATIONS.items()}, inputs)
-
-
-def test_hardsigmoid_at_its_kinks():
-    # Torch's gradient is the float32 nearest to 1/6, in every dtype.
-    assert_matches_torch(F.hardsigmoid, torch.tensor(KINKS, dtype=torch.float64), tolerance=3e-8)
 
 
 NORMS = {
@@ -161,6 +156,11 @@ def test_a_recurrent_program_does_not_grow_with_time():
         return jax.jit(lambda model, x: model(x)).lower(model, x).as_text().splitlines()
 
     assert len(program(40)) == len(program(4))
+
+
+def test_packed_sequences_are_refused_with_a_way_out():
+    with pytest.raises(torch_bridge.CaptureError, match="on the padded batch"):
+        run_converted(nn.utils.rnn.pack_padded_sequence, randn(3, 2, 1), torch.tensor([3, 2]))
 
 
 def test_recurrent_layer_under_shard_map():

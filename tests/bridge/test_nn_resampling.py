@@ -33,15 +33,18 @@ def test_interpolate(name):
     assert_matches_torch(resizes, randn(2, 2, *(8, 7, 3)[:rank]))
 
 
-def test_nearest_rounds_as_torch_does():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(1, 1, 26), (1, 1, 1, 26)], ids=["1d", "2d"])
+def test_nearest_rounds_as_torch_does(dtype, shape):
     def resizes(x):
-        return [
-            F.interpolate(x[..., :length], size, mode=mode)
-            for mode in ("nearest", "nearest-exact")
-            for length, size in ((14, 46), (26, 22), (2, 82), (6, 74), (10, 30))
-        ]
+        for mode in ("nearest", "nearest-exact"):
+            for length, size in ((14, 46), (26, 22), (2, 82), (6, 74), (14, 146)):
+                yield F.interpolate(x[..., :length], (*shape[2:-1], size), mode=mode)
+            for factor in (1.03, 2.03):  # these leave the size as it is, or double it
+                yield F.interpolate(x, scale_factor=factor, mode=mode)
 
-    assert_matches_torch(resizes, constant(torch.arange(26.0)[None, None]))
+    ramp = torch.arange(26, dtype=dtype).reshape(shape)
+    assert_matches_torch(lambda x: list(resizes(x)), constant(ramp))
 
 
 def test_images_of_bytes_are_rounded():

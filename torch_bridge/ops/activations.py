@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from torch_bridge._context import current_op
@@ -35,14 +36,24 @@ def relu6(x: jax.Array) -> jax.Array:
     return hardtanh(x, 0, 6)
 
 
+@jax.custom_jvp
+def _sixth(x: jax.Array) -> jax.Array:
+    """Torch's gradient of `hardsigmoid` is the float32 nearest to 1/6, in float64 too."""
+    return x / 6
+
+
+_sixth.defjvps(lambda dx, *_: dx * np.float32(1 / 6))
+
+
 @register_op("aten.hardsigmoid")
 def hardsigmoid(x: jax.Array) -> jax.Array:
-    return (hardtanh(widen(x), -3, 3) + 3) / 6
+    return _sixth(hardtanh(widen(x), -3, 3) + 3)
 
 
 @register_op("aten.hardswish")
 def hardswish(x: jax.Array) -> jax.Array:
-    return widen(x) * hardsigmoid(x)
+    x = widen(x)
+    return x * (hardtanh(x, -3, 3) + 3) / 6
 
 
 @register_op("aten.leaky_relu", "aten._prelu_kernel")

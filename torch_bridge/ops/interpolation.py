@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_bridge._context import current_op
 from torch_bridge._registry import register_op
+from torch_bridge.ops._promotion import result_shape
 from torch_bridge.ops._windows import resample, take, to_channels_first, to_channels_last
 
 #: The input positions that each output reads, and their weights: both `(outputs, taps)`.
@@ -75,7 +75,7 @@ def _sizes_and_scales(x: jax.Array, scales: Sequence[Any]) -> list[tuple[int, in
     if scales and isinstance(scales[0], Sequence):
         scales = scales[0]
     scales = [*scales, *[None] * x.ndim]
-    return list(zip(x.shape[2:], current_op.get().result.shape[2:], scales, strict=False))
+    return list(zip(x.shape[2:], result_shape()[2:], scales, strict=False))
 
 
 def resize(
@@ -96,15 +96,27 @@ def resize(
     return to_channels_first(y, rank)
 
 
-def nearest(offset: float, x: jax.Array, output_size: Any, *scales: Any) -> jax.Array:
+def _nearest_positions(
+    length: int, count: int, scale: float | None, exact: bool, real: Any, small: bool
+) -> np.ndarray:
+    """Torch has a second kernel for `small` images, which rounds in its own way."""
+    real = np.float32 if small else real
+    if small and not exact and count in (length, 2 * length):
+        scale = None
+    step = real(1 / scale) if scale else real(length) / real(count)
+    source = float(step) * (np.arange(count) + exact / 2)
+    if exact and not small:  # torch rounds the distance from the first pixel's centre
+        source = (source - 0.5).astype(real) + 0.5
+    return np.minimum(source.astype(np.float32).astype(int), length - 1)
+
+
+def nearest(exact: bool, x: jax.Array, output_size: Any, *scales: Any) -> jax.Array:
     rank = x.ndim - 2
     y = to_channels_last(x, rank)
+    real = np.float64 if x.dtype == np.float64 else np.float32
+    small = rank == 2 and sum(result_shape()[2:]) <= 128
     for axis, (length, count, scale) in enumerate(_sizes_and_scales(x, scales), 1):
-        step = np.float32(1 / scale) if scale else np.float32(length) / np.float32(count)
-        if not offset and count in (length, 2 * length):
-            step = np.float32(length / count)
-        source = (np.arange(count, dtype=np.float32) + offset) * step
-        positions = np.minimum(source.astype(int), length - 1)
+        positions = _nearest_positions(length, count, scale, exact, real, small)
         if np.array_equal(positions, np.arange(length).repeat(count // length)):
             y = jnp.repeat(y, count // length, axis)  # a broadcast, whose gradient is a plain sum
         else:
@@ -128,5 +140,5 @@ for _name, _method in _METHODS.items():
     register_op(_name)(functools.partial(resize, _method))
 
 for _rank in (1, 2, 3):
-    register_op(f"aten.upsample_nearest{_rank}d")(functools.partial(nearest, 0.0))
-    register_op(f"aten._upsample_nearest_exact{_rank}d")(functools.partial(nearest, 0.5))
+    register_op(f"aten.upsample_nearest{_rank}d")(functools.partial(nearest, False))
+    register_op(f"aten._upsample_nearest_exact{_rank}d")(functools.partial(nearest, True))

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from torch_bridge._registry import register_op
-from torch_bridge.ops._promotion import widen
+from torch_bridge.ops._promotion import result_shape, widen
 from torch_bridge.ops._whole_batch import MEAN, reduce_loss
 from torch_bridge.ops.comparison import clamp_min
 
@@ -170,4 +170,5 @@ def multilabel_margin_loss(x: jax.Array, target: jax.Array, reduction: int = MEA
     is_label = (listed & (labels[..., None] == jnp.arange(classes))).any(-2, keepdims=True)
     own = jnp.take_along_axis(scores, labels, -1, mode="clip")
     gaps = jax.nn.relu(1 - own[..., None] + scores[..., None, :])
-    return reduce_loss(jnp.where(listed & ~is_label, gaps, 0).sum((-2, -1)) / classes, reduction)
+    losses = jnp.where(listed & ~is_label, gaps, 0).sum((-2, -1)) / classes
+    return reduce_loss(losses, reduction).reshape(result_shape())

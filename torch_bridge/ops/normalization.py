@@ -21,7 +21,7 @@ def _standardize(x: jax.Array, axes: Sequence[int], eps: float) -> Normalized:
     mean = x.mean(axes, keepdims=True)
     centred = x - mean
     rstd = lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
-    return centred * rstd, lax.stop_gradient(mean), lax.stop_gradient(rstd)
+    return centred * rstd, mean, rstd
 
 
 @register_op("aten.native_layer_norm")
@@ -34,7 +34,7 @@ def layer_norm(
 ) -> Normalized:
     y, mean, rstd = _standardize(x, range(-len(normalized_shape), 0), eps)
     y = y if weight is None else y * weight
-    return y if bias is None else y + bias, mean, rstd
+    return y if bias is None else y + bias, lax.stop_gradient(mean), lax.stop_gradient(rstd)
 
 
 @register_op("aten.native_group_norm")

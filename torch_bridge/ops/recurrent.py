@@ -97,7 +97,7 @@ def run_layers(
         for reverse in directions:
             index = len(finals)
             own: list[Any] = list(params[index * each : (index + 1) * each])
-            weights = Weights(*own) if has_biases else Weights(*own[:2], *(None, None), *own[2:])
+            weights = Weights(*(own if has_biases else [*own[:2], None, None, *own[2:]]))
             initial = tuple(part[index] for part in _as_state(hx))
             final, output = _sweep(cell, weights, x, initial, reverse)
             finals.append(final)

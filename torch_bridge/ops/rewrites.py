@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import _reduction
 from torch.nn import functional as F
 
+from torch_bridge._errors import CaptureError
 from torch_bridge.ops._markers import batch_mean, batch_sum, channel_means, ctc_losses
 
 Rewrite = Callable[..., Tensor]
@@ -81,6 +82,15 @@ def _l1_loss(original: Rewrite, reduction: str, weight: Tensor | None, **named: 
     return _reduce(losses, reduction)
 
 
+@_replaces(F.multilabel_margin_loss)
+def _multilabel_margin_loss(
+    original: Rewrite, input: Tensor, reduction: str, **named: Any
+) -> Tensor:
+    """Without values, torch gives an unbatched input's loss an axis that the real one lacks."""
+    losses = original(input, **named, reduction="none")
+    return _reduce(losses.reshape(input.shape[:-1]), reduction)
+
+
 @_replaces(F.kl_div)
 def _kl_div(original: Rewrite, input: Tensor, reduction: str, **named: Any) -> Tensor:
     losses = original(input, **named, reduction="none")
@@ -114,6 +124,16 @@ def _gaussian_nll_loss(
     floored = var + (var.clamp(min=eps) - var).detach()
     losses = 0.5 * (floored.log() + (input - target) ** 2 / floored + full * math.log(2 * math.pi))
     return _reduce(losses.masked_fill(var < 0, math.nan), reduction)
+
+
+def _unchunked_linear_cross_entropy(*args: Any, **kwargs: Any) -> Tensor:
+    """Its `options` select a kernel that saves memory, and that only torch can run."""
+    kwargs.pop("options", None)
+    return F.linear_cross_entropy(*args, **kwargs)
+
+
+if hasattr(F, "linear_cross_entropy"):  # not in older releases
+    REWRITES[F.linear_cross_entropy] = _unchunked_linear_cross_entropy
 
 
 @_replaces(F.ctc_loss)
@@ -217,3 +237,15 @@ def _embedding_bag(
         rows = rows * per_sample_weights.unsqueeze(2)
     total = rows.where(counted, 0).sum(1)
     return total / counted.sum(1).clamp(min=1) if mode == "mean" else total
+
+
+def _refuse_packing(*args: Any, **kwargs: Any) -> Tensor:
+    raise CaptureError(
+        "`pack_padded_sequence` cannot be converted: the size of a packed sequence depends on the "
+        "values of its lengths. Run the recurrent layer on the padded batch, and read each row's "
+        "last step with `output[torch.arange(len(lengths)), lengths - 1]`. A backward direction "
+        "would then start in the padding, so it needs a layer of its own, on reversed rows."
+    )
+
+
+REWRITES[torch._pack_padded_sequence] = _refuse_packing
