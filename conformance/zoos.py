@@ -16,18 +16,6 @@ from conformance.case import Case, Sample, images
 CLASSES = 10
 SIDES = (64, 96, 128)
 
-#: torchvision models that need something other than three channels of 64 by 64, and no options.
-_TORCHVISION: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
-    "googlenet": ((3, 64, 64), {"init_weights": False}),
-    "inception_v3": ((3, 299, 299), {"init_weights": False}),
-    "maxvit_t": ((3, 64, 64), {"input_size": (64, 64)}),
-    "vit_b_16": ((3, 32, 32), {"image_size": 32}),
-    "mc3_18": ((3, 4, 32, 32), {}),
-    "swin3d_t": ((3, 4, 32, 32), {}),
-    "s3d": ((3, 16, 224, 224), {}),
-    "mvit_v2_s": ((3, 4, 32, 32), {"spatial_size": (32, 32), "temporal_size": 4}),
-}
-
 
 def cases() -> list[Case]:
     families = defaultdict(list)
@@ -46,10 +34,31 @@ def cases() -> list[Case]:
 
 
 def _torchvision(name: str) -> Sample:
-    shape, options = _TORCHVISION.get(name, ((3, 64, 64), {}))
+    build = functools.partial(models.get_model, name, num_classes=CLASSES)
     if name in models.list_models(models.segmentation):
-        options = {"weights_backbone": None}
-    return Sample(models.get_model(name, num_classes=CLASSES, **options), images(*shape), name)
+        return Sample(build(weights_backbone=None), images(3, 64, 64), name)
+    if name in models.list_models(models.video):
+        return _video(build(), name)
+    if name == "googlenet":
+        return Sample(build(init_weights=False), images(3, 64, 64), name)
+    if name == "inception_v3":
+        model = build(init_weights=False, aux_logits=False)
+        return Sample(model, images(3, 80, 80), name, "no auxiliary head")
+    if name == "maxvit_t":
+        model = models.MaxVit((64, 64), 64, 2, [64, 128, 256, 512], [2, 2, 5, 2], 32, 0.2)
+        return Sample(model, images(3, 64, 64), name, "windows of 2, not 7")
+    if name == "vit_b_16":
+        return Sample(build(image_size=32), images(3, 32, 32), name)
+    return Sample(build(), images(3, 64, 64), name)
+
+
+def _video(model: Any, name: str) -> Sample:
+    if name == "s3d":
+        model.avgpool = nn.AvgPool3d((2, 1, 1), stride=1)
+        return Sample(model, images(3, 16, 32, 32), name, "last pool fitted to the input")
+    if name == "mvit_v2_s":
+        model.pos_encoding.temporal_size, model.pos_encoding.spatial_size = 2, (8, 8)
+    return Sample(model, images(3, 4, 32, 32), name)
 
 
 def _timm(family: str) -> Sample:

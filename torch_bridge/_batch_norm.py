@@ -127,5 +127,5 @@ def batch_norm(
     if mean is None:
         return [y, *saved]
     if isinstance(momentum, jax.Array):  # the number of batches so far
-        momentum = 1 / momentum.astype(moments.mean.dtype)
+        momentum = 1 / momentum.clip(1).astype(moments.mean.dtype)
     return [y, *saved, *moments.blend(mean, var, momentum, unbiased=True)]

@@ -11,7 +11,7 @@ from jax import lax
 
 from torch_bridge import _recording
 from torch_bridge._capture import ArraySpec, Capture, Submodule, capture
-from torch_bridge._changes import flip_trainability
+from torch_bridge._changes import flip_trainability, path_of
 from torch_bridge._errors import CaptureError
 from torch_bridge._fingerprint import Fingerprints, is_immutable
 from torch_bridge._graph import Value
@@ -41,7 +41,8 @@ def call(node: Node, method: str, /, *args: Any, **kwargs: Any) -> Any:
         leaves.append(leaf)
 
     captured = _find_or_capture(survey, method, leaves, tree)
-    results = iter(_run(captured, node, [*(weight.array for weight in survey.weights), *arrays]))
+    _refuse_assignments_in_parallel(captured, survey)
+    results = iter(_run(captured, survey, [*(weight.array for weight in survey.weights), *arrays]))
     result = captured.tree.fill(
         next(results)
         if isinstance(leaf, Value)
@@ -69,13 +70,15 @@ def _find_or_capture(survey: Survey, method: str, leaves: list[Any], tree: Tree)
     if (captured := captures.get(key)) is None:
         with _recording.lock:
             if (captured := captures.get(key)) is None:
-                captured = captures[key] = capture(survey, method, leaves, tree)
+                captured = capture(survey, method, leaves, tree)
+                if captured.is_reusable:
+                    captures[key] = captured
                 if len(captures) > MAX_CAPTURES:
                     del captures[next(iter(captures))]
     return captured
 
 
-def _run(captured: Capture, node: Node, arrays: list[Any]) -> list[jax.Array]:
+def _run(captured: Capture, survey: Survey, arrays: list[Any]) -> list[jax.Array]:
     program = captured.program
     if not program.outputs:
         return []
@@ -83,30 +86,47 @@ def _run(captured: Capture, node: Node, arrays: list[Any]) -> list[jax.Array]:
         x if value in program.used else None
         for value, x in zip(program.inputs, arrays, strict=True)
     ]
-    device = _device_index(program.axis_name or "batch")
+    device = _device_index(program.axis_name)
     key = None
     if program.is_random:
-        if "_rngs" not in vars(node):
-            raise CaptureError(
-                f"This {type(node._origin.module).__name__} draws random numbers, which it did not "
-                "when it was converted. Add random layers before `convert`."
-            )
-        key = vars(node)["_rngs"]()
+        key = _random_stream(survey)()
         key = key if device is None else jax.random.fold_in(key, device)
     # Inside someone else's trace, batch norm has to see the enclosing map and its padding.
     is_eager = device is None and all(map(_is_concrete, [*arrays, key]))
     return (program.compiled if is_eager else program)(arrays, key)
 
 
-def _device_index(axis_name: str) -> jax.Array | None:
+def _random_stream(survey: Survey) -> nnx.RngStream:
+    for node in survey.nodes:
+        if "_rngs" in vars(node):
+            return vars(node)["_rngs"]
+    name = type(survey.nodes[0]._origin.module).__name__
+    raise CaptureError(f"This {name} was not random when it was converted. Convert it again.")
+
+
+def _device_index(axis_name: str | None) -> jax.Array | None:
     try:
-        return lax.axis_index(axis_name)
+        return lax.axis_index("batch" if axis_name is None else axis_name)
     except NameError:
         return None
 
 
 def _is_concrete(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
+
+
+def _refuse_assignments_in_parallel(captured: Capture, survey: Survey) -> None:
+    lost = [change for change in captured.assigned if change.name != "training"]
+    if (
+        lost
+        and captured.is_reusable
+        and _device_index(survey.nodes[0]._origin.axis_name) is not None
+    ):
+        raise CaptureError(
+            f"The model assigns `{path_of(lost[0], survey)}` during a parallel call, which would be "
+            "lost. Return the value, or keep it in a buffer. If no one reads it after the call, "
+            f"convert with `scratch={sorted({change.name for change in lost})}`."
+        )
 
 
 def _keep_state(captured: Capture, survey: Survey, updates: list[jax.Array]) -> None:

@@ -20,7 +20,7 @@ from torch_bridge._node import join
 from torch_bridge._program import Program
 from torch_bridge._recorder import Recorder
 from torch_bridge._recording import recording
-from torch_bridge._replica import Replica, Survey
+from torch_bridge._replica import Replica, Survey, Weight
 from torch_bridge._traced import Slot, Traced
 from torch_bridge._trees import Tree, flatten
 
@@ -47,6 +47,8 @@ class Capture:
     updated: list[int]
     flipped: list[int]
     assigned: list[Change]
+    #: False for a call with no arrays in or out, such as `train()`: plain Python, run each time.
+    is_reusable: bool
 
 
 class _Run(NamedTuple):
@@ -65,15 +67,14 @@ def capture(survey: Survey, method: str, leaves: list[Any], tree: Tree) -> Captu
     before, draws = _changes.snapshot(replica), _changes.host_random_state()
     run = tracer.run()
     _changes.check_same_submodules(replica)
-    assigned = tracer.lasting(list(_changes.changes_since(before, replica)), run)
+    assigned = tracer.lasting(list(_changes.changes_since(before, replica)))
     flipped = _changes.changed_trainability(replica)
-    if any(isinstance(leaf, ArraySpec) for leaf in leaves) or any(
-        isinstance(leaf, Value) for leaf in run.leaves
-    ):
+    has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
+    if has_arrays:
         tracer.check_repeatable(run, draws)
     run.tree.register_with_jax()
     program = Program(tracer.inputs, run.values(), survey.nodes[0]._origin.axis_name)
-    return Capture(program, run.leaves, run.tree, list(run.updates), flipped, assigned)
+    return Capture(program, run.leaves, run.tree, list(run.updates), flipped, assigned, has_arrays)
 
 
 class _Tracer:
@@ -81,7 +82,7 @@ class _Tracer:
         self.survey, self.method, self.leaves, self.tree = survey, method, leaves, tree
         self.recorder = Recorder(self._locate)
         self.state = [
-            Value(weight.array.shape, weight.dtype, Source.STATE, name=weight.path)
+            Value(weight.array.shape, weight.dtype, _source(weight), name=weight.path)
             for weight in survey.weights
         ]
         arguments = [
@@ -114,8 +115,8 @@ class _Tracer:
             return Submodule(self._numbers[id(leaf)])
         if isinstance(leaf, torch.nn.Module):
             raise CaptureError(
-                f"`{self.method}` returns a new {type(leaf).__name__}, which would have no weights. "
-                "Call it on the torch module, and convert the result."
+                f"`{self.method}` returns a new {type(leaf).__name__}, which would have no "
+                "weights. Call it on the torch module, and convert the result."
             )
         return self.recorder.adopt(leaf).slot.read() if isinstance(leaf, torch.Tensor) else leaf
 
@@ -142,7 +143,7 @@ class _Tracer:
             tensor.slot = Slot(value)
         return {i: value for i, value in values.items() if value is not self.state[i]}
 
-    def lasting(self, changes: list[Change], run: _Run) -> list[Change]:
+    def lasting(self, changes: list[Change]) -> list[Change]:
         """The assignments that reach the converted module. Tensors do not, so may only be caches."""
         caching = set()
         scratch = self.survey.nodes[0]._origin.scratch
@@ -215,6 +216,10 @@ class _Tracer:
                 break
             frame = frame.f_back
         return Place(join(self.survey.nodes[0]._origin.path, self.survey.paths[number or 0]), line)
+
+
+def _source(weight: Weight) -> Source:
+    return Source.STATE | Source.PARAMETER if weight.is_trained else Source.STATE
 
 
 def _traced(value: Value) -> Traced:

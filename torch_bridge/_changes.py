@@ -51,8 +51,9 @@ def check_same_submodules(replica: Replica) -> None:
         }
         for name in {*before, *module._modules}:
             if before.get(name) is not module._modules.get(name):
+                path = path_of(Change(number, name, None), survey)
                 raise CaptureError(
-                    f"The call replaces the submodule `{path_of(Change(number, name, None), survey)}`. "
+                    f"The call replaces the submodule `{path}`. "
                     "Do that before `convert`, or assign a torch module to the converted one."
                 )
 
@@ -64,7 +65,7 @@ def changed_trainability(replica: Replica) -> list[int]:
         position
         for position, (weight, tensor) in pairs
         if isinstance(weight.holder, nnx.Param | Frozen)
-        and tensor.requires_grad != isinstance(weight.holder, nnx.Param)
+        and tensor.requires_grad != weight.is_trained
     ]
 
 

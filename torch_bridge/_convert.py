@@ -103,9 +103,7 @@ class _Converter:
         for name, child in module._modules.items():
             if child is not None:
                 held[name] = self._node(child, join(path, name))
-        if _may_be_random(module) or any(
-            "_rngs" in vars(x) for x in held.values() if isinstance(x, TorchModule)
-        ):
+        if _may_be_random(module):
             held["_rngs"] = self._rngs
         kind = TorchContainer if isinstance(module, CONTAINERS) else TorchModule
         node = self._nodes[id(module)] = kind(

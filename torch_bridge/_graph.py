@@ -22,6 +22,8 @@ class Source(enum.IntFlag):
     STATE = 2
     CHANCE = 4
     COTANGENT = 8
+    #: A parameter, by a route that gradients take: torch's `requires_grad`.
+    PARAMETER = 16
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -132,6 +134,8 @@ class Graph:
         sources = 0 if draw is None else int(Source.CHANCE)
         for value in call.inputs:
             sources |= int(value.sources)
+        if stops_gradient:
+            sources &= ~int(Source.PARAMETER)
         call.results = map_nested(
             (torch.Tensor, Value), lambda x: Value(tuple(x.shape), x.dtype, sources, call), like
         )

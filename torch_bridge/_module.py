@@ -15,7 +15,7 @@ from torch_bridge._copying import Wrapper
 from torch_bridge._fingerprint import fingerprint, is_immutable
 from torch_bridge._hooks import HOOK, run_hook
 from torch_bridge._node import Node, Origin, contents, walk
-from torch_bridge._replica import Replica, Survey
+from torch_bridge._replica import Replica
 from torch_bridge._tensors import to_jax
 from torch_bridge._trees import flatten
 
@@ -83,9 +83,9 @@ class TorchModule(Node):
             value = convert_submodule(value, self._origin, name)
         elif isinstance(value, nnx.Module) and not isinstance(value, Node):
             raise TypeError(
-                f"`{name}` is called from torch code, so it cannot be a Flax {type(value).__name__}. "
-                "Assign a torch module, or assign `torch.nn.Identity()` and call both from a Flax "
-                "module of your own."
+                f"`{name}` is called from torch code, so it cannot be a Flax module. Assign a "
+                "torch module, or assign `torch.nn.Identity()` and call both from a Flax module "
+                "of your own."
             )
         super().__setattr__(name, value)
 
@@ -135,11 +135,10 @@ class TorchModule(Node):
         return sorted({*super().__dir__(), *own, *_KEPT_METHODS})
 
     def __repr__(self) -> str:
-        survey = Survey(self)
-        tensors = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in survey.weights]
-        trained = sum(w.array.size for w in survey.weights if isinstance(w.holder, nnx.Param))
+        replica = Replica.without_values(self)
+        trained = sum(weight.array.size for weight in replica.survey.weights if weight.is_trained)
         mode = "training" if self.training else "eval"
-        return f"TorchModule: {trained:,} trainable values, {mode} mode\n{Replica(survey, tensors).root!r}"
+        return f"TorchModule: {trained:,} trainable values, {mode} mode\n{replica.root!r}"
 
     __str__ = __repr__
 
@@ -174,12 +173,9 @@ class TorchContainer(TorchModule):
             return list(chosen.values())
         skeleton = nn.Sequential().train(self.training)
         skeleton._modules.update(dict.fromkeys(chosen))
-        part = TorchContainer(
+        return TorchContainer(
             Origin(skeleton, origin.path, origin.axis_name, origin.scratch), chosen
         )
-        if "_rngs" in vars(self):
-            part._rngs = vars(self)["_rngs"]
-        return part
 
     def __setitem__(self, index: int | str, value: Any) -> None:
         setattr(self, index if isinstance(index, str) else list(self._entries())[index], value)

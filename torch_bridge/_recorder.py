@@ -102,7 +102,8 @@ class Recorder(TorchDispatchMode):
         if known is None:
             value = tensor.slot.read()  # type: ignore[attr-defined]
             behind = [value, *(x for call in calls_behind([value]) for x in call.inputs)]
-            names = [x.name for x in behind if x.name and value.sources == Source.STATE]
+            is_state = not value.sources & (Source.ARGUMENT | Source.CHANCE)
+            names = [x.name for x in behind if x.name and is_state]
             raise data_dependent(what, self.locate(), names)
         return known
 

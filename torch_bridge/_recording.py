@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge._autograd import custom_functions_captured
 from torch_bridge._batch_norm import functional_batch_norm
+from torch_bridge._errors import CaptureError
+from torch_bridge._graph import Source
 from torch_bridge._recorder import Recorder
 from torch_bridge._scalar_index import narrow_to_scalars
 from torch_bridge._traced import Slot, Traced
@@ -75,6 +77,13 @@ class _PythonCalls(TorchFunctionMode):
                 return self._assign(args[0], recorder.adopt(args[1]))
         if function in (_Tensor.__getitem__, _Tensor.__setitem__):
             args = (*narrow_to_scalars(recorder, *args[:2]), *args[2:])
+        if function == _Tensor.requires_grad.__get__ and isinstance(args[0], Traced):
+            return function(*args) or _carries_gradient(args[0])
+        if function is _Tensor.register_hook:
+            raise CaptureError(
+                f"In {recorder.locate()}, a hook is put on a tensor's gradient, and JAX would "
+                "never call it. Change gradients with a `torch.autograd.Function`."
+            )
         if function is _Tensor.cuda:
             return args[0]
         if function is _Tensor.__format__:
@@ -98,6 +107,12 @@ class _PythonCalls(TorchFunctionMode):
             return
         with torch.no_grad():
             self._recorder.write(target, source.slot.read())
+
+
+def _carries_gradient(tensor: Traced) -> bool:
+    value = tensor.slot.value
+    is_computed = value.call is not None and value.dtype.is_floating_point
+    return is_computed and bool(value.sources & Source.PARAMETER)
 
 
 @contextlib.contextmanager

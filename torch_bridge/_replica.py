@@ -27,6 +27,11 @@ class Weight(NamedTuple):
     def array(self) -> jax.Array:
         return self.holder[...] if isinstance(self.holder, nnx.Variable) else self.holder
 
+    @property
+    def is_trained(self) -> bool:
+        is_inexact = self.dtype.is_floating_point or self.dtype.is_complex
+        return is_inexact and isinstance(self.holder, nnx.Param)
+
 
 class Survey:
     """All that can set one converted module's graph apart from another's, short of its inputs."""
@@ -51,8 +56,7 @@ class Survey:
         fingerprint = Fingerprints()
         numbers = {id(node): number for number, node in enumerate(self.nodes)}
         key: list[Hashable] = [
-            (isinstance(weight.holder, nnx.Param), weight.array.shape, weight.dtype)
-            for weight in self.weights
+            (weight.is_trained, weight.array.shape, weight.dtype) for weight in self.weights
         ]
         for node, held, positions in zip(self.nodes, self.contents, self.positions, strict=True):
             origin = node._origin
@@ -83,7 +87,7 @@ class Replica:
         self.root = self.modules[0]
         copier = Copier(lambda tensor: tensor if tensor.is_meta else constant(tensor))
         for tensor, weight in zip(tensors, survey.weights, strict=True):
-            if isinstance(weight.holder, nnx.Param) and torch.is_floating_point(tensor):
+            if weight.is_trained:
                 tensor.requires_grad_()
         for number in range(len(self.modules)):
             self._announce(number, copier)
@@ -98,6 +102,12 @@ class Replica:
     def with_values(cls, root: Node) -> "Replica":
         survey = Survey(root)
         return cls(survey, [to_torch(weight.array).to(weight.dtype) for weight in survey.weights])
+
+    @classmethod
+    def without_values(cls, root: Node) -> "Replica":
+        survey = Survey(root)
+        like = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in survey.weights]
+        return cls(survey, like)
 
     def attributes(self) -> list[dict[str, Any]]:
         """For each module, all that it holds but submodules, and torch's own bookkeeping."""

@@ -6,7 +6,7 @@ import torch
 from flax import nnx
 
 from torch_bridge._node import Node
-from torch_bridge._replica import Replica, Survey
+from torch_bridge._replica import Replica
 
 
 class Entry(NamedTuple):
@@ -17,14 +17,13 @@ class Entry(NamedTuple):
 
 def state_entries(model: Node) -> dict[str, Entry]:
     """The variable behind each key of the source's state dict. Tied keys share theirs."""
-    survey = Survey(model)
-    tensors = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in survey.weights]
+    replica = Replica.without_values(model)
     entries = {
         id(tensor): Entry(weight.holder, weight.dtype)
-        for tensor, weight in zip(tensors, survey.weights, strict=True)
+        for tensor, weight in zip(replica.tensors, replica.survey.weights, strict=True)
         if isinstance(weight.holder, nnx.Variable)
     }
-    state = Replica(survey, tensors).root.state_dict(keep_vars=True)
+    state = replica.root.state_dict(keep_vars=True)
     return {key: entries[id(tensor)] for key, tensor in state.items() if id(tensor) in entries}
 
 

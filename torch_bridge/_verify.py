@@ -20,8 +20,9 @@ from torch_bridge._report import Difference, Report
 from torch_bridge._tensors import to_jax, to_torch
 from torch_bridge._trees import flatten, is_array, map_arrays
 
-#: An array may be off by this many times PyTorch's own rounding error, or by `_ROUNDINGS` roundings.
+#: An array may be off by this many times PyTorch's own rounding error,
 _SLACK = 30
+#: or by this many roundings, given the bytes in one of its numbers.
 _ROUNDINGS = {2: 4, 4: 300, 8: 1e7}
 
 Arrays = dict[str, torch.Tensor]
@@ -34,7 +35,7 @@ class _Results(NamedTuple):
 
 
 def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
-    """Compares outputs, gradients and updated buffers with PyTorch's, for `module(*args, **kwargs)`.
+    """Compares outputs, gradients and buffers with PyTorch's, for `module(*args, **kwargs)`.
 
     It works on copies, in the module's present mode and on one device, with dropout off and other
     noise fixed. Gradients are those of a random weighting of the outputs, with respect to the

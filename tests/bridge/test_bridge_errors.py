@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from bridge.bridge_support import Lambda, assert_close
+from bridge.bridge_support import Lambda, assert_close, in_own_pmap
 from flax import nnx
 from torch import nn
 
@@ -112,6 +112,27 @@ def test_scratch_attributes_are_dropped_and_cannot_be_read():
     assert_close(model(X), X * 2)
     with pytest.raises(AttributeError, match="does not keep `n`"):
         model.n  # noqa: B018
+
+
+def test_an_assignment_in_a_parallel_call_raises_unless_it_is_scratch():
+    def forward(self, x):
+        self.width = x.size(1)
+        return x / self.width
+
+    with pytest.raises(CaptureError, match=r"scratch=\['width'\]"):
+        in_own_pmap(convert(Lambda(forward)), X)
+    assert_close(in_own_pmap(convert(Lambda(forward), scratch=["width"]), X), X / 3, tolerance=1e-6)
+
+
+def test_a_gradient_hook_is_not_skipped():
+    def forward(self, x):
+        y = self.fc(x)
+        if y.requires_grad and not (x.requires_grad or y.detach().requires_grad):
+            y.register_hook(torch.neg)
+        return y
+
+    with pytest.raises(CaptureError, match="hook is put on a tensor's gradient"):
+        convert(Lambda(forward, fc=nn.Linear(3, 1)))(X)
 
 
 def test_layer_drop_that_is_switched_off_is_no_branch():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import pickle
 import subprocess
 import sys
@@ -272,6 +273,18 @@ def test_dropout_differs_by_step_and_device_and_repeats_from_the_seed():
     assert set(first.flat) == {0, 2}
     assert len({mask.tobytes() for mask in [*first, *masks(1)]}) == 8
     np.testing.assert_array_equal(masks(0), first)
+
+
+def test_a_random_layer_added_later_draws_too():
+    model = convert(nn.Sequential(nn.Identity()))
+    model[0] = nn.Dropout(0.5)
+    assert set(model(torch.ones(64)).tolist()) == {0, 2}
+
+
+def test_a_method_without_arrays_runs_each_time():
+    ticks = itertools.count()
+    model = convert(Lambda(lambda self: next(ticks)))
+    assert [model(), model()] == [0, 1]
 
 
 def test_equal_random_calls_draw_different_numbers():
