@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsync._conv_depthwise import shifted
-from jaxsync._conv_forms import direct, patches
+from jaxsync._conv_forms import direct, patches, split_patches
 from jaxsync._conv_problem import Axis, Form, Problem, mirrored, padded, rewrite
 
 
@@ -26,10 +26,12 @@ def solve(p: Problem) -> jax.Array:
 
 def choose(p: Problem) -> Form:
     """The fastest form for a problem without input dilation. Patches are never far from it."""
-    if p.group_inputs == 1 and p.groups > 1:
-        return shifted  # Depthwise: there is no sum over channels to hand to a matrix product.
+    if p.groups > 1 and p.group_inputs == 1 and p.group_outputs < 8:
+        return shifted  # Depthwise: there is no matrix product to be had, only vectors.
     if _suits_xla(p):
         return direct
+    if _is_bound_by_copying(p):
+        return split_patches
     if p.taps > 1 and all(a.stride == 1 for a in p.axes) and _outputs_make_better_patches(p):
         return functools.partial(mirrored, patches)
     return patches
@@ -54,6 +56,14 @@ def _suits_xla(p: Problem) -> bool:
         # It reorders the kernel, which costs more than patches once the kernel is the larger.
         and p.rows > p.group_outputs
     )
+
+
+def _is_bound_by_copying(p: Problem) -> bool:
+    """Whether a copied entry would serve few outputs, and split patches copy far fewer."""
+    first = p.axes[0]
+    whole = p.taps * p.group_inputs
+    split = p.taps // first.taps * p.group_inputs + first.taps * p.group_outputs
+    return first.stride == 1 and p.group_outputs <= 32 and split < 0.7 * whole
 
 
 def _outputs_make_better_patches(p: Problem) -> bool:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsync._conv_problem import ROLES, Axis, Problem, in_chunks, padded, rewrite, unfused
+from jaxsync._conv_problem import ROLES, Axis, Form, Problem, in_chunks, pad, rewrite, unfused
 
 # The patches of one chunk of the batch should still be in the cache when they are multiplied.
 CHUNK_ELEMENTS = 1 << 19
@@ -35,41 +35,83 @@ def direct(p: Problem) -> jax.Array:
 
 
 def patches(p: Problem) -> jax.Array:
-    """Copy each window into a row, then take one matrix product per group."""
+    """Copy each window of `x` into a row, then take one matrix product per group."""
     groups, taps, inputs, outputs = p.groups, p.taps, p.group_inputs, p.group_outputs
     # A row and the kernel must list taps and channels in one order. Reorder the smaller of them.
     channels_first = p.taps_last and (p.rows < outputs or taps == 1 or inputs == 1)
 
     def kernel_matrices(w: jax.Array) -> jax.Array:
         if not p.taps_last:
-            return by_group(w).reshape(groups, -1, outputs)
+            return _by_group(w, groups).reshape(groups, -1, outputs)
         # Transpose before reshaping: only then does XLA cancel it against the caller's transpose.
         w = jnp.moveaxis(w, (-1, -2), (0, 1)) if channels_first else jnp.moveaxis(w, -1, 0)
         return w.reshape(groups, outputs, -1)
 
-    def rows(x: jax.Array) -> jax.Array:
-        x = x.reshape(groups, -1, taps, inputs)
-        return (x.swapaxes(2, 3) if channels_first else x).reshape(groups, -1, taps * inputs)
+    def reordered(x: jax.Array) -> jax.Array:
+        return x.reshape(groups, -1, taps, inputs).swapaxes(2, 3).reshape(x.shape)
 
-    def by_group(array: jax.Array) -> jax.Array:
-        return jnp.moveaxis(array.reshape(*array.shape[:-1], groups, -1), -2, 0)
+    multiply = functools.partial(rewrite, _product, x=reordered) if channels_first else _product
+    points = tuple(Axis(size=a.out, out=a.out) for a in p.axes)
+    return rewrite(functools.partial(_on_rows, multiply, p.axes, points), p, w=kernel_matrices)
 
-    def multiply(p: Problem) -> jax.Array:
-        return rewrite(_product, p, x=rows, y=lambda y: y.reshape(groups, -1, outputs))
 
-    def unfold(p: Problem) -> jax.Array:
-        if taps == 1:
-            strides = (1, 1, *(a.stride for a in p.axes), 1)
-            return rewrite(multiply, p, x=lambda x: lax.slice(x, (0,) * x.ndim, x.shape, strides))
-        return rewrite(multiply, p, fuse=False, x=functools.partial(_windows, axes=p.axes))
+def split_patches(p: Problem) -> jax.Array:
+    """Windows of `y` along the first axis, whose stride must be 1, and of `x` along the others.
 
-    def chunk(p: Problem) -> jax.Array:
-        return padded(lambda p: rewrite(unfold, p, x=by_group, y=by_group), p)
+    A k by k kernel then copies each array k times, not one of them k * k times, and its matrix
+    product is k times wider.
+    """
+    first, *others = p.axes
+    x_axes = (Axis(size=first.size, out=first.size), *others)
+    y_axes = (first.mirrored(), *(Axis(size=a.out, out=a.out) for a in others))
 
+    def kernel_matrices(w: jax.Array) -> jax.Array:
+        w = jnp.flip(w, 0).reshape(first.taps, -1, p.groups, p.group_outputs)
+        return w.transpose(2, 1, 0, 3).reshape(p.groups, -1, first.taps * p.group_outputs)
+
+    form = functools.partial(_on_rows, _product, x_axes, y_axes)
+    return rewrite(form, p, w=kernel_matrices, taps_last=False)
+
+
+def _on_rows(
+    multiply: Form, x_axes: tuple[Axis, ...], y_axes: tuple[Axis, ...], p: Problem
+) -> jax.Array:
+    """Run `multiply` on the windows of `x` and `y`, a chunk of the batch at a time."""
+    x_taps, y_taps = (math.prod(a.taps for a in axes) for axes in (x_axes, y_axes))
+    form = functools.partial(_unfolded, multiply, "x", x_axes)
+    form = functools.partial(_unfolded, form, "y", y_axes)
+    if x_taps == y_taps == 1:
+        return form(p)
+    row = max(x_taps * p.x.shape[-1], y_taps * p.y.shape[-1])
     # Every chunk reads the whole kernel, so a chunk smaller than the kernel would save nothing.
-    sample_elements = p.rows // p.x.shape[0] * taps * inputs * groups
-    limit = max(CHUNK_ELEMENTS, 2 * p.w.size) // sample_elements if taps > 1 else p.x.shape[0]
-    return rewrite(lambda p: in_chunks(chunk, p, limit), p, w=kernel_matrices)
+    rows = max(CHUNK_ELEMENTS, 2 * p.w.size) // row
+    return in_chunks(form, p, rows // math.prod(a.out for a in x_axes))
+
+
+def _unfolded(form: Form, role: str, axes: tuple[Axis, ...], p: Problem) -> jax.Array:
+    """Hand `form` the windows of `x` or `y`, as an array (groups, windows, taps * channels)."""
+    taps = math.prod(a.taps for a in axes)
+    width = taps * getattr(p, role).shape[-1] // p.groups
+
+    def spread(array: jax.Array) -> jax.Array:
+        return _by_group(pad(array, axes), p.groups)
+
+    def points(array: jax.Array) -> jax.Array:
+        return lax.slice(
+            array, (0,) * array.ndim, array.shape, (1, 1, *(a.stride for a in axes), 1)
+        )
+
+    def rows(array: jax.Array) -> jax.Array:
+        return array.reshape(p.groups, -1, width)
+
+    windows = points if taps == 1 else functools.partial(_windows, axes=axes)
+    for step, fuse in [(rows, True), (windows, taps == 1), (spread, True)]:
+        form = functools.partial(rewrite, form, fuse=fuse, **{role: step})
+    return form(p)
+
+
+def _by_group(array: jax.Array, groups: int) -> jax.Array:
+    return jnp.moveaxis(array.reshape(*array.shape[:-1], groups, -1), -2, 0)
 
 
 def _windows(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:

@@ -44,6 +44,16 @@ class Axis(NamedTuple):
         """The padding that ends with the last window; negative if input is left unread."""
         return self.reach + self.span - 2 - (self.size - 1) * self.input_dilation - self.low
 
+    def mirrored(self) -> "Axis":
+        """The axis of the transposed convolution, whose taps come in reverse order."""
+        return self._replace(
+            size=self.out,
+            out=self.size,
+            low=self.span - 1 - self.low,
+            stride=self.input_dilation,
+            input_dilation=self.stride,
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -112,19 +122,16 @@ def unfused(f: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     return set_xla_metadata(jax.jit(f)(*arrays), inlineable="false")
 
 
-def padded(form: Form, problem: Problem) -> jax.Array:
-    """Write the padding and the input dilation into `x`, so that `form` meets neither."""
-    edges = [(a.low, a.high, a.input_dilation - 1) for a in problem.axes]
-    if not any(map(any, edges)):
-        return form(problem)
-    return rewrite(
-        form,
-        problem,
-        x=lambda x: lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)]),
-        axes=tuple(
-            a._replace(size=a.reach + a.span - 1, low=0, input_dilation=1) for a in problem.axes
-        ),
-    )
+def pad(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:
+    """Write out the padding and the input dilation, and drop what lies beyond the windows."""
+    edges = [(0, 0, 0), *((a.low, a.high, a.input_dilation - 1) for a in axes), (0, 0, 0)]
+    return lax.pad(x, jnp.zeros((), x.dtype), edges) if any(map(any, edges)) else x
+
+
+def padded(form: Form, p: Problem) -> jax.Array:
+    """Pad `x`, so that `form` meets neither padding nor input dilation."""
+    axes = tuple(a._replace(size=a.reach + a.span - 1, low=0, input_dilation=1) for a in p.axes)
+    return rewrite(form, p, x=lambda x: pad(x, p.axes), axes=axes)
 
 
 def mirrored(form: Form, p: Problem) -> jax.Array:
@@ -139,10 +146,7 @@ def mirrored(form: Form, p: Problem) -> jax.Array:
         w = jnp.flip(w, range(len(taps))).reshape(*taps, p.group_inputs, p.groups, -1)
         return w.swapaxes(-1, -3).reshape(*taps, p.group_outputs, -1)
 
-    axes = tuple(
-        Axis(a.out, a.taps, a.size, a.span - 1 - a.low, a.input_dilation, a.dilation, a.stride)
-        for a in p.axes
-    )
+    axes = tuple(a.mirrored() for a in p.axes)
     unknown = {"x": "y", "w": "w", "y": "x"}[p.unknown]
     return rewrite(form, p.replace(x=p.y, y=p.x, unknown=unknown, axes=axes), w=flip)
 

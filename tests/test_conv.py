@@ -52,6 +52,38 @@ def assert_agree(transform, convolutions, *args, tolerance=1e-12):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * abs(wanted).max(initial=1))
 
 
+def by_definition(x, w, options):
+    """The convolution in NumPy, with a 0/1 matrix per axis for what each window reads."""
+    x_spec, w_spec, y_spec = options["dimension_numbers"]
+    x, w, groups = x.transpose(x_spec), w.transpose(w_spec), options["feature_group_count"]
+    names = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
+    x = x.reshape(len(x), groups, -1, *x.shape[2:])
+    for size, taps, stride, (low, high), spacing, dilation in zip(
+        x.shape[3:], w.shape[2:], *(options[name] for name in names), strict=True
+    ):
+        starts = np.arange(-low, (size - 1) * spacing + high - (taps - 1) * dilation + 1, stride)
+        read = starts[:, None] + np.arange(taps) * dilation
+        x = np.tensordot(x, np.arange(size)[:, None, None] * spacing == read, (3, 0))
+    outs, taps = "uvw"[: w.ndim - 2], "xyz"[: w.ndim - 2]
+    windows = "".join(out + tap for out, tap in zip(outs, taps, strict=True))
+    y = np.einsum(f"ngi{windows},goi{taps}->ngo{outs}", x, w.reshape(groups, -1, *w.shape[1:]))
+    return y.reshape(len(y), len(w), *y.shape[3:]).transpose(np.argsort(y_spec))
+
+
+def assert_matches_definition(x_shape, w_shape, options):
+    x, w, x_direction, w_direction = arrays(x_shape, w_shape, x_shape, w_shape)
+    y, dx, dw = jax.jit(passes(both(**options)[0]))(x, w)
+    np.testing.assert_allclose(y, by_definition(x, w, options), atol=1e-12, strict=True)
+    (cotangent,) = arrays(y.shape)
+    changes = by_definition(x_direction, w, options), by_definition(x, w_direction, options)
+    np.testing.assert_allclose(
+        [np.vdot(dx, x_direction), np.vdot(dw, w_direction)],
+        [np.vdot(cotangent, change) for change in changes],
+        rtol=1e-12,
+        atol=1e-12,
+    )
+
+
 @st.composite
 def convolutions(draw):
     rank = draw(st.integers(1, 3))
@@ -84,13 +116,26 @@ def convolutions(draw):
 def test_any_layout_and_geometry(case):
     x_shape, w_shape, options = case
     with jax.enable_x64(True):
-        assert_agree(passes, both(**options), *arrays(x_shape, w_shape))
+        assert_matches_definition(x_shape, w_shape, options)
 
 
 @pytest.mark.parametrize("padding", ["SAME", "SAME_LOWER", "VALID"])
 def test_named_padding_in_the_default_layout(padding, x64):
     pair = both(window_strides=(2,), padding=padding, rhs_dilation=(3,), dimension_numbers=None)
     assert_agree(lambda f: f, pair, *arrays((2, 3, 9), (4, 3, 2)))
+
+
+def test_a_transposed_kernel_taller_but_narrower_than_its_map(x64):
+    """On this one, `lax`'s own convolution aborts the process in jaxlib 0.10.2."""
+    options = {
+        "window_strides": (1, 1),
+        "padding": ((2, 2), (0, 0)),
+        "lhs_dilation": (2, 2),
+        "rhs_dilation": (1, 1),
+        "dimension_numbers": lax.conv_dimension_numbers((1,) * 4, (1,) * 4, TORCH_WEIGHTS),
+        "feature_group_count": 1,
+    }
+    assert_matches_definition((1, 3, 3, 32), (32, 32, 4, 2), options)
 
 
 @pytest.mark.parametrize(("groups", "size"), [(1, 12), (1, 2), (32, 12)])

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxsync import _conv_cpu, _conv_depthwise, _conv_forms
 from jaxsync._conv_depthwise import shifted
-from jaxsync._conv_forms import direct, patches
+from jaxsync._conv_forms import direct, patches, split_patches
 from jaxsync._conv_problem import ROLES, Axis, Problem, mirrored
 
 mirrored_patches = functools.partial(mirrored, patches)
@@ -78,6 +78,13 @@ def test_forms(form, groups, axes, x64):
 @pytest.mark.parametrize("groups", [1, 2])
 def test_mirrored_patches(groups, x64):
     check(mirrored_patches, 2, 4, 6, [SAME, DILATED], groups)
+
+
+@pytest.mark.parametrize(
+    ("axes", "groups"), [([DILATED, STRIDED], 2), ([TINY, CROPPED, POINT], 1)], ids=["2d", "3d"]
+)
+def test_split_patches(axes, groups, x64):
+    check(split_patches, 2, 4, 6, axes, groups)
 
 
 @pytest.mark.parametrize("taps_last", [True, False])
