@@ -9,6 +9,7 @@ if importlib.util.find_spec("torch") is None:
 
 from torch_bridge import _registry, ops  # noqa: F401
 from torch_bridge._adaptor import ForwardAdaptor
+from torch_bridge._autocast import autocast
 from torch_bridge._checkpoint_files import CheckpointError
 from torch_bridge._convert import convert
 from torch_bridge._errors import CaptureError, UnsupportedOpError
@@ -26,6 +27,7 @@ __all__ = [
     "ForwardAdaptor",
     "TorchModule",
     "UnsupportedOpError",
+    "autocast",
     "convert",
     "load_state_dict",
     "register_op",

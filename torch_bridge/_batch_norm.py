@@ -117,7 +117,7 @@ def batch_norm(
         feature_axes=1,
         epsilon=eps,
         axis_name=context.axis_name if has_rows else None,
-        min_count=2,
+        min_count=2 if x.size else 0,
         name=f"`{context.module_path}`" if context.module_path else "batch norm",
     )
     y = y if has_gradient else jax.lax.stop_gradient(y)

@@ -10,8 +10,9 @@ from flax import nnx
 from jax import lax
 
 from torch_bridge import _recording
+from torch_bridge._autocast import autocast_dtype
 from torch_bridge._capture import ArraySpec, Capture, Submodule, capture
-from torch_bridge._changes import flip_trainability, path_of
+from torch_bridge._changes import flip_trainability
 from torch_bridge._errors import CaptureError
 from torch_bridge._fingerprint import Fingerprints, is_immutable
 from torch_bridge._graph import Value
@@ -41,7 +42,6 @@ def call(node: Node, method: str, /, *args: Any, **kwargs: Any) -> Any:
         leaves.append(leaf)
 
     captured = _find_or_capture(survey, method, leaves, tree)
-    _refuse_assignments_in_parallel(captured, survey)
     results = iter(_run(captured, survey, [*(weight.array for weight in survey.weights), *arrays]))
     result = captured.tree.fill(
         next(results)
@@ -65,7 +65,7 @@ def _dtype_in_torch(array: jax.Array, survey: Survey) -> torch.dtype:
 
 def _find_or_capture(survey: Survey, method: str, leaves: list[Any], tree: Tree) -> Capture:
     captures = survey.nodes[0]._origin.captures
-    settings = revision(), torch.get_default_dtype(), jax_dtype(torch.int64)
+    settings = revision(), torch.get_default_dtype(), jax_dtype(torch.int64), autocast_dtype()
     key = method, tree, tuple(map(Fingerprints(), leaves)), survey.key(), settings
     if (captured := captures.get(key)) is None:
         with _recording.lock:
@@ -113,20 +113,6 @@ def _device_index(axis_name: str | None) -> jax.Array | None:
 
 def _is_concrete(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
-
-
-def _refuse_assignments_in_parallel(captured: Capture, survey: Survey) -> None:
-    lost = [change for change in captured.assigned if change.name != "training"]
-    if (
-        lost
-        and captured.is_reusable
-        and _device_index(survey.nodes[0]._origin.axis_name) is not None
-    ):
-        raise CaptureError(
-            f"The model assigns `{path_of(lost[0], survey)}` during a parallel call, which would be "
-            "lost. Return the value, or keep it in a buffer. If no one reads it after the call, "
-            f"convert with `scratch={sorted({change.name for change in lost})}`."
-        )
 
 
 def _keep_state(captured: Capture, survey: Survey, updates: list[jax.Array]) -> None:

@@ -156,9 +156,9 @@ class _Tracer:
             varying = Source.ARGUMENT | Source.CHANCE
             if any(isinstance(x, Traced) and x.slot.read().sources & varying for x in tensors):
                 raise CaptureError(
-                    f"The call stores a tensor in `{_changes.path_of(change, self.survey)}`, where "
-                    "it would be lost. Return it, or keep it in a buffer of a fixed shape. If no "
-                    f"one reads it afterwards, convert with `scratch=[{change.name!r}]`."
+                    f"The call stores a tensor in `{_changes.path_of(change, self.survey)}`, "
+                    "where it would be lost. Return it, or keep it in a buffer of a fixed shape. "
+                    f"If no one reads it afterwards, convert with `scratch=[{change.name!r}]`."
                 )
         # Such a module's other attributes describe its cache, and are dropped along with it.
         return [c for c in changes if c.node not in caching or c.name == "training"]

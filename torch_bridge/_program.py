@@ -61,7 +61,8 @@ class Program:
             )
             token = current_op.set(context)
             try:
-                _store(call, lowering(*args, **kwargs), known)
+                with jax.named_scope(call.place.module_path):
+                    _store(call, lowering(*args, **kwargs), known)
             except UnsupportedOpError:
                 raise
             except NotImplementedError as error:

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_bridge._autocast import autocast_dtype
 from torch_bridge._autograd import custom_functions_captured
 from torch_bridge._batch_norm import functional_batch_norm
 from torch_bridge._errors import CaptureError
@@ -33,19 +35,22 @@ _AUTOGRAD = functools.reduce(
     torch._C.DispatchKeySet(_Key.AutogradFunctionality),
 )
 
-# Two of the settings below are global, so one thread records at a time.
+# Some of the settings below are global, so one thread records at a time.
 lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
+    dtype = autocast_dtype()
     with (
         lock,
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
+        torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=False),
         torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD),
-        _as_if_compiling(),
+        # Libraries skip their shortcuts that look at data while `torch.compiler.is_compiling()`.
+        _replaced(torch.compiler, "_is_compiling_flag", True),
+        _replaced(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
         custom_functions_captured(recorder),
         _PythonCalls(recorder),
         recorder,
@@ -115,12 +120,16 @@ def _carries_gradient(tensor: Traced) -> bool:
     return is_computed and bool(value.sources & Source.PARAMETER)
 
 
+def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """Torch would compare the mask's values with a causal one's, only to choose a kernel."""
+    return is_causal is True
+
+
 @contextlib.contextmanager
-def _as_if_compiling() -> Iterator[None]:
-    """Libraries skip their shortcuts that look at data when `torch.compiler.is_compiling()`."""
-    compiler: Any = torch.compiler
-    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        compiler._is_compiling_flag = before
+        setattr(owner, name, before)

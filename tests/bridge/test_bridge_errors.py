@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from bridge.bridge_support import Lambda, assert_close, in_own_pmap
+from bridge.bridge_support import Lambda, assert_close
 from flax import nnx
 from torch import nn
 
@@ -112,16 +112,6 @@ def test_scratch_attributes_are_dropped_and_cannot_be_read():
     assert_close(model(X), X * 2)
     with pytest.raises(AttributeError, match="does not keep `n`"):
         model.n  # noqa: B018
-
-
-def test_an_assignment_in_a_parallel_call_raises_unless_it_is_scratch():
-    def forward(self, x):
-        self.width = x.size(1)
-        return x / self.width
-
-    with pytest.raises(CaptureError, match=r"scratch=\['width'\]"):
-        in_own_pmap(convert(Lambda(forward)), X)
-    assert_close(in_own_pmap(convert(Lambda(forward), scratch=["width"]), X), X / 3, tolerance=1e-6)
 
 
 def test_a_gradient_hook_is_not_skipped():

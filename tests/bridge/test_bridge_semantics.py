@@ -22,6 +22,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
+import jaxsync
 import torch_bridge
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -311,6 +312,27 @@ def test_plain_values_assigned_in_forward_reach_the_module():
     model = torch_bridge.convert(Lambda(forward))
     assert_close(model(randn(2, 4)), randn(2, 4) / 4)
     assert model.width == 4
+    jaxsync.DataParallel(model, device_ids=[0, 1])(randn(3, 5))
+    assert model.width == 5
+
+
+def test_a_transformer_takes_a_mask_without_being_told_that_it_is_causal():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    net, x = randomized(nn.TransformerEncoder(layer, 1)), randn(2, 3, 4)
+    mask = nn.Transformer.generate_square_subsequent_mask(3, dtype=x.dtype)
+    assert_close(torch_bridge.convert(net)(x, mask), net(x, mask))
+
+
+def test_autocast_follows_torchs_rules():
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    model, x = torch_bridge.convert(net), randn(8, 4, dtype=torch.float32)
+    forward = nnx.jit(lambda model: model(x))
+    assert forward(nnx.clone(model)).dtype == np.float32
+    with torch_bridge.autocast(jax.numpy.bfloat16), torch.autocast("cpu"):
+        y, expected = forward(model), net(x)
+    assert (y.dtype, expected.dtype) == (jax.numpy.bfloat16, torch.bfloat16)
+    assert_close(y.astype(float), expected.double(), tolerance=2**-7)
+    assert_same_state(model, net, 1e-3)
 
 
 def test_capture_ignores_the_callers_torch_state():
