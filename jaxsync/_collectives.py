@@ -78,11 +78,6 @@ def at_least_float32(dtype: Any) -> jnp.dtype:
     return jnp.result_type(float)
 
 
-def psum_together(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Sums each array over the devices. XLA merges the collectives where that pays."""
-    return lax.psum(arrays, AXIS)
-
-
 def _batch_totals(
     values: ArrayLike, weights: ArrayLike | None, axis_name: AxisName, name: str
 ) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,9 @@
 """Synchronized batch norm for Flax Linen."""
 
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import flax.linen as nn
@@ -29,14 +33,39 @@ class SyncBatchNorm(nn.BatchNorm):
     def __call__(
         self, x: Any, use_running_average: bool | None = None, *, mask: jax.Array | None = None
     ) -> jax.Array:
-        return normalize(self, self.axis_name, x, use_running_average, mask=mask)
+        return _normalize(self, self.axis_name, x, use_running_average, mask=mask)
 
 
 # Linen names a layer's variables after its class.
 SyncBatchNorm.__name__ = "BatchNorm"
 
 
-def normalize(
+is_synchronizing = ContextVar("is_synchronizing", default=False)
+
+
+@contextlib.contextmanager
+def synchronizing(axis_name: AxisName) -> Iterator[None]:
+    """Synchronizes every plain Linen batch norm that is called inside it."""
+
+    def reroute(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        if is_plain_call(context):
+            return _normalize(context.module, axis_name, *args, **kwargs)
+        return call(*args, **kwargs)
+
+    token = is_synchronizing.set(True)
+    try:
+        with nn.intercept_methods(reroute):
+            yield
+    finally:
+        is_synchronizing.reset(token)
+
+
+def is_plain_call(context: Any) -> bool:
+    """Whether an intercepted method is `linen.BatchNorm.__call__`, also through `super()`."""
+    return inspect.unwrap(context.orig_method.func) is inspect.unwrap(nn.BatchNorm.__call__)
+
+
+def _normalize(
     layer: nn.BatchNorm,
     axis_name: AxisName,
     x: Any,

@@ -59,7 +59,9 @@ def moments(
 ) -> Moments:
     """Statistics of `x` where `mask`, which has the rank of `x`, is true."""
     if jnp.iscomplexobj(x):
-        real, imag = (moments(part, feature_axes, mask, axis_name, groups) for part in (x.real, x.imag))
+        real, imag = (
+            moments(part, feature_axes, mask, axis_name, groups) for part in (x.real, x.imag)
+        )
         return Moments(real.count, lax.complex(real.mean, imag.mean), real.var + imag.var)
     summary = _summarize(x, feature_axes, mask)
     if axis_name is not None:
@@ -89,7 +91,9 @@ def _summarize(x: jax.Array, feature_axes: tuple[int, ...], mask: jax.Array | No
     return _Summary(count, pivot, offset, jnp.square(centred).sum(axes) - count * offset**2)
 
 
-def _merge_in_one_round(own: _Summary, axis_name: AxisName, group_of: np.ndarray | None) -> _Summary:
+def _merge_in_one_round(
+    own: _Summary, axis_name: AxisName, group_of: np.ndarray | None
+) -> _Summary:
     """Each device writes its summary into its own row, so one `pmean` shows all rows to all."""
     devices, device = lax.axis_size(axis_name), lax.axis_index(axis_name)
     # `pmean` divides, which rounds. A short pivot can be rounded back to its exact value.

@@ -19,6 +19,14 @@ def is_torch_module(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
+def is_torch_wrapper(value: Any) -> bool:
+    return is_torch_module(value) and isinstance(value, sys.modules["torch"].nn.DataParallel)
+
+
+def is_converted(value: Any) -> bool:
+    return "torch_bridge" in sys.modules and isinstance(value, bridge().TorchModule)
+
+
 def tensor_to_numpy(tensor: Any) -> np.ndarray:
     """The tensor's values, in memory that may be shared with it."""
     torch = sys.modules["torch"]
@@ -44,3 +52,27 @@ def as_nnx(module: Any, argument: str = "module") -> nnx.Module:
         f"{type(module).__name__}. Wrap a Linen module with "
         "`nnx.bridge.ToNNX(module, rngs=nnx.Rngs(0)).lazy_init(example)`."
     )
+
+
+class TorchMirror:
+    """A converted copy that follows a torch module which its owner goes on using."""
+
+    def __init__(self) -> None:
+        self._source: Any = None
+        self._flags: list[bool] = []
+
+    def read(self, source: Any) -> nnx.Module:
+        flags = [module.training for module in source.modules()]
+        flags += [parameter.requires_grad for parameter in source.parameters()]
+        if source is self._source and flags == self._flags:
+            bridge().load_state_dict(self._copy, source.state_dict())
+        else:
+            self._copy: nnx.Module = bridge().convert(source)
+            self._source, self._flags = source, flags
+        return self._copy
+
+    def write_buffers(self) -> None:
+        state = bridge().state_dict(self._copy)
+        for name, buffer in self._source.named_buffers():
+            if name in state:
+                buffer.copy_(state[name])

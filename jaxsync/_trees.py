@@ -72,7 +72,7 @@ def flatten(tree: Any, name: str = "input", is_leaf: Callable[[Any], bool] | Non
         opened = None if is_leaf is not None and is_leaf(node) else _open(node)
         if opened is None:
             leaves.append(node)
-            paths.append(path)
+            paths.append(path.removeprefix("."))
             return _LEAF
         if id(node) in ancestors:
             raise ValueError(f"`{path}` contains itself. Remove the cycle from `{name}`.")
@@ -145,7 +145,9 @@ def _open_object(node: Any) -> _Opened:
         fields = (field.name for field in dataclasses.fields(node))
         attributes.update((name, getattr(node, name)) for name in fields if hasattr(node, name))
     # Hugging Face's ModelOutput holds each value both as an item and as an attribute.
-    aliases = tuple(name for name in attributes if name in items and items[name] is attributes[name])
+    aliases = tuple(
+        name for name in attributes if name in items and items[name] is attributes[name]
+    )
     names = tuple(name for name in attributes if name not in aliases)
     is_own_dict = getattr(node, "__dict__", None) is node
     default = node.default_factory if isinstance(node, defaultdict) else None

@@ -1,0 +1,97 @@
+"""Makes the batch norms of an existing model synchronized."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from flax import nnx
+
+from jaxsync._data_parallel import DataParallel
+from jaxsync._flax_norm import SyncBatchNorm
+from jaxsync._linen_norm import synchronizing
+from jaxsync._mixins import mix_in
+from jaxsync._scope import AXIS, AxisName
+from jaxsync._snapshot import walk
+from jaxsync._torch import as_nnx, bridge, is_torch_module, is_torch_wrapper
+
+
+def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
+    """A new NNX model with each batch norm synchronized, and values, modes and sharing as they were.
+
+    Subclasses of `nnx.BatchNorm` keep their own code. A Linen model inside `nnx.bridge.ToNNX` has
+    its batch norms synchronized, and their statistics kept without `mutable=`. A torch module goes
+    through `torch_bridge.convert`. Layers that are synchronized already stay as they are.
+
+    >>> model = convert_model(nnx.Sequential(nnx.BatchNorm(3, rngs=nnx.Rngs(0))))
+    >>> type(model.layers[0]).__name__
+    'SyncBatchNorm'
+    """
+    if is_torch_wrapper(module):
+        return DataParallel(convert_model(module.module, axis_name=axis_name), dim=module.dim)
+    if is_torch_module(module):
+        return bridge().convert(module, axis_name=axis_name)
+    converted = nnx.clone(as_nnx(module))
+    for _, node in walk(converted):
+        if isinstance(node, nnx.BatchNorm):
+            _synchronize(node, axis_name)
+        elif isinstance(node, nnx.bridge.ToNNX) and not isinstance(node, SynchronizedToNNX):
+            mix_in(node, type(node), SynchronizedToNNX)
+            node.to_nnx__axis_name = axis_name  # this prefix keeps it out of the Linen variables
+    return converted
+
+
+class SynchronizedToNNX(nnx.bridge.ToNNX):
+    """A Linen model whose plain batch norms are synchronized as they are called."""
+
+    def __call__(self, *args: Any, mutable: Any = None, **kwargs: Any) -> Any:
+        with synchronizing(self.to_nnx__axis_name):
+            mutable = ["batch_stats"] if mutable is None else mutable
+            return super().__call__(*args, mutable=mutable, **kwargs)
+
+
+_patched_axis: ContextVar[tuple[AxisName] | None] = ContextVar("patched_axis", default=None)
+_patch_lock = threading.Lock()
+_plain_inits: list[Any] = []  # one entry for each open context, in any thread
+
+
+@contextlib.contextmanager
+def patch_sync_batchnorm(*, axis_name: AxisName = AXIS) -> Iterator[None]:
+    """Every `nnx.BatchNorm` that this thread builds inside the context is synchronized.
+
+    That holds however the class was imported, and for its subclasses.
+
+    >>> with patch_sync_batchnorm():
+    ...     layer = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    >>> isinstance(layer, SyncBatchNorm)
+    True
+    """
+    with _patch_lock:
+        plain_init = _plain_inits[0] if _plain_inits else nnx.BatchNorm.__init__
+
+        @functools.wraps(plain_init)
+        def init(self: nnx.BatchNorm, *args: Any, **kwargs: Any) -> None:
+            plain_init(self, *args, **kwargs)
+            if wanted := _patched_axis.get():
+                _synchronize(self, *wanted)
+
+        _plain_inits.append(plain_init)
+        nnx.BatchNorm.__init__ = init  # type: ignore[method-assign]
+    token = _patched_axis.set((axis_name,))
+    try:
+        yield
+    finally:
+        _patched_axis.reset(token)
+        with _patch_lock:
+            _plain_inits.pop()
+            if not _plain_inits:
+                nnx.BatchNorm.__init__ = plain_init  # type: ignore[method-assign]
+
+
+def _synchronize(layer: nnx.BatchNorm, axis_name: AxisName) -> None:
+    if not isinstance(layer, SyncBatchNorm):
+        # After the layer's own class, so that a subclass's `super().__call__` reaches ours.
+        mix_in(layer, type(layer), SyncBatchNorm)
+        layer.axis_name = axis_name  # type: ignore[assignment]

@@ -1,0 +1,129 @@
+"""The loop over epochs: progress, validation, callbacks, saving and resuming."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxsync import _checkpoint
+from jaxsync._checkpoint import Checkpoints
+from jaxsync._engine import Engine
+from jaxsync._history import History
+from jaxsync._position import set_epoch, set_shuffling_state, shuffling_state
+from jaxsync._progress import ProgressBar
+from jaxsync._step_result import Averages, StepResult
+
+
+@dataclass
+class Fit:
+    engine: Engine
+    loader: Iterable[Any]
+    validate: Callable[[], dict[str, float]] | None
+    on_step: Callable[[StepResult], bool | None] | None
+    on_epoch: Callable[[dict[str, float]], bool | None] | None
+    checkpoints: Checkpoints | None
+
+    def run(self, epochs: int, progress: bool) -> History:
+        engine = self.engine
+        if self.checkpoints:
+            self._resume(Path(self.checkpoints.directory))
+        else:
+            engine.position.epoch_start = None
+        history, position = engine.position.history, engine.position
+        # With checkpoints, the epochs of earlier calls belong to this run.
+        first = 0 if self.checkpoints else history.epochs
+        batches = _length(self.loader)
+        done = (history.epochs - first) * (batches or 0) + self._batches_done()
+        with ProgressBar(epochs, batches, done, progress and engine.hosts.index == 0) as bar:
+            for epoch in range(history.epochs - first + 1, epochs + 1):
+                stops = self._train(epoch, bar)
+                figures = position.averages.values()
+                if self.validate:
+                    figures |= {f"val_{name}": value for name, value in self.validate().items()}
+                history.append(figures)
+                position.epoch_start = None
+                bar.end_epoch(epoch, figures)
+                stops |= self._asks_to_stop(self.on_epoch, figures)
+                self._note_shuffling()
+                self._save(figures)
+                if stops:
+                    break
+        return History({name: values[first:] for name, values in history.items()})
+
+    def _train(self, epoch: int, bar: ProgressBar) -> bool:
+        """Runs the rest of an epoch, and returns whether a callback asked to stop."""
+        engine, position = self.engine, self.engine.position
+        if position.epoch_start is None:
+            position.epoch_start, position.averages = engine.steps, Averages()
+            self._note_shuffling()
+        set_epoch(self.loader, position.history.epochs)
+        every = self.checkpoints and self.checkpoints.every_steps
+        stops = False
+        for batch in engine.hosts.batches(
+            itertools.islice(self.loader, self._batches_done(), None)
+        ):
+            result = engine.step(*batch, position.averages)
+            bar.step(epoch, position.averages.values() if position.averages.totals else {})
+            if stops := self._asks_to_stop(self.on_step, result):
+                break
+            if every and engine.steps % every == 0:
+                self._save({})
+        if not self._batches_done():
+            raise ValueError("`loader` has no batches. If it is an iterator, it may be used up.")
+        engine.pending.settle()
+        return stops
+
+    def _batches_done(self) -> int:
+        start = self.engine.position.epoch_start
+        return 0 if start is None else self.engine.steps - start
+
+    def _asks_to_stop(self, callback: Callable[[Any], Any] | None, argument: Any) -> bool:
+        return callback is not None and any(self.engine.hosts.gather(_is_true(callback(argument))))
+
+    def _resume(self, directory: Path) -> None:
+        engine, hosts = self.engine, self.engine.hosts
+        saved = hosts.together(lambda: _checkpoint.saved_steps(directory), "to find a checkpoint")
+        if (saved := hosts.gather(saved)[0]) is not None and saved > engine.steps:
+            _checkpoint.restore(directory, engine)
+        if states := engine.position.shuffling:
+            set_shuffling_state(self.loader, states[hosts.index % len(states)])
+
+    def _note_shuffling(self) -> None:
+        states = self.engine.hosts.gather(shuffling_state(self.loader)) if self.checkpoints else []
+        self.engine.position.shuffling = states
+
+    def _save(self, figures: Mapping[str, float]) -> None:
+        if checkpoints := self.checkpoints:
+            hosts = self.engine.hosts
+            _checkpoint.save(Path(checkpoints.directory), self.engine, figures)
+            hosts.together(lambda: hosts.index or _checkpoint.prune(checkpoints), "to prune")
+
+
+def require_loader(loader: Any, name: str, epochs: int = 1) -> None:
+    if isinstance(loader, Mapping) or hasattr(loader, "shape") or not _is_iterable(loader):
+        raise TypeError(
+            f"`{name}` must be an iterable of batches, but is a {type(loader).__name__}. "
+            "For a single batch, pass `[batch]`."
+        )
+    if epochs > 1 and isinstance(loader, Iterator):
+        raise ValueError(
+            f"`{name}` is an iterator, which one epoch uses up, and there are {epochs}. "
+            "Pass a DataLoader, a list, or another object that can be iterated again."
+        )
+
+
+def _is_iterable(value: Any) -> bool:
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a boolean stops: a logging callback may well return something else, such as a count."""
+    return answer is True or (getattr(answer, "dtype", None) == "bool" and bool(answer))
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader) if isinstance(loader, Sized) else None
+    except TypeError:  # a DataLoader has `__len__` even when its dataset has none
+        return None

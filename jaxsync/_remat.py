@@ -1,0 +1,58 @@
+"""Trades time for memory in any model, by recomputing its forward pass piece by piece."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
+
+# A layer is some tens of equations. With n layers, about sqrt(n) pieces need the least memory.
+_EQUATIONS_PER_LAYER = 16
+
+
+def rematerialized(function: Callable[[], Any]) -> Any:
+    """Calls `function`. Its gradient keeps only what passes between pieces, and recomputes the rest."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    jaxpr = traced.jaxpr
+    values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    pieces = list(_cut(jaxpr.eqns))
+    last_use = {
+        var: i for i, eqns in enumerate(pieces) for eqn in eqns for var in _variables(eqn.invars)
+    }
+    last_use.update(dict.fromkeys(_variables(jaxpr.outvars), len(pieces)))
+    for number, eqns in enumerate(pieces):
+        inputs = list(
+            {var: None for eqn in eqns for var in _variables(eqn.invars) if var in values}
+        )
+        outputs = [var for eqn in eqns for var in eqn.outvars if last_use.get(var, -1) > number]
+        piece = jaxpr.replace(
+            constvars=[],
+            invars=inputs,
+            outvars=outputs,
+            eqns=eqns,
+            effects=set().union(*(eqn.effects for eqn in eqns)),
+            debug_info=jaxpr.debug_info._replace(arg_names=None, result_paths=None),
+        )
+        results = jax.checkpoint(jaxpr_as_fun(ClosedJaxpr(piece, ())))(
+            *(values[var] for var in inputs)
+        )
+        values.update(zip(outputs, results, strict=True))
+    results = [atom.val if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars]
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def _cut(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
+    """Pieces that produce about the same number of values."""
+    sizes = [sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars) for eqn in eqns]
+    target = sum(sizes) / max(2, round(math.sqrt(len(eqns) / _EQUATIONS_PER_LAYER)))
+    start = filled = 0
+    for end, size in enumerate(sizes, 1):
+        filled += size
+        if filled >= target or end == len(eqns):
+            yield list(eqns[start:end])
+            start, filled = end, 0
+
+
+def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))

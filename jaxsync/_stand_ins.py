@@ -1,0 +1,74 @@
+"""Python values in the arguments of a compiled program."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+class Fixed:
+    """A value that a program is compiled for. Hashable, whatever the value is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key = _comparable(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return type(value), [_comparable(item) for item in value]
+    if isinstance(value, float | complex):  # NaN is itself, and -0.0 is not 0.0
+        return type(value), repr(value)
+    return type(value), value.copy() if isinstance(value, set | bytearray) else value
+
+
+class Watched:
+    """Stands in for a value while a program is traced, and notes whether the program looks at it.
+
+    A program that never does, as with the file names in a batch, serves for any other such value.
+    """
+
+    __slots__ = ("_jaxsync_index", "_jaxsync_read", "_jaxsync_value")
+
+    def __init__(self, value: Any, index: int, read: set[int]) -> None:
+        self._jaxsync_value, self._jaxsync_index, self._jaxsync_read = value, index, read
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._jaxsync_value)  # the type is part of what a program is compiled for
+
+    def _jaxsync_look(self) -> Any:
+        self._jaxsync_read.add(self._jaxsync_index)
+        return self._jaxsync_value
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self._jaxsync_value, name):
+            raise AttributeError(name)
+        return getattr(self._jaxsync_look(), name)
+
+
+def watched_index(value: Any) -> int | None:
+    return value._jaxsync_index if type(value) is Watched else None
+
+
+def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: operation(self._jaxsync_look(), *args)
+
+
+# Python looks these up on the type, past `__getattr__`. Any other raises, which is noticed too.
+for _operation in (bool, format, hash, iter, len, repr, str):
+    setattr(Watched, f"__{_operation.__name__}__", _forward(_operation))
+for _name in ("add", "contains", "eq", "getitem", "ne"):
+    setattr(Watched, f"__{_name}__", _forward(getattr(operator, _name)))
