@@ -80,6 +80,14 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(compute_dtype(x.dtype))
 
 
+def as_result(value: Operand) -> jax.Array:
+    """Rounds to the result's dtype, then widens, so that sums keep their precision.
+
+    That includes the sum that the backward pass makes of a broadcast.
+    """
+    return widen(cast(value, result_dtype()))
+
+
 def is_inexact(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 

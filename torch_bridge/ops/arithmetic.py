@@ -1,7 +1,6 @@
 """Elementwise arithmetic and rounding."""
 
-import math
-
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -46,15 +45,25 @@ def div(x: Operand, other: Operand, *, rounding_mode: str | None = None) -> Arra
         return (
             x // divisor if rounding_mode == "floor" else lax.div(*jnp.broadcast_arrays(x, divisor))
         )
-    if isinstance(other, int | float) and abs(math.frexp(other)[0]) != 0.5:
-        # XLA would multiply by the rounded reciprocal, and `(49 / 49).long()` would be 0.
-        divisor = lax.optimization_barrier(divisor)
     if rounding_mode is None:
-        return x / divisor
+        return x / divisor if x.shape == divisor.shape else _exact_quotient(x, divisor)
     x, divisor = lax.stop_gradient((x, divisor))
     if rounding_mode == "trunc":
-        return jnp.trunc(x / divisor)
+        return jnp.trunc(_exact_quotient(x, divisor))
     return jnp.where(divisor == 0, x / divisor, x // divisor)
+
+
+@jax.custom_jvp
+def _exact_quotient(x: Array, divisor: Array) -> Array:
+    # XLA multiplies by the rounded reciprocal of a broadcast divisor, so that `(49 / 49).long()`
+    # would be 0. It leaves alone one that seems to depend on `x`.
+    return x / jnp.where(jnp.isnan(x), x, divisor)
+
+
+_exact_quotient.defjvps(
+    lambda change, quotient, x, divisor: jnp.broadcast_to(change / divisor, quotient.shape),
+    lambda change, quotient, x, divisor: -change / divisor * quotient,
+)
 
 
 @register_op("aten.floor_divide")
@@ -66,7 +75,8 @@ def floor_divide(x: Operand, other: Operand) -> Array:
 def power(base: Operand, exponent: Operand) -> Array:
     x, y = promote(base, exponent)
     if not is_inexact(x):
-        return _integer_power(x, y)
+        is_plain = type(exponent) is int and exponent >= 0
+        return x**exponent if is_plain else _integer_power(x, y)
     if isinstance(exponent, int | float):
         if exponent in range(-3, 5):
             return lax.integer_pow(x, int(exponent))

@@ -11,12 +11,12 @@ from .._registry import register_op
 from ._promotion import (
     Number,
     Operand,
+    as_result,
     cast,
     common_dtype,
     is_inexact,
     promote,
     promoting,
-    result_dtype,
 )
 
 
@@ -77,8 +77,7 @@ def heaviside(x: Array, values: Array) -> Array:
 
 @register_op("aten.where.self")
 def where(condition: Array, x: Operand, other: Operand) -> Array:
-    dtype = result_dtype()
-    return jnp.where(condition, cast(x, dtype), cast(other, dtype))
+    return jnp.where(condition, as_result(x), as_result(other))
 
 
 @register_op("aten.masked_fill")
@@ -96,12 +95,15 @@ def isin(
 
 @register_op("aten.clamp")
 def clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> Array:
-    x = cast(x, result_dtype())
-    if min is not None:
-        x = _limit(x, min, jnp.maximum, jnp.less)
-    if max is not None:
-        x = _limit(x, max, jnp.minimum, jnp.greater)
-    return x
+    x = as_result(x)
+    y = x if min is None else _limit(x, min, jnp.maximum, jnp.less)
+    y = y if max is None else _limit(y, max, jnp.minimum, jnp.greater)
+    if isinstance(min, Array) and isinstance(max, Array):
+        # Where the bounds coincide, they get no share of a tie.
+        low, high = as_result(min), as_result(max)
+        pinned = jnp.where(x < low, low, jnp.where(x > high, high, x))
+        y = jnp.where(low == high, pinned, y)
+    return y
 
 
 @register_op("aten.clamp_min")
@@ -116,7 +118,7 @@ def clamp_max(x: Array, max: Operand) -> Array:
 
 def _limit(x: Array, bound: Operand, extreme: Callable, is_beyond: Callable) -> Array:
     share = _gradient_at_bound(scalar_bound=isinstance(bound, Number))
-    bound = cast(bound, x.dtype)
+    bound = as_result(bound)
     if share == 0.5 or not is_inexact(x):
         return extreme(x, bound)
     takes_bound = is_beyond(x, bound) | jnp.isnan(bound)

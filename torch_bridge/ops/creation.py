@@ -13,6 +13,7 @@ from .._tensors import to_jax, torch_dtype
 from ._promotion import (
     Number,
     Operand,
+    as_result,
     cast,
     check_fits,
     compute_dtype,
@@ -22,7 +23,7 @@ from ._promotion import (
 
 
 def _filled(value: Operand) -> Array:
-    return jnp.broadcast_to(cast(value, result_dtype()), result_shape())
+    return jnp.broadcast_to(as_result(value), result_shape())
 
 
 @register_op("aten.zeros", "aten.zeros_like", "aten.new_zeros", "aten.zero")
@@ -55,12 +56,6 @@ def convert(value: Operand, **options: Any) -> Array:
 @register_op("aten.copy")
 def copy(x: Array, src: Operand, non_blocking: bool = False) -> Array:
     return _filled(src)
-
-
-@register_op("aten.resize", "aten.resize_as")
-def resize(x: Array, size: Any, **options: Any) -> Array:
-    count = int(np.prod(result_shape()))
-    return jnp.pad(x.ravel()[:count], (0, max(count - x.size, 0))).reshape(result_shape())
 
 
 @register_op("aten.arange.default")

@@ -1,5 +1,6 @@
 """Exponentials, logarithms, roots and trigonometry."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,11 +19,9 @@ _FUNCTIONS = {
     "deg2rad": jnp.deg2rad,
     "exp": jnp.exp,
     "expm1": jnp.expm1,
-    "hypot": jnp.hypot,
     "log": jnp.log,
     "log10": jnp.log10,
     "log1p": jnp.log1p,
-    "logaddexp": jnp.logaddexp,
     "logaddexp2": jnp.logaddexp2,
     "rad2deg": jnp.rad2deg,
     "rsqrt": lax.rsqrt,
@@ -62,3 +61,22 @@ def atan2(y: Array, x: Array) -> Array:
     at_origin = (x == 0) & (y == 0)
     y, x = (jnp.where(at_origin, lax.stop_gradient(side), side) for side in (y, x))
     return jnp.atan2(y, jnp.where(at_origin, jnp.where(jnp.signbit(x), -1, 1), x))
+
+
+# Differentiating the steps of jnp.hypot overflows long before the result does.
+_hypot = jax.custom_jvp(jnp.hypot)
+_hypot.defjvps(
+    lambda change, length, x, y: change * (x / jnp.where(length == 0, 1, length)),
+    lambda change, length, x, y: change * (y / jnp.where(length == 0, 1, length)),
+)
+register_op("aten.hypot")(promoting(_hypot))
+
+
+@register_op("aten.logaddexp")
+def logaddexp(x: Array, y: Array) -> Array:
+    x, y = promote(x, y)
+    if not jnp.iscomplexobj(x):
+        return jnp.logaddexp(x, y)
+    # Torch keeps the larger operand's branch of the logarithm, where JAX takes the principal one.
+    larger, smaller = jnp.where(x.real < y.real, y, x), jnp.where(x.real < y.real, x, y)
+    return larger + jnp.log1p(jnp.exp(smaller - larger))

@@ -40,8 +40,6 @@ def _read(x: Array, where: tuple) -> Array:
 
 @register_op("aten.index.Tensor", "aten._unsafe_index.Tensor")
 def index(x: Array, indices: Indices) -> Array:
-    if any(map(is_mask, indices)):
-        raise NotImplementedError("x[mask] has a shape that depends on data; use torch.where")
     return _read(x, subscript(indices))
 
 

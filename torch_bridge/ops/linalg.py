@@ -12,6 +12,7 @@ from jax.lax import linalg
 
 from .._context import current_op
 from .._registry import register_op
+from ._promotion import widen
 
 
 def _adjoint(x: Array) -> Array:
@@ -32,11 +33,6 @@ def _placeholder(position: int) -> Array:
 def _first_true(flags: Array) -> Array:
     """LAPACK's `info`: the first failing position counted from one, or zero."""
     return jnp.where(flags.any(-1), jnp.argmax(flags, -1) + 1, 0) if flags.size else flags.sum(-1)
-
-
-@register_op("aten._linalg_check_errors")
-def check_errors(info: Array, api_name: str, *, is_matrix: bool) -> None:
-    return None
 
 
 @register_op("aten.linalg_lu_factor_ex")
@@ -88,7 +84,8 @@ def lu_solve(
 
 @register_op("aten._linalg_det")
 def det(a: Array) -> tuple[Array, ...]:
-    return jnp.linalg.det(a), *lu_factor(jax.lax.stop_gradient(a))[:2]
+    value = jnp.linalg.det(a) if a.size else jnp.ones(a.shape[:-2])
+    return value, *lu_factor(jax.lax.stop_gradient(a))[:2]
 
 
 @register_op("aten._linalg_slogdet")
@@ -150,7 +147,15 @@ def cholesky(a: Array, *, upper: bool = False, check_errors: bool = False) -> tu
 @register_op("aten.cholesky_solve")
 def cholesky_solve(b: Array, factor: Array, upper: bool = False) -> Array:
     lower = _adjoint(factor) if upper else factor
-    return solve_triangular(_adjoint(lower), solve_triangular(lower, b, upper=False), upper=True)
+
+    def solve(b: Array) -> Array:
+        return solve_triangular(
+            _adjoint(lower), solve_triangular(lower, b, upper=False), upper=True
+        )
+
+    # Torch reads one triangle but differentiates `lower @ lower.mH` whole. This term is zero.
+    unread = jnp.triu(lower - jax.lax.stop_gradient(lower), 1) @ _adjoint(lower)
+    return solve(b - (unread + _adjoint(unread)) @ solve(b))
 
 
 @register_op("aten.cholesky_inverse")
@@ -185,6 +190,11 @@ def eigh(a: Array, UPLO: str = "L", compute_v: bool = True) -> tuple[Array, Arra
     return values, vectors if compute_v else _placeholder(1)
 
 
+@register_op("aten.linalg_eigvals.default", "aten._linalg_eigvals")
+def eigvals(a: Array) -> Array:
+    return jnp.linalg.eigvals(a)
+
+
 @register_op("aten._linalg_svd")
 def svd(
     a: Array, full_matrices: bool = False, compute_uv: bool = True, *, driver: str | None = None
@@ -217,7 +227,7 @@ def pinv(
     if a.size == 0:
         return a.mT
     if hermitian:
-        a = _hermitian(a, upper=False)
+        a = a + jax.lax.stop_gradient(_hermitian(a, upper=False) - a)
     cutoff: Any = max(a.shape[-2:]) * jnp.finfo(a.dtype).eps if rtol is None else rtol
     if atol is not None:
         cutoff = jnp.where(atol > 0, 0, cutoff) if rtol is None else cutoff
@@ -228,7 +238,7 @@ def pinv(
 
 @register_op("aten.linalg_matrix_exp")
 def matrix_exp(a: Array) -> Array:
-    return jax.scipy.linalg.expm(a) if a.size else a
+    return jax.scipy.linalg.expm(widen(a)) if a.size else a
 
 
 @register_op("aten.linalg_cross")

@@ -10,19 +10,14 @@ from jax import Array
 
 from .._registry import register_op
 from ._axes import Dims, reduced_axes
-from ._promotion import cast, promote, result_dtype, result_shape, widen
-
-
-def accumulable(x: Array) -> Array:
-    """Rounds to the result's dtype, as torch does first, then widens half precision."""
-    return widen(cast(x, result_dtype()))
+from ._promotion import as_result, cast, promote, result_shape, widen
 
 
 def _accumulation(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def lowering(
         x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
     ) -> Array:
-        return reduce(accumulable(x), reduced_axes(x, dim), keepdims=keepdim)
+        return reduce(as_result(x), reduced_axes(x, dim), keepdims=keepdim)
 
     return lowering
 

@@ -8,22 +8,24 @@ from jax import Array, lax
 
 from .._registry import register_op
 from ._axes import axis_of
-from ._promotion import widen
-from .reductions import accumulable, selected
+from ._promotion import as_result, widen
+from .reductions import selected
 
 
 @register_op("aten.cumsum")
 def cumsum(x: Array, dim: int, *, dtype: torch.dtype | None = None) -> Array:
-    return jnp.cumsum(accumulable(x), dim) if x.ndim else accumulable(x)
+    return jnp.cumsum(as_result(x), dim) if x.ndim else as_result(x)
 
 
 @register_op("aten.cumprod")
 def cumprod(x: Array, dim: int, *, dtype: torch.dtype | None = None) -> Array:
-    return jnp.cumprod(accumulable(x), dim) if x.ndim else accumulable(x)
+    return jnp.cumprod(as_result(x), dim) if x.ndim else as_result(x)
 
 
 @register_op("aten.logcumsumexp", "aten._logcumsumexp")
 def logcumsumexp(x: Array, dim: int) -> Array:
+    if jnp.iscomplexobj(x):
+        raise NotImplementedError("complex input, for which JAX takes another branch of the log")
     return lax.cumlogsumexp(widen(x), axis_of(x, dim)) if x.ndim else x
 
 

@@ -1,6 +1,5 @@
 """Views and rearrangements. A functional graph has no aliasing, so a view is a plain value."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +8,11 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from .._context import current_op
 from .._registry import LoweringT, register_op
 from .._tensors import jax_dtype
 from ._axes import along, axis_of
-from ._promotion import cast, result_dtype, result_shape
+from ._promotion import cast, result_dtype, result_shape, widen
 
 
 def register_view(*names: str) -> Callable[[LoweringT], LoweringT]:
@@ -59,7 +59,7 @@ def reinterpret(x: Array, dtype: torch.dtype) -> Array:
 
 @register_view("expand.default")
 def expand(x: Array, size: Sequence[int], *, implicit: bool = False) -> Array:
-    return jnp.broadcast_to(x, result_shape())
+    return jnp.broadcast_to(widen(x), result_shape())
 
 
 @register_view("permute.default")
@@ -123,20 +123,19 @@ def slice_scatter(
 @register_view("split_with_sizes.default")
 @register_op("aten.unsafe_split_with_sizes")
 def split_with_sizes(x: Array, split_sizes: Sequence[int], dim: int = 0) -> list[Array]:
-    ends = itertools.accumulate(split_sizes, initial=0)
-    return [slice_along(x, dim, start, end) for start, end in itertools.pairwise(ends)]
+    # Its gradient is one concatenation, where that of slices is a sum of padded arrays.
+    return list(lax.split(x, split_sizes, axis_of(x, dim))) if split_sizes else []
 
 
 @register_view("split.Tensor")
 @register_op("aten.unsafe_split.Tensor")
 def split(x: Array, split_size: int, dim: int = 0) -> list[Array]:
-    starts = range(0, max(x.shape[dim], 1), max(split_size, 1))
-    return [slice_along(x, dim, start, start + split_size) for start in starts]
+    return split_with_sizes(x, [piece.shape[dim] for piece in current_op.get().result], dim)
 
 
 @register_view("unbind.int")
 def unbind(x: Array, dim: int = 0) -> list[Array]:
-    return [select(x, dim, index) for index in range(x.shape[dim])]
+    return [piece.squeeze(dim) for piece in split_with_sizes(x, [1] * x.shape[dim], dim)]
 
 
 @register_op("aten.cat.default")
@@ -153,7 +152,7 @@ def stack(tensors: Sequence[Array], dim: int = 0) -> Array:
 
 @register_op("aten.repeat")
 def repeat(x: Array, repeats: Sequence[int]) -> Array:
-    return jnp.tile(x, tuple(repeats))
+    return jnp.tile(widen(x), tuple(repeats))
 
 
 @register_op("aten.flip")

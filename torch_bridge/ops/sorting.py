@@ -5,7 +5,8 @@ from jax import Array, lax
 
 from .._registry import register_op
 from ._axes import axis_of
-from ._promotion import Operand, cast, common_dtype, result_shape
+from ._promotion import Operand, cast, common_dtype, is_inexact, promote, result_shape, widen
+from .arithmetic import div
 from .reductions import selected
 
 
@@ -24,11 +25,12 @@ def sort(
 def topk(
     x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Array, Array]:
-    if not largest or x.ndim == 0:
-        return selected(x, dim, lax.slice_in_dim(_order(x, dim), 0, k, axis=axis_of(x, dim)))
-    # top_k orders NaNs by their sign bit; to torch they are all largest.
-    keys = lax.stop_gradient(x)
-    keys = jnp.where(jnp.isnan(keys), jnp.abs(keys), keys)
+    keys = lax.stop_gradient(jnp.atleast_1d(x))
+    if is_inexact(x):
+        # top_k orders NaNs by their sign bit; to torch they are all largest.
+        keys = jnp.where(jnp.isnan(keys), jnp.abs(keys), keys)
+    if not largest:
+        keys = -keys if is_inexact(x) else ~keys
     return selected(x, dim, jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, dim, -1), k)[1], -1, dim))
 
 
@@ -72,6 +74,26 @@ def median_of_all(x: Array, *, skip_nan: bool = False) -> Array:
 @register_op("aten.nanmedian.default")
 def nanmedian_of_all(x: Array) -> Array:
     return median_of_all(x, skip_nan=True)
+
+
+@register_op("aten.mode.default")
+def mode(x: Array, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
+    """The smallest of the most frequent values, at its last position."""
+    axis, order = axis_of(x, dim), _order(x, dim)
+    values = jnp.take_along_axis(lax.stop_gradient(jnp.atleast_1d(x)), order, axis)
+    positions = lax.broadcasted_iota(jnp.int32, values.shape, axis)
+    run_starts = lax.cummax(jnp.where(values != jnp.roll(values, 1, axis), positions, 0), axis)
+    longest = jnp.argmax(positions - run_starts, axis, keepdims=True)
+    return selected(x, dim, jnp.take_along_axis(order, longest, axis))
+
+
+@register_op("aten.histc")
+def histc(x: Array, bins: int = 100, min: float = 0, max: float = 0) -> Array:
+    x = lax.stop_gradient(widen(x)).ravel()
+    low, high = (x.min(), x.max()) if min == max and x.size else promote(min, max)
+    low, high = low - (low == high), high + (low == high)
+    position = div((x - low) * bins, high - low).astype(jnp.int32).clip(0, bins - 1)
+    return jnp.zeros(bins, jnp.int32).at[position].add((low <= x) & (x <= high))
 
 
 @register_op("aten.searchsorted")

@@ -1,9 +1,11 @@
 """Views that walk memory with strides of their own: windows, diagonals and `as_strided`."""
 
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array
 
 from .._context import current_op
@@ -70,6 +72,15 @@ def as_strided_scatter(
     return rows.at[:, index].set(values, unique_indices=True).reshape(x.shape)
 
 
+@register_op("aten.resize", "aten.resize_as")
+def resize(x: Array, size: object, *, memory_format: torch.memory_format | None = None) -> Array:
+    if memory_format not in (None, torch.contiguous_format):
+        raise NotImplementedError(f"resizing to {memory_format}")
+    count = math.prod(result_shape())
+    kept = as_strided(x, [min(count, x.size)], [1])
+    return jnp.pad(kept, (0, count - kept.size)).reshape(result_shape())
+
+
 def _elements_under(
     x: Array, size: Sequence[int], stride: Sequence[int], storage_offset: int | None
 ) -> tuple[Array, np.ndarray]:
@@ -78,7 +89,7 @@ def _elements_under(
     Where the view treats all of `x`'s rows alike they are the matrix's rows, so that the batch
     axis stays an axis. Otherwise the matrix has one row.
     """
-    own_stride, own_offset = current_op.get().strides
+    own_stride, own_offset = current_op.get().strides or ((), 0)
     held = _addresses(x.shape, own_stride, own_offset)
     wanted = _addresses(size, stride, own_offset if storage_offset is None else storage_offset)
     element_at = np.full(max(held.max(initial=0), wanted.max(initial=0)) + 1, -1)
