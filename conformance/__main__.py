@@ -19,6 +19,8 @@ from conformance.check import DEVICES, check
 ROOT = Path(__file__).parent.parent
 # Each program runs once, so compiling it quickly matters more than making it quick.
 QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped
+    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 
 
 def main() -> int:
@@ -33,6 +35,9 @@ def main() -> int:
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", len(DEVICES))
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.freeze()
+    gc.disable()  # tracing makes millions of objects; one collection for each model is enough
 
     cases = [*hand_written.cases(), *hugging_face.cases(), *zoos.cases()]
     chosen = [case for case in cases if re.search(options.only, case.key)]

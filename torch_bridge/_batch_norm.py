@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -110,16 +111,16 @@ def batch_norm(
     """The result, the batch's mean and inverse deviation, and any new running statistics."""
     context = current_op.get()
     y, moments = jaxsync.batch_norm(
-        x,
+        jnp.moveaxis(x, 1, -1),
         weight,
         bias,
         statistics=None if training else jax.lax.stop_gradient((mean, var)),
-        feature_axes=1,
         epsilon=eps,
         axis_name=context.axis_name if has_rows else None,
         min_count=2 if x.size else 0,
         name=f"`{context.module_path}`" if context.module_path else "batch norm",
     )
+    y = jnp.moveaxis(y, -1, 1)
     y = y if has_gradient else jax.lax.stop_gradient(y)
     if moments is None:
         return [y, mean[:0], var[:0]]

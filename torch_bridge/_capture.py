@@ -144,7 +144,7 @@ class _Tracer:
         return {i: value for i, value in values.items() if value is not self.state[i]}
 
     def lasting(self, changes: list[Change]) -> list[Change]:
-        """The assignments that reach the converted module. Tensors do not, so may only be caches."""
+        """The assignments that reach the converted module. A tensor may only be a cache."""
         caching = set()
         scratch = self.survey.nodes[0]._origin.scratch
         changes = [change for change in changes if change.name not in scratch]

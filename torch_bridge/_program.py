@@ -13,6 +13,7 @@ from jax import lax
 from torch_bridge._context import OpContext, current_op
 from torch_bridge._errors import UnsupportedOpError, unsupported
 from torch_bridge._graph import Call, Source, Value, calls_behind, find_nested, map_nested
+from torch_bridge._layout import Layouts
 from torch_bridge._registry import find_lowering
 from torch_bridge._tensors import jax_dtype, to_numpy
 
@@ -29,6 +30,7 @@ class Program:
         if None in self._lowerings:
             missing = (call for call in self._calls if _lowering_of(call) is None)
             raise unsupported((str(call.origin), call.place) for call in missing)
+        self._layouts = Layouts(self._calls)
         self.used = {*outputs, *(value for call in self._calls for value in call.inputs)}
         self.is_random = any(value.sources & Source.CHANCE for value in self.outputs)
         self._constants = {
@@ -47,11 +49,19 @@ class Program:
                 raise NotImplementedError("random numbers are not available here")
             return jax.random.fold_in(key, next(draws))
 
+        def read(call: Call | None, value: Value) -> Any:
+            return self._layouts.read(value, known[value], call)
+
+        def abstract(call: Call, value: Value) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(self._layouts.shape(value, call), jax_dtype(value.dtype))
+
         for call, lowering in zip(self._calls, self._lowerings, strict=True):
-            args, kwargs = map_nested(Value, known.__getitem__, (call.args, call.kwargs))
+            args, kwargs = map_nested(
+                Value, functools.partial(read, call), (call.args, call.kwargs)
+            )
             if call.stops_gradient:
                 args, kwargs = map_nested(jax.Array, lax.stop_gradient, (args, kwargs))
-            result = map_nested(Value, _abstract, call.results)
+            result = map_nested(Value, functools.partial(abstract, call), call.results)
             context = OpContext(
                 tuple(result) if isinstance(result, list) else result,
                 next_key,
@@ -62,7 +72,7 @@ class Program:
             token = current_op.set(context)
             try:
                 with jax.named_scope(call.place.module_path):
-                    _store(call, lowering(*args, **kwargs), known)
+                    _store(call, lowering(*args, **kwargs), known, self._layouts)
             except UnsupportedOpError:
                 raise
             except NotImplementedError as error:
@@ -72,7 +82,7 @@ class Program:
                 raise
             finally:
                 current_op.reset(token)
-        return [known[value] for value in self.outputs]
+        return [read(None, value) for value in self.outputs]
 
     @functools.cached_property
     def compiled(self) -> Any:
@@ -87,11 +97,7 @@ def _name(call: Call) -> str:
     return str(call.op) if isinstance(call.op, torch._ops.OpOverload) else call.op.__name__
 
 
-def _abstract(value: Value) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(value.shape, jax_dtype(value.dtype))
-
-
-def _store(call: Call, arrays: Any, known: dict[Value, Any]) -> None:
+def _store(call: Call, arrays: Any, known: dict[Value, Any], layouts: Layouts) -> None:
     """Holds what a lowering returned to torch's shapes, and casts it to torch's dtypes."""
     values = call.results
     if isinstance(values, Value):
@@ -102,10 +108,11 @@ def _store(call: Call, arrays: Any, known: dict[Value, Any]) -> None:
         for one, result in zip(
             find_nested(Value, value), array if isinstance(value, list) else [array], strict=False
         ):
-            if result is None or isinstance(result, list | tuple) or jnp.shape(result) != one.shape:
+            shape = layouts.shape(one, call)
+            if result is None or isinstance(result, list | tuple) or jnp.shape(result) != shape:
                 got = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
                 raise TypeError(
                     f"The lowering of {_name(call)} returned {got} where torch gives an array of "
                     f"shape {one.shape}."
                 )
-            known[one] = jnp.asarray(result, jax_dtype(one.dtype))
+            known[one] = layouts.hold(one, jnp.asarray(result, jax_dtype(one.dtype)), call)

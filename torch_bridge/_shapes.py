@@ -45,10 +45,17 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.Tag.dynamic_output_shape in op.tags and "ctc_loss" not in op.name():
             raise ShapeDependsOnData from None
     # Without a meta kernel, the real one shows the shapes: on two inputs, in case they vary.
-    zeros, ones = (_run_on_filled(op, args, kwargs, fill) for fill in (0, 1))
-    if as_key(zeros) != as_key(ones):
+    found, failures = [], []
+    for fill in (0, 1):
+        try:
+            found.append(_run_on_filled(op, args, kwargs, fill))
+        except RuntimeError as error:  # such as a window of zeros, or a singular matrix
+            failures.append(error)
+    if not found:
+        raise failures[0]
+    if as_key(found[0]) != as_key(found[-1]):
         raise ShapeDependsOnData
-    return zeros
+    return found[0]
 
 
 def _run_on_filled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fill: int) -> Any:

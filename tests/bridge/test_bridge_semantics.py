@@ -375,6 +375,17 @@ def test_five_steps_then_back_in_torch():
     assert_close(net.eval()(x).detach(), trained.eval()(x))
 
 
+def test_broadcasting_between_convolutions_where_all_axes_are_alike():
+    def forward(self, x):
+        y = self.conv(x)
+        y = y * x[0] + x[0, 0] - x[0, 0, 0] * y.mean((2, 3), keepdim=True)
+        y = torch.where(x > 0, self.act(y), y.clamp(min=x[1])).masked_fill(x[2, 2] > 1, 0.5)
+        return self.conv(y) + x[None] * y
+
+    net = Lambda(forward, conv=nn.Conv2d(3, 3, 1), act=nn.PReLU(3))
+    assert_trains_like_torch(randomized(net), randn(3, 3, 3, 3))
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_geometry_that_ports_often_get_wrong():
     layers = nn.ModuleList(
