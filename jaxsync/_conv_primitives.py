@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsync import _conv_cpu
-from jaxsync._conv_problem import ROLES, Axis, Problem
+from jaxsync._conv_problem import ROLES, Axis, Problem, unfused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,12 +176,15 @@ def _lower(
 ) -> Any:
     # Where XLA itself splits arrays over devices, it can split a convolution but not our loops.
     partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    form = functools.partial(_tuned if cpu and not partitioned else _with_lax, unknown)
+    form = functools.partial(_tuned if cpu and not partitioned else _with_lax, unknown, **params)
+    if cpu and not partitioned and unknown == "w":
+        # Else XLA repeats the last transpose for each reader, and keeps the forward pass's patches.
+        form = functools.partial(unfused, form)
     # `shard_map` has checked by now which values vary; the forms need not carry that along.
     types: Sequence[Any] = ctx.avals_in
     plain = [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]
     with jax.numpy_rank_promotion("allow"):
-        return mlir.lower_fun(form, False)(ctx.replace(avals_in=plain), *args, **params)
+        return mlir.lower_fun(form, False)(ctx.replace(avals_in=plain), *args)
 
 
 def _register(unknown: str, primitive: Primitive) -> None:
