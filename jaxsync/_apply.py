@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -21,11 +20,8 @@ from jaxsync._snapshot import assign
 state_lock = threading.RLock()
 
 
-@dataclass(frozen=True)
 class _Node:
-    """An NNX object among the arguments, such as `Rngs`. It travels with the module's state."""
-
-    path: str
+    """Marks an NNX object among the arguments, such as `Rngs`. It travels with the state."""
 
 
 class Arguments(NamedTuple):
@@ -34,9 +30,10 @@ class Arguments(NamedTuple):
 
 
 def _call(nodes: dict[str, Any], inputs: Arguments, settings: Settings) -> Any:
-    flat = flatten_batch(inputs, "")
-    leaves = (nodes[leaf.path] if type(leaf) is _Node else leaf for leaf in flat.leaves)
-    args, kwargs = flat.structure.unflatten(leaves)
+    leaves, paths, structure = flatten_batch(inputs, "")
+    args, kwargs = structure.unflatten(
+        nodes[path] if leaf is _Node else leaf for leaf, path in zip(leaves, paths, strict=True)
+    )
     with applied(settings, nodes["module"]):
         return nodes["module"](*args, **kwargs)
 
@@ -90,5 +87,5 @@ def _without_nodes(inputs: Arguments, nodes: dict[str, Any]) -> Arguments:
     for index, (leaf, path) in enumerate(zip(leaves, paths, strict=True)):
         if isinstance(leaf, nnx.Pytree):
             nodes.setdefault(path, leaf)
-            leaves[index] = _Node(path)
+            leaves[index] = _Node
     return structure.unflatten(leaves)

@@ -1,7 +1,7 @@
 """The mathematics of batch norm, which every layer and the bridge share."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -69,13 +69,15 @@ def batch_norm(
         # Zero times NaN is NaN, so a masked NaN would still reach the gradients.
         wide = jnp.where(mask | jnp.isfinite(wide), wide, 0)
 
-    def batch_moments(real: jax.Array | None, axis_name: AxisName) -> Moments:
+    def batch_moments(real: jax.Array | None, axis_name: AxisName) -> tuple[Moments, Any]:
         counted = real if mask is None else mask if real is None else mask & real
-        return moments(wide, feature_axes, counted, axis_name, axis_index_groups)
+        return moments(wide, feature_axes, counted, axis_name, axis_index_groups), real
 
-    batch = None
+    batch = real = None
     if statistics is None:
-        batch = reduce_rows(batch_moments, wide, axis_name, Reducer(name, feature_axes, min_count))
+        batch, real = reduce_rows(
+            batch_moments, wide, axis_name, Reducer(name, feature_axes, min_count)
+        )
         statistics = batch.mean, batch.var
 
     def per_feature(values: jax.Array) -> jax.Array:
@@ -86,6 +88,9 @@ def batch_norm(
     factor = lax.rsqrt(var + epsilon if eps_mode == "plus" else jnp.maximum(var, epsilon))
     if scale is not None:
         factor = factor * per_feature(scale)
+    if real is not None:
+        # A gradient taken inside the loss, as for a penalty, has cotangents on the padding too.
+        mean, factor = (jnp.where(real, term, lax.stop_gradient(term)) for term in (mean, factor))
     y = (wide - mean) * factor
     if bias is not None:
         y = y + per_feature(bias)

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxsync._data_parallel import DataParallel
 from jaxsync._flax_norm import SyncBatchNorm
 from jaxsync._linen_norm import synchronizing
-from jaxsync._mixins import mix_in
+from jaxsync._mixins import extend
 from jaxsync._scope import AXIS, AxisName
 from jaxsync._snapshot import walk
 from jaxsync._torch import as_nnx, bridge, is_torch_module, is_torch_wrapper
@@ -30,7 +30,8 @@ def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
     'SyncBatchNorm'
     """
     if is_torch_wrapper(module):
-        return DataParallel(convert_model(module.module, axis_name=axis_name), dim=module.dim)
+        dim = getattr(module, "dim", 0)  # torch sets it only if there is a GPU
+        return DataParallel(convert_model(module.module, axis_name=axis_name), dim=dim)
     if is_torch_module(module):
         return bridge().convert(module, axis_name=axis_name)
     converted = nnx.clone(as_nnx(module))
@@ -38,7 +39,7 @@ def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
         if isinstance(node, nnx.BatchNorm):
             _synchronize(node, axis_name)
         elif isinstance(node, nnx.bridge.ToNNX) and not isinstance(node, SynchronizedToNNX):
-            mix_in(node, type(node), SynchronizedToNNX)
+            extend(node, _over_synchronized)
             node.to_nnx__axis_name = axis_name  # this prefix keeps it out of the Linen variables
     return converted
 
@@ -92,6 +93,13 @@ def patch_sync_batchnorm(*, axis_name: AxisName = AXIS) -> Iterator[None]:
 
 def _synchronize(layer: nnx.BatchNorm, axis_name: AxisName) -> None:
     if not isinstance(layer, SyncBatchNorm):
-        # After the layer's own class, so that a subclass's `super().__call__` reaches ours.
-        mix_in(layer, type(layer), SyncBatchNorm)
+        extend(layer, _over_synchronized)
         layer.axis_name = axis_name  # type: ignore[assignment]
+
+
+def _over_synchronized(original: type) -> tuple[tuple[type, ...], dict[str, Any]]:
+    """Ours comes after the object's own class, so that a subclass's `super().__call__` reaches it."""
+    return (
+        original,
+        SyncBatchNorm if issubclass(original, nnx.BatchNorm) else SynchronizedToNNX,
+    ), {}

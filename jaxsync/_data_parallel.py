@@ -13,7 +13,7 @@ from jaxsync._callbacks import with_callbacks
 from jaxsync._devices import DeviceLike, Devices, find_device, is_staging
 from jaxsync._forwarding import Wrapper
 from jaxsync._gather import gather
-from jaxsync._mixins import mix_in
+from jaxsync._mixins import extend
 from jaxsync._scope import current_scope
 from jaxsync._torch import as_nnx, is_torch_wrapper
 from jaxsync._trees import flatten
@@ -146,14 +146,16 @@ def patch_replication_callback(data_parallel: Any) -> None:
         )
     if (own := vars(data_parallel).get("replicate")) is not None:
         data_parallel.replicate = lambda module, device_ids: with_callbacks(own(module, device_ids))
-    elif not isinstance(data_parallel, _CallsBack):
+    elif not getattr(type(data_parallel), "_calls_back", False):
         # Through its class, since a bound method would stay bound to the original in every copy.
-        mix_in(data_parallel, _CallsBack, type(data_parallel))
+        extend(data_parallel, _calling_back)
 
 
-class _CallsBack:
-    def replicate(self, module: Any, device_ids: Sequence[Any]) -> list[Any]:
-        return with_callbacks(super().replicate(module, device_ids))  # type: ignore[misc]
+def _calling_back(original: Any) -> tuple[tuple[type, ...], dict[str, Any]]:
+    def replicate(self: Any, module: Any, device_ids: Sequence[Any]) -> list[Any]:
+        return with_callbacks(original.replicate(self, module, device_ids))
+
+    return (original,), {"replicate": replicate, "_calls_back": True}
 
 
 class _Ids(list[int]):

@@ -13,8 +13,8 @@ from jax import lax
 from jaxsync._collectives import at_least_float32
 from jaxsync._forward import Forward, Outcome
 from jaxsync._model_state import Slot
-from jaxsync._row_kinds import Layout, Total
-from jaxsync._row_totals import without_padding
+from jaxsync._row_kinds import Layout
+from jaxsync._row_totals import Coverage, with_corrected_totals
 from jaxsync._scope import AXIS, AxisName, Reducer, Reduction, T, values_per_channel
 from jaxsync._survey import Freedom, Survey
 from jaxsync._traced_model import Assignments
@@ -61,13 +61,16 @@ class DeviceCall:
         return outcome
 
     def _checked(self, run: Callable[[], Outcome], survey: Survey) -> Outcome:
-        totals = [o.kind if isinstance(o.kind, Total) else None for o in survey.outputs]
-        # With one row, a device is all real or all padding.
-        if self._may_be_padded and self._rows > 1 and any(totals):
-            padded_over_real = self._rows / jnp.maximum(self.count, 1).astype(float)
-            outcome = without_padding(run, totals, self._mask_for, padded_over_real)
-        else:
-            outcome = run()
+        # A device without real rows takes one of its padding for its own, to stay finite.
+        own_rows = jnp.maximum(self.count, 1)
+        own = Coverage(
+            self._rows, own_rows, functools.partial(self._mask_for, count=own_rows), False
+        )
+        everyone = Coverage(self._rows, self.total, self._mask_for, True)
+        wanted = {
+            i: (total, everyone if all_ else own) for i, (total, all_) in survey.totals.items()
+        }
+        outcome = with_corrected_totals(run, wanted) if wanted else run()
         expected = [
             layout.resized(shape, self._rows) if layout else shape
             for _, shape, layout in survey.outputs
@@ -87,8 +90,6 @@ class DeviceCall:
         array = array.astype(at_least_float32(array.dtype))
         if layout := self.layout(output):
             return array.sum(where=self._mask_for(layout, array.ndim))
-        if self._is_sum(output):
-            return jnp.where(self.count > 0, array.sum(), 0)
         return jnp.where(self.count > 0, array.sum() * self.fraction(array.dtype), 0)
 
     def entries(self, output: int, array: jax.Array) -> jax.Array:
@@ -125,12 +126,9 @@ class DeviceCall:
         real = self._mask_for(layout, values.ndim) if self._may_be_padded else None
         return reduction(real, axis_name)
 
-    def _is_sum(self, output: int) -> bool:
-        kind = self._survey.outputs[output].kind if self._survey else None
-        return isinstance(kind, Total) and not kind.is_mean
-
-    def _mask_for(self, layout: Layout, rank: int) -> jax.Array:
-        unfolded = jnp.broadcast_to(self._mask[:, None], (layout.repeats, self._rows, layout.run))
+    def _mask_for(self, layout: Layout, rank: int, count: jax.Array | None = None) -> jax.Array:
+        mask = self._mask if count is None else jnp.arange(self._rows) < count
+        unfolded = jnp.broadcast_to(mask[:, None], (layout.repeats, self._rows, layout.run))
         return unfolded.reshape([-1 if axis == layout.axis else 1 for axis in range(rank)])
 
 

@@ -1,25 +1,29 @@
 """Adds behaviour to an object that exists already, in a way that survives copying and pickling."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+#: Given the object's class, returns the bases and the methods of its new one.
+Recipe = Callable[[type], tuple[tuple[type, ...], dict[str, Any]]]
 
-def mix_in(instance: Any, *bases: type) -> None:
-    """Makes `instance` one of a class with these bases, and with the name that its own has."""
-    object.__setattr__(instance, "__class__", _combined(bases, type(instance).__name__))
+
+def extend(instance: Any, recipe: Recipe) -> None:
+    """Gives `instance` a subclass of its class, under the same name."""
+    object.__setattr__(instance, "__class__", _subclass(type(instance), recipe))
 
 
 @functools.cache
-def _combined(bases: tuple[type, ...], name: str) -> type:
-    for base in bases:
-        if all(issubclass(base, other) for other in bases):
-            return base
+def _subclass(original: type, recipe: Recipe) -> type:
+    bases, methods = recipe(original)
+    if not methods and issubclass(bases[-1], original):
+        return bases[-1]
 
     def reduce(self: Any) -> tuple[Any, ...]:  # pickle cannot find this class by its name
-        return _blank, (bases, name), self.__getstate__()
+        return _blank, (original, recipe), self.__getstate__()
 
-    return type(name, bases, {"__module__": __name__, "__reduce__": reduce})
+    return type(original.__name__, bases, {"__module__": __name__, "__reduce__": reduce, **methods})
 
 
-def _blank(bases: tuple[type, ...], name: str) -> Any:
-    return object.__new__(_combined(bases, name))
+def _blank(original: type, recipe: Recipe) -> Any:
+    return object.__new__(_subclass(original, recipe))

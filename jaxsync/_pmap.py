@@ -13,7 +13,7 @@ from jaxsync._scope import AXIS
 def parallelize(
     function: Callable[..., tuple[Any, Any]], devices: Devices, is_outermost: bool
 ) -> Callable[..., Any]:
-    """Maps `function(donated, shared, arrays)` over the devices.
+    """Maps `function(donated, (shared, arrays))` over the devices.
 
     `arrays` have a first axis over the local devices. The other two arguments are replicated, and
     the buffers of the first are given up. Of the two results, the first must be the same on all
@@ -22,7 +22,8 @@ def parallelize(
     mapped = jax.pmap(
         function,
         AXIS,
-        in_axes=(None, None, 0),
+        # Nested, since JAX mistakes flat axes for one per leaf when their numbers happen to agree.
+        in_axes=(None, (None, 0)),
         out_axes=(None, 0),
         devices=devices.all,
         axis_size=len(devices),

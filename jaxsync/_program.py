@@ -65,7 +65,7 @@ class Program:
     ) -> None:
         self._devices, self._is_outermost = devices, is_outermost
         self.skeleton, self.signature = forward.skeleton, batch.signature
-        self._forward, self.survey, self._fixed = specialize(
+        self._forward, self.survey, self._fixed, self._fingerprint = specialize(
             forward, batch, functools.partial(survey, devices=len(devices), gathers=gathers)
         )
         #: The plain values that the call assigns to the model. Known once it has run.
@@ -81,6 +81,17 @@ class Program:
             and (self.skeleton is skeleton or self.skeleton == skeleton)
             and all(Fixed(batch.values[index]) == value for index, value in self._fixed.items())
         )
+
+    def absorb(self, other: "Program") -> bool:
+        """Takes over the batches of a program that looked at other values and came out the same."""
+        if self._fingerprint is None or (self.signature, self.skeleton, self._fingerprint) != (
+            other.signature,
+            other.skeleton,
+            other._fingerprint,
+        ):
+            return False
+        self._fixed = other._fixed
+        return True
 
     def plan(self, counts: tuple[int, ...], may_resplit: bool = True) -> Plan:
         """The fastest exact way to run rows that would be shared among the devices like this."""
@@ -117,7 +128,7 @@ class Program:
         is_subset = plan.devices != self._devices
         state = plan.devices.replicate((donated, shared)) if is_subset else (donated, shared)
         real_rows = np.array(plan.split.counts, np.int32)
-        operands = state[0], (state[1], real_rows), batch.place(plan.split, plan.devices)
+        operands = state[0], ((state[1], real_rows), batch.place(plan.split, plan.devices))
 
         key = body, plan._replace(split=Split((), plan.split.rows))
         if (mapped := self._mapped.get(key)) is None:
@@ -145,8 +156,8 @@ class Program:
     def _parallelize(self, body: Body, plan: Plan) -> Any:
         found: Survey | None = None if plan.is_whole else self.survey
 
-        def on_device(donated: Any, shared_and_counts: Any, arrays: Any) -> tuple[Any, Any]:
-            shared, counts = shared_and_counts
+        def on_device(donated: Any, inputs: Any) -> tuple[Any, Any]:
+            (shared, counts), arrays = inputs
             call = DeviceCall(self._forward, found, arrays, counts, plan.split.rows)
             with open_scope(call):
                 results = body(call, donated, shared)
@@ -208,5 +219,8 @@ class Programs:
                 return program
         forward = Forward(self._function, skeleton, batch.signature, {})
         program = Program(forward, batch, devices, self._gathers, self._is_outermost)
+        for its_setting, known in self._cache:
+            if its_setting == setting and known.absorb(program):
+                return known
         self._cache = [(setting, program), *self._cache][:MAX_CACHED_PROGRAMS]
         return program

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxsync._jaxprs import evaluate, variables
 
 # A layer is some tens of equations. With n layers, about sqrt(n) pieces need the least memory.
 _EQUATIONS_PER_LAYER = 16
@@ -18,25 +20,13 @@ def rematerialized(function: Callable[[], Any]) -> Any:
     values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
     pieces = list(_cut(jaxpr.eqns))
     last_use = {
-        var: i for i, eqns in enumerate(pieces) for eqn in eqns for var in _variables(eqn.invars)
+        var: i for i, eqns in enumerate(pieces) for eqn in eqns for var in variables(eqn.invars)
     }
-    last_use.update(dict.fromkeys(_variables(jaxpr.outvars), len(pieces)))
+    last_use.update(dict.fromkeys(variables(jaxpr.outvars), len(pieces)))
     for number, eqns in enumerate(pieces):
-        inputs = list(
-            {var: None for eqn in eqns for var in _variables(eqn.invars) if var in values}
-        )
+        inputs = list({var: None for eqn in eqns for var in variables(eqn.invars) if var in values})
         outputs = [var for eqn in eqns for var in eqn.outvars if last_use.get(var, -1) > number]
-        piece = jaxpr.replace(
-            constvars=[],
-            invars=inputs,
-            outvars=outputs,
-            eqns=eqns,
-            effects=set().union(*(eqn.effects for eqn in eqns)),
-            debug_info=jaxpr.debug_info._replace(arg_names=None, result_paths=None),
-        )
-        results = jax.checkpoint(jaxpr_as_fun(ClosedJaxpr(piece, ())))(
-            *(values[var] for var in inputs)
-        )
+        results = _checkpointed(jaxpr, eqns, {var: values[var] for var in inputs}, outputs)
         values.update(zip(outputs, results, strict=True))
     results = [atom.val if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars]
     return jax.tree.structure(shapes).unflatten(results)
@@ -54,5 +44,8 @@ def _cut(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
             start, filled = end, 0
 
 
-def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
-    return (atom for atom in atoms if not isinstance(atom, Literal))
+def _checkpointed(jaxpr: Any, eqns: Any, inputs: dict[Any, Any], outputs: Any) -> list[Any]:
+    def piece(*arrays: Any) -> list[Any]:
+        return evaluate(jaxpr, eqns, dict(zip(inputs, arrays, strict=True)), outputs)
+
+    return jax.checkpoint(piece)(*inputs.values())

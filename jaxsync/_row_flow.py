@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
 from jaxsync._row_kinds import (
     Gathered,
+    Global,
     Kind,
     Mixed,
     Never,
@@ -26,21 +28,7 @@ from jaxsync._scope import AXIS
 ENTERS = "jaxsync enters "
 LEAVES = "jaxsync leaves "
 
-_CALLS = frozenset(
-    [
-        "call",
-        "checkpoint",
-        "closed_call",
-        "core_call",
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "eval_jaxpr",
-        "jit",
-        "pjit",
-        "remat",
-        "remat2",
-    ]
-)
+_CALLS = {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat", "remat2"}
 
 
 class RowFlow:
@@ -54,6 +42,8 @@ class RowFlow:
     def __init__(self, rows: int, may_count_rows: bool) -> None:
         self.rows = rows
         self.may_count_rows = may_count_rows
+        #: Every constant that is a single float.
+        self.floats: set[str] = set()
         #: For each of our reductions, the kind and the shape of what entered it.
         self.entered: dict[int, tuple[Kind, tuple[int, ...]]] = {}
 
@@ -79,7 +69,10 @@ class RowFlow:
             return Rows(None) if axes else None
         array = np.asarray(value)
         if not axes:
-            is_size = array.dtype.kind in "iuf" and 0 < float(array) < 2**31
+            is_real = array.dtype.kind not in "bc"
+            is_size = is_real and 0 < float(array) < 2**31
+            if jnp.issubdtype(array.dtype, jnp.floating):
+                self.floats.add(repr(float(array)))
             return RowCount() if is_size and float(array) % self.rows == 0 else None
         by_row = np.moveaxis(array, axes[0], -1)
         if len(axes) == 1 and (by_row == by_row[..., :1]).all():
@@ -90,6 +83,8 @@ class RowFlow:
 
     def _step(self, step: Step) -> list[Kind]:
         eqn, kinds = step.eqn, list(step.kinds)
+        if step.name == "jit":
+            return [_through_jit(step, kind) for kind in self.follow(eqn.params["jaxpr"], kinds)]
         if step.name in _CALLS:
             inner = next(p for p in eqn.params.values() if hasattr(p, "eqns"))
             return self._follow_inner(inner, kinds)
@@ -107,14 +102,17 @@ class RowFlow:
             return [Gathered(divided)] * len(eqn.outvars)
         if mixed := [kind for kind in kinds if isinstance(kind, Mixed)]:
             return [mixed[0]] * len(eqn.outvars)
-        if self.may_count_rows and not any(isinstance(kind, Total) for kind in kinds):
+        if self.may_count_rows and not any(isinstance(kind, Total | Global) for kind in kinds):
             kinds = [None if isinstance(kind, RowCount) else kind for kind in kinds]
             step = dataclasses.replace(step, kinds=kinds)
         return [result_kind(step, shape_of(var)) for var in eqn.outvars]
 
     def _follow_inner(self, program: Any, inputs: Sequence[Kind]) -> list[Kind]:
+        """For code that `_row_totals` cannot reach into."""
         return [
-            dataclasses.replace(kind, origin=None) if isinstance(kind, Total) else kind
+            Mixed(f"{kind.where} covers one device's rows, inside a loop, a branch or a rule")
+            if isinstance(kind, Total)
+            else kind
             for kind in self.follow(program, inputs)
         ]
 
@@ -125,7 +123,7 @@ class RowFlow:
             entered = self.entered[number][0]
             if isinstance(entered, Gathered | Mixed):
                 return entered if isinstance(entered, Mixed) else Gathered()
-            return Rows(None) if row_axes(step.shape(0), self.rows) else None
+            return Rows(None) if row_axes(step.shape(0), self.rows) else Global()
         if isinstance(kind, Total | RowIndex | Never):
             kind = step.mixed("reduces a value that depends on the split")
         if number in self.entered:  # a jitted function, traced once and called again
@@ -185,6 +183,14 @@ class RowFlow:
     _CONTROL_FLOW: ClassVar = {"cond": _cond, "scan": _scan, "while": _while}
 
 
+def _through_jit(step: Step, kind: Kind) -> Kind:
+    if not isinstance(kind, Total):
+        return kind
+    return dataclasses.replace(
+        kind, primitive=step.name, operands=tuple(step.kinds), reduced=None, inner=kind
+    )
+
+
 def _is_collective(step: Step) -> bool:
     names = step.eqn.params.get("axis_name", step.eqn.params.get("axes", ()))
     return AXIS in (names if isinstance(names, tuple) else (names,))
@@ -220,7 +226,7 @@ def _join(step: Step, *kinds: Kind) -> Kind:
         if isinstance(kind, Mixed):
             return kind
     if not any(kinds):
-        return None
-    if all(type(kind) is Rows or kind is None for kind in kinds) and (rows := common_run(kinds)):
+        return Global() if Global() in kinds else None
+    if all(type(kind) is Rows or not kind for kind in kinds) and (rows := common_run(kinds)):
         return rows
     return step.mixed("carries a value that depends on the split")

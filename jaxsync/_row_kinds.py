@@ -35,17 +35,32 @@ class RowCount:
     """A constant multiple of this device's number of rows."""
 
 
+@dataclass(frozen=True)
+class Global:
+    """Comes from `batch_mean` or `batch_sum`. Like None, it is the same on all devices."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
 @dataclass(frozen=True, eq=False)
 class Total:
-    """A sum or a mean over this device's rows, from which the whole batch's follows."""
+    """A plain reduction over this device's rows, or a value without rows that follows from one.
 
-    is_mean: bool
+    It holds the way back to that reduction, along which `_row_totals` computes it again.
+    """
+
     where: str
-    #: The last primitive and its operands, by which `_row_totals` finds the sum again. None if it
-    #: is out of reach, inside a loop or a jitted function.
-    origin: "tuple[str, tuple[Kind, ...]] | None"
-    #: Where the rows are in its operand, if this is the sum itself.
-    summed: "Layout | None" = None
+    primitive: str
+    operands: "tuple[Kind, ...]"
+    #: Whether it also depends on something `Global`.
+    is_global: bool = False
+    #: Whether it also depends on a constant, which might come from the number of rows.
+    has_constants: bool = False
+    #: For the reduction itself, where the rows are in its operand.
+    reduced: "Layout | None" = None
+    #: For the result of a jitted function, what it is inside that function.
+    inner: "Total | None" = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +77,7 @@ class Mixed:
     reason: str
 
 
-Kind: TypeAlias = Rows | Never | RowCount | Total | Gathered | Mixed | None
+Kind: TypeAlias = Rows | Never | RowCount | Global | Total | Gathered | Mixed | None
 
 
 class Layout(NamedTuple):

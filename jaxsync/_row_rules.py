@@ -8,11 +8,11 @@ from typing import Any
 
 import flax
 import jax
-import jax.numpy as jnp
 import optax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxsync._row_kinds import (
+    Global,
     Kind,
     Mixed,
     Never,
@@ -25,38 +25,11 @@ from jaxsync._row_kinds import (
 )
 
 # These move or copy entries, and compute nothing.
-_REARRANGING = frozenset(
-    [
-        "broadcast_in_dim",
-        "convert_element_type",
-        "copy",
-        "copy_p",
-        "expand_dims",
-        "name",
-        "pvary",
-        "reshape",
-        "squeeze",
-        "stop_gradient",
-        "transpose",
-    ]
-)
-_MATRIX = frozenset(
-    [
-        "cholesky",
-        "eig",
-        "eigh",
-        "geqrf",
-        "householder_product",
-        "lu",
-        "qr",
-        "schur",
-        "svd",
-        "triangular_solve",
-    ]
-)
-_ALONG_ONE_AXIS = frozenset(
-    ["approx_top_k", "cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k"]
-)
+_REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+_REARRANGING |= {"convert_element_type", "copy", "name", "stop_gradient"}
+_REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
+_MATRIX = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
+_ALONG_ONE_AXIS = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k"}
 _OUR_FOLDER = os.path.dirname(__file__)
 _LIBRARIES = tuple(
     folder + os.sep
@@ -109,12 +82,10 @@ def shape_of(var: Any) -> tuple[int, ...]:
 def result_kind(step: Step, shape: tuple[int, ...]) -> Kind:
     """The kind of the result with this shape. No operand is `Mixed` or `Gathered`."""
     kinds, axes = step.kinds, row_axes(shape, step.rows)
-    if any(isinstance(kind, Total) for kind in kinds):
+    if step.name in _REARRANGING and isinstance(kinds[0], RowCount) and not axes:
+        return kinds[0]
+    if any(isinstance(kind, Total | RowCount) for kind in kinds):
         return _from_totals(step, shape)
-    if any(isinstance(kind, RowCount) for kind in kinds):
-        if step.name in _REARRANGING and not axes:
-            return kinds[0]
-        return step.mixed("uses the number of rows on its device")
     if len(axes) > 1:
         return step.mixed("pairs every row with every other")
     if any(isinstance(kind, Never) for kind in kinds):
@@ -122,13 +93,13 @@ def result_kind(step: Step, shape: tuple[int, ...]) -> Kind:
     if not step.with_rows():
         if step.name == "iota" and step.eqn.params["dimension"] in axes:
             return RowIndex(None)
-        return Rows(None) if axes else None
+        return Rows(None) if axes else Global() if Global() in kinds else None
     if any(isinstance(kind, RowIndex) for kind in kinds) and not _is_indexing(step):
         return _from_row_index(step, shape)
     if not axes:
-        if step.name == "reduce_sum":
-            summed = layout_of(kinds[0], step.shape(0), step.rows)
-            return Total(False, step.where(), (step.name, tuple(kinds)), summed)
+        if step.name in _REDUCTIONS:
+            reduced = layout_of(kinds[0], step.shape(0), step.rows)
+            return Total(step.where(), step.name, tuple(kinds), reduced=reduced)
         return step.mixed()
     return _from_rows(step, shape, axes[0])
 
@@ -187,8 +158,7 @@ def _acts_along(step: Step, operand: int, axis: int) -> bool:
     """
     name, params, rank = step.name, step.eqn.params, len(step.shape(operand))
     if name in _ALONG_ONE_AXIS:
-        keys = ("axis", "dimension", "reduction_dimension")
-        return axis == next((params[key] for key in keys if key in params), -1) % rank
+        return axis == params.get("axis", params.get("dimension", -1)) % rank
     if name in _MATRIX:
         return axis >= rank - 2
     if name == "fft":
@@ -274,33 +244,17 @@ def _by_position(step: Step) -> Mixed:
 
 
 def _from_totals(step: Step, shape: tuple[int, ...]) -> Kind:
-    """A total stays one under what commutes with adding or averaging over the devices."""
-    name, kinds = step.name, step.kinds
-    totals = [kind for kind in kinds if isinstance(kind, Total)]
-    first = totals[0]
-    is_mean = first.is_mean
-    if name == "div" and kinds[0] is first and isinstance(kinds[1], RowCount) and not is_mean:
-        is_linear = is_mean = True
-    elif any(not isinstance(kind, Total | None) for kind in kinds):
-        is_linear = False
-    elif name == "convert_element_type":
-        is_linear = jnp.issubdtype(step.eqn.params["new_dtype"], jnp.floating)
-    elif name in _REARRANGING or name in ("neg", "reduce_sum", "slice"):
-        is_linear = True
-    elif name in ("add", "add_any", "sub", "concatenate", "stack"):
-        is_linear = all(total.is_mean == is_mean for total in totals) and (
-            is_mean or len(totals) == len(kinds) or _adds_zero(step)
+    totals = [kind for kind in step.kinds if isinstance(kind, Total)]
+    if row_axes(shape, step.rows) or any(isinstance(kind, Rows | Never) for kind in step.kinds):
+        if not totals:
+            return step.mixed("uses the number of rows on its device")
+        return Mixed(
+            f"{totals[0].where} covers one device's rows, and reaches every row in {step.where()}"
         )
-    else:
-        # A sum may not be scaled: the factor could be `1 / rows`, or any other function of them.
-        is_scaling = name == "mul" or (name == "div" and kinds[0] is first)
-        is_linear = is_scaling and is_mean and len(totals) == 1
-    if not is_linear or row_axes(shape, step.rows):
-        return Mixed(f"{first.where} adds up the rows of one device only, for {step.where()}")
-    in_reach = all(total.origin for total in totals)
-    return Total(is_mean, first.where, (name, tuple(kinds)) if in_reach else None)
-
-
-def _adds_zero(step: Step) -> bool:
-    """Python's `sum` starts from 0."""
-    return any(isinstance(atom, Literal) and atom.val == 0 for atom in step.eqn.invars)
+    return Total(
+        totals[0].where if totals else step.where(),
+        step.name,
+        tuple(step.kinds),
+        is_global=Global() in step.kinds or any(total.is_global for total in totals),
+        has_constants=not all(step.kinds) or any(total.has_constants for total in totals),
+    )

@@ -20,15 +20,17 @@ MISSING = _Missing()
 
 
 def walk(root: Any) -> Iterator[tuple[Path, Any]]:
-    """Each NNX node under `root` once, parents first and children in the order they were set."""
+    """Each NNX node under `root` once, parents first and children by name, as in any copy."""
     seen: set[int] = set()
     stack: list[tuple[Path, Any]] = [((), root)]
     while stack:
         path, node = stack.pop()
         if isinstance(node, nnx.Pytree):
-            children: Any = attributes(node).items()
+            children: Any = sorted(attributes(node).items(), key=_name_order)
         elif isinstance(node, list | tuple | dict):
-            children = node.items() if isinstance(node, dict) else enumerate(node)
+            children = (
+                sorted(node.items(), key=_name_order) if isinstance(node, dict) else enumerate(node)
+            )
         else:
             continue
         if id(node) not in seen:
@@ -36,6 +38,11 @@ def walk(root: Any) -> Iterator[tuple[Path, Any]]:
             if isinstance(node, nnx.Pytree):
                 yield path, node
             stack.extend(((*path, key), child) for key, child in reversed(list(children)))
+
+
+def _name_order(item: tuple[Any, Any]) -> tuple[int, str]:
+    name = str(item[0])
+    return (len(name) if name.isdigit() else 0), name
 
 
 def attributes(node: Any) -> dict[str, Any]:

@@ -17,6 +17,8 @@ class Specialized(NamedTuple):
     survey: Survey
     #: The leaves of the batch that the program serves only these values of.
     fixed: dict[int, Fixed]
+    #: If any are fixed, what tells whether other values make the same program.
+    fingerprint: Any = None
 
 
 def specialize(forward: Forward, batch: Batch, survey: Callable[[Forward], Survey]) -> Specialized:
@@ -66,7 +68,10 @@ def specialize(forward: Forward, batch: Batch, survey: Callable[[Forward], Surve
                     "which. One program runs on all devices, so only arrays and numbers may "
                     "differ, and only in arithmetic: use `where` in place of `if`."
                 )
-    return result._replace(survey=dataclasses.replace(result.survey, traced=None))
+    fingerprint = result.survey.fingerprint() if fixed and result.survey.traced else None
+    return result._replace(
+        survey=dataclasses.replace(result.survey, traced=None), fingerprint=fingerprint
+    )
 
 
 def _by_name(leaves: Iterable[int], batch: Batch) -> list[set[int]]:

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from jaxsync._row_kinds import (
     Kind,
     Layout,
     Mixed,
-    RowCount,
     Rows,
     Total,
     layout_of,
@@ -62,6 +61,10 @@ class Survey:
     reason: str = ""  # why there is no more
     sites: Sequence[Site] = ()
     outputs: Sequence[Output] = ()
+    #: The results to compute again, by position among the outputs and then the changed state, and
+    #: whether over all devices.
+    totals: Mapping[int, tuple[Total, bool]] = field(default_factory=dict)
+    floats: frozenset[str] = frozenset()
     #: What tracing raised. The real trace decides whether that is the user's error.
     error: Exception | None = None
     traced: Any = field(default=None, repr=False)
@@ -88,11 +91,20 @@ def survey(forward: Forward, devices: int, gathers: bool) -> Survey:
     sizes = {size for shape in shapes for size in shape if size}
     primes = sorted(_PRIMES, key=lambda prime: any(size % prime == 0 for size in sizes))
     first = _survey_with(primes[0], forward, devices, gathers)
-    if first.freedom is Freedom.ANY or first.error:
+    has_constants = any(total.has_constants for total, _ in first.totals.values())
+    if first.error or (first.freedom is Freedom.ANY and not has_constants):
         return first
     # Some size inside the model may be a multiple of the first prime, but hardly of both.
     second = _survey_with(primes[1], forward, devices, gathers)
-    return second if second.freedom > first.freedom else first
+    best = second if second.freedom > first.freedom else first
+    # A total's factor of `1 / rows` or `rows - 1` shows only by changing with the prime.
+    changing = map(float, first.floats ^ second.floats)
+    if best.totals and any(value % primes[0] and value % primes[1] for value in changing):
+        where = next(iter(best.totals.values()))[0].where
+        return Survey(
+            Freedom.ONE_DEVICE, f"{where} meets a constant that depends on the number of rows"
+        )
+    return best
 
 
 class _SurveyScope:
@@ -112,7 +124,10 @@ class _SurveyScope:
     ) -> T:
         number = len(self.sites)
         self.sites.append(Site(reducer, axis_name is not None, values.shape))
-        entered = checkpoint_name(jax.lax.stop_gradient(values), f"{ENTERS}{number}")
+        entered = checkpoint_name(values, f"{ENTERS}{number}")
+        # A gradient taken inside the program passes batch norm correctly. Through `batch_mean` it
+        # would count once for each device, so there the flip makes it show as mixing rows.
+        entered = jax.lax.stop_gradient(entered) if reducer.kept_axes else jnp.flip(entered)
         left = checkpoint_name(entered.real.sum(), f"{LEAVES}{number}")
         results = jax.eval_shape(lambda: reduction(None, None))
         return jax.tree.map(lambda r: jnp.broadcast_to(left.astype(r.dtype), r.shape), results)
@@ -157,7 +172,13 @@ def _survey_with(rows: int, forward: Forward, devices: int, gathers: bool) -> Su
     if gathered and (not scope.mask_was_read or any(k.divided_by_row_count for k in gathered)):
         limits.append((Freedom.NO_PADDING, "its own collectives or means would include padding"))
     freedom, reason = min(limits, key=lambda limit: limit[0], default=_NO_LIMIT)
-    return Survey(freedom, reason, sites, outputs, traced=(jaxpr, outcome.form))
+    # Only a scalar that is handed back stays each device's own, as in torch.
+    own = {i for i, output in enumerate(outputs) if gathers and not output.shape}
+    totals = {
+        i: (k, k.is_global or i not in own) for i, k in enumerate(kinds) if isinstance(k, Total)
+    }
+    floats = frozenset(flow.floats)
+    return Survey(freedom, reason, sites, outputs, totals, floats, traced=(jaxpr, outcome.form))
 
 
 _Limit = tuple[Freedom, str]
@@ -166,20 +187,14 @@ _NO_LIMIT = (Freedom.ANY, "")
 
 def _output_limit(output: Output, path: str, gathers: bool) -> _Limit:
     kind = output.kind
-    if kind is None or type(kind) in (Rows, Gathered) or (gathers and isinstance(kind, RowCount)):
+    if not kind or type(kind) in (Rows, Gathered, Total):
         return _NO_LIMIT
-    if isinstance(kind, Total):
-        if gathers and output.shape:
-            return Freedom.ONE_DEVICE, f"{kind.where} adds up the rows of one device only"
-        return (
-            _NO_LIMIT if kind.origin else (Freedom.NO_PADDING, f"{kind.where} would count padding")
-        )
     reason = kind.reason if isinstance(kind, Mixed) else f"`{path}` depends on the split"
     return Freedom.NO_PADDING if gathers and not output.shape else Freedom.ONE_DEVICE, reason
 
 
 def _state_limit(kind: Kind, path: str) -> _Limit:
-    if kind is None or isinstance(kind, Gathered):
+    if not kind or isinstance(kind, Gathered | Total):
         return _NO_LIMIT
     if isinstance(kind, Mixed):
         return Freedom.ONE_DEVICE, f"{kind.reason}, on the way to `{path}`"

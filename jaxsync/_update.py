@@ -91,7 +91,8 @@ class Update:
 
         statistics = [changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)]
         checked = [means["loss"].value, *grads, *statistics]
-        is_finite = jnp.stack([jnp.isfinite(array).all() for array in checked]).all()
+        # `a - a` is NaN exactly where `a` is not finite, and its sum fuses into one fast pass.
+        is_finite = jnp.isfinite(sum((array - array).sum() for array in checked))
 
         def unless_skipped(new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
             pairs = zip(new, old, strict=True)

@@ -18,5 +18,28 @@ settings.load_profile("seeded")
 @pytest.fixture
 def x64():
     """Run the test in float64, where an error in the logic cannot hide in rounding."""
-    with jax.enable_x64(True):
-        yield
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(params=["flax", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def compilations():
+    """The names of the parallel programs that XLA has compiled during the test."""
+    names = []
+
+    def note(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and fun_name in (
+            "jit(on_device)",
+            "jit(_fun)",
+        ):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)

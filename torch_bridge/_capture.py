@@ -3,7 +3,7 @@
 import itertools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, MappingView
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -105,7 +105,7 @@ class _Tracer:
         )
         with recording(self.recorder):
             result = getattr(self.replica.root, self.method)(*args, **kwargs)
-            if isinstance(result, Iterator):
+            if isinstance(result, Iterator | MappingView):
                 result = list(result)
         leaves, tree = flatten(result, "result")
         return _Run([self._result(leaf) for leaf in leaves.values()], tree, self._take_updates())
@@ -153,6 +153,13 @@ class _Tracer:
             if not tensors and not _holds_module(change.value):
                 continue
             caching.add(change.node)
+            module = self.replica.modules[change.node]
+            saved = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+            if change.name in saved:
+                raise CaptureError(
+                    f"The call creates or resizes `{_changes.path_of(change, self.survey)}`. "
+                    "Weights keep their shapes, so make that call before `convert`."
+                )
             varying = Source.ARGUMENT | Source.CHANCE
             if any(isinstance(x, Traced) and x.slot.read().sources & varying for x in tensors):
                 raise CaptureError(

@@ -1,6 +1,7 @@
 """Takes the chance out of a module, so that torch and JAX can be compared value by value."""
 
 import math
+import types
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class _FixedNoise(TorchFunctionMode):
     """Switches dropout off, and puts one fixed pattern in the place of other noise."""
 
     def __torch_function__(
-        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self, function: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
         if function in _HAVE_A_TRAINING_FLAG:
@@ -57,7 +58,6 @@ _IN_PLACE: dict[Any, Any] = {
     torch.Tensor.uniform_: lambda pattern, low=0.0, to=1.0: low + (to - low) * pattern,
     torch.Tensor.bernoulli_: lambda pattern, p=0.5: pattern < p,
 }
-_MODE = _FixedNoise()
 
 
 def derandomize(module: nn.Module) -> nn.Module:
@@ -65,14 +65,10 @@ def derandomize(module: nn.Module) -> nn.Module:
     for layer in module.modules():
         if isinstance(layer, nn.RNNBase):
             layer.dropout = 0.0
-    module.register_forward_pre_hook(_enter, prepend=True)
-    module.register_forward_hook(_leave, always_call=True)
+    vars(module)["_call_impl"] = types.MethodType(_call_with_fixed_noise, module)
     return module
 
 
-def _enter(*_: Any) -> None:
-    _MODE.__enter__()
-
-
-def _leave(*_: Any) -> None:
-    _MODE.__exit__(None, None, None)
+def _call_with_fixed_noise(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with _FixedNoise():
+        return type(module)._call_impl(module, *args, **kwargs)

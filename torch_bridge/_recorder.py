@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,8 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if op is aten._local_scalar_dense.default:
             return self.concrete(args[0], "a Python number or branch").item()
+        if op.name().startswith("aten::_foreach_") and not find_lowering(op):
+            return self._for_each(op, args, kwargs)
         if op._schema.is_mutable:
             return self._mutate(op, args, kwargs)
         if op is aten.index.Tensor:
@@ -125,6 +128,20 @@ class Recorder(TorchDispatchMode):
             return [index]
         mask = self.concrete(index, "the size of a selection by mask")
         return [self.adopt(positions) for positions in mask.nonzero(as_tuple=True)]
+
+    def _for_each(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        single = getattr(aten, op.overloadpacket.__name__.removeprefix("_foreach_"), None)
+        if single is None:
+            raise unsupported([(str(op), self.locate())])
+        # These two take their factor by keyword.
+        if single.__name__.startswith(("addcmul", "addcdiv")) and len(args) == 4:
+            args, kwargs = args[:3], {"value": args[3]}
+        results = []
+        with self:
+            for i in range(len(args[0])):
+                pick = functools.partial(map_nested, list, operator.itemgetter(i))
+                results.append(single(*pick(args), **pick(kwargs)))
+        return results if op._schema.returns else None
 
     def _decompose(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         rule = op.decompose if _is_composite(op) else _decompositions().get(op)

@@ -16,7 +16,7 @@ from torch_bridge._autocast import autocast_dtype
 from torch_bridge._autograd import custom_functions_captured
 from torch_bridge._batch_norm import functional_batch_norm
 from torch_bridge._errors import CaptureError
-from torch_bridge._graph import Source
+from torch_bridge._graph import Source, find_nested
 from torch_bridge._recorder import Recorder
 from torch_bridge._scalar_index import narrow_to_scalars
 from torch_bridge._traced import Slot, Traced
@@ -26,6 +26,12 @@ _Tensor: Any = torch.Tensor
 _READERS = {
     getattr(_Tensor, name)
     for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__bool__")
+}
+_NO_AUTOGRAD = "torch's autograd is called. Take that gradient with `jax.grad`, around the model."
+_REFUSED = {
+    _Tensor.register_hook: "a hook is put on a tensor's gradient, and JAX would never call it. "
+    "Change gradients with a `torch.autograd.Function`.",
+    **dict.fromkeys([torch.autograd.grad, torch.autograd.backward, _Tensor.backward], _NO_AUTOGRAD),
 }
 _Key = torch._C.DispatchKey
 # With autograd out of the way, composite operators reach the recorder whole.
@@ -84,13 +90,21 @@ class _PythonCalls(TorchFunctionMode):
             args = (*narrow_to_scalars(recorder, *args[:2]), *args[2:])
         if function == _Tensor.requires_grad.__get__ and isinstance(args[0], Traced):
             return function(*args) or _carries_gradient(args[0])
-        if function is _Tensor.register_hook:
+        if function in _REFUSED:
+            raise CaptureError(f"In {recorder.locate()}, {_REFUSED[function]}")
+        if isinstance(function, torch._ops.HigherOrderOperator):
             raise CaptureError(
-                f"In {recorder.locate()}, a hook is put on a tensor's gradient, and JAX would "
-                "never call it. Change gradients with a `torch.autograd.Function`."
+                f"In {recorder.locate()}, torch's `{function.name()}` takes a function, which "
+                "cannot be captured. Write it out, with `torch.where` or a Python loop."
             )
         if function is _Tensor.cuda:
             return args[0]
+        if function is _Tensor.to or "device" in kwargs:
+            args, kwargs = _on_cpu(function, args, kwargs)
+        if function in (torch.tensor, torch.as_tensor) and args and _is_list_of_traced(args[0]):
+            return _stacked(args[0]).detach().to(kwargs.get("dtype"))
+        if function is _Tensor.__deepcopy__ and isinstance(args[0], Traced):
+            return args[0].detach().clone()
         if function is _Tensor.__format__:
             return repr(args[0])
         if function in REWRITES and function not in self._rewriting:
@@ -112,6 +126,23 @@ class _PythonCalls(TorchFunctionMode):
             return
         with torch.no_grad():
             self._recorder.write(target, source.slot.read())
+
+
+def _on_cpu(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """JAX decides where arrays live, so code that names a GPU works without one."""
+    if function is _Tensor.to:
+        args = tuple("cpu" if isinstance(x, str | torch.device) else x for x in args)
+    return args, kwargs | {"device": "cpu"} if kwargs.get("device") is not None else kwargs
+
+
+def _is_list_of_traced(data: Any) -> bool:
+    return isinstance(data, list | tuple) and any(True for _ in find_nested(Traced, data))
+
+
+def _stacked(data: Any) -> torch.Tensor:
+    if isinstance(data, list | tuple):
+        return torch.stack([_stacked(item) for item in data])
+    return torch.as_tensor(data).reshape(())
 
 
 def _carries_gradient(tensor: Traced) -> bool:

@@ -66,6 +66,9 @@ def _compare(module: torch.nn.Module, inputs: Any) -> Report:
     with contextlib.suppress(RuntimeError):  # the module may insist on its own dtype
         exact = _run_torch(copy_module(module).double(), map_arrays(_widen, inputs))
     actual = _run_jax(copy_module(module), inputs, list(expected.outputs))
+    shapes = {name: buffer.shape for name, buffer in module.named_buffers()}
+    for name in [name for name, x in expected.buffers.items() if shapes.get(name) != x.shape]:
+        del expected.buffers[name]  # a cache, which the converted module does without
     return Report(*map(_differences, actual, expected, exact))
 
 

@@ -1,5 +1,6 @@
 """Runs plain torch functions through `convert` and compares values, dtypes and gradients."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -84,16 +85,17 @@ def _is_inexact(tensor):
 
 def run_in_torch(call, cotangents=None):
     outputs = call.run(call.tensors)
-    if not (call.has_values and call.has_gradients):
-        return Expected(outputs, {}, {})
-    try:
-        return Expected(outputs, *_backward(call, cotangents))
-    except RuntimeError:  # Torch cannot differentiate this call.
-        return Expected(outputs, {}, {})
+    if call.has_values and call.has_gradients:
+        # Torch refuses to differentiate some arguments, such as class weights, and some calls.
+        for count in range(len(call.tensors), 0, -1):
+            with contextlib.suppress(RuntimeError):
+                return Expected(outputs, *_backward(call, count, cotangents))
+    return Expected(outputs, {}, {})
 
 
-def _backward(call, cotangents):
-    inputs = [x.clone().requires_grad_(_is_inexact(x)) for x in call.tensors]
+def _backward(call, count, cotangents):
+    """Cotangents, and the gradients of the first `count` inputs."""
+    inputs = [x.clone().requires_grad_(i < count and _is_inexact(x)) for i, x in enumerate(call.tensors)]
     outputs = call.run(inputs)
     generator = torch.Generator().manual_seed(0)
     cotangents = cotangents or {

@@ -75,6 +75,14 @@ def test_attributes_methods_and_submodules_carry_over():
         model.state_dict()
 
 
+def test_dictionaries_of_modules_and_lists_of_parameters():
+    heads = nn.ModuleDict({"z": nn.ReLU(), "a": nn.Tanh()})
+    model = convert(Lambda(None, heads=heads, gains=nn.ParameterList([torch.ones(2)])))
+    assert list(model.heads) == model.heads.keys() == ["z", "a"]
+    assert dict(model.heads.items())["a"] is model.heads["a"]
+    assert isinstance(model.gains[0], nnx.Param)
+
+
 def test_edits_reach_the_next_call():
     net = Net().eval()
     model = convert(net)

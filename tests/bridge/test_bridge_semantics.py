@@ -150,6 +150,21 @@ def index_with_a_scalar_tensor(self, x):
     return y + y[None, ..., best].sum()
 
 
+@body
+def tensors_from_tensors(self, x):
+    listed = torch.tensor([[x[0, 0].detach(), 2.0, x.detach().max(), 1.0]], dtype=x.dtype)
+    return self.fc(x) * listed + copy.deepcopy(x.detach())
+
+
+@body
+def moving_average_of_weights(self, x):
+    average = [torch.ones_like(weight) for weight in self.parameters()]
+    with torch.no_grad():
+        torch._foreach_lerp_(average, list(self.parameters()), 0.25)
+        torch._foreach_addcmul_(average, average, torch._foreach_neg(average), [2, 3])
+    return F.linear(x, *average) * self.fc(x)
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):
@@ -226,6 +241,18 @@ def test_reentrant_checkpoint_is_a_plain_call():
 
     net = build(lambda layer, x: checkpoint(layer, x, use_reentrant=True))
     assert_trains_like_torch(net, randn(5, 4), reference=build(lambda layer, x: layer(x)))
+
+
+def test_code_that_names_a_gpu_runs_anywhere():
+    def forward(self, x):
+        return x.cuda() + torch.ones(4, device="cuda:1") + torch.ones(4).to("cuda", x.dtype)
+
+    assert_close(torch_bridge.convert(Lambda(forward))(randn(4)), randn(4) + 2)
+
+
+def test_a_graph_module():
+    net = randomized(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    assert_trains_like_torch(torch.fx.symbolic_trace(net), randn(5, 4))
 
 
 def test_tied_weights_are_one_variable_with_the_summed_gradient():

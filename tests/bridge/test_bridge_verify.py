@@ -62,3 +62,4 @@ def test_a_module_that_cannot_run_gives_a_report_too():
     assert not report
     assert isinstance(report.error, CaptureError)
     assert "test_bridge_verify.py" in str(report)
+    assert not torch.overrides.has_torch_function((X,)), "a mode was left switched on"

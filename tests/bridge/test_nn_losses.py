@@ -1,5 +1,7 @@
 """Losses equal torch's, and computed inside a model they are the whole batch's."""
 
+import math
+
 import jax
 import numpy as np
 import optax
@@ -157,7 +159,8 @@ class WithBatchWideState(nn.Module):
         x = self.embedding(batch["labels"]) + self.bag(batch["labels"])[:, None] + batch["x"]
         image = self.gru(self.norm(x))[0][:, None]
         image = F.max_unpool2d(*F.max_pool2d(image, 2, return_indices=True), 2)
-        image = F.interpolate(F.max_pool2d(image, 3, 1, 1), (5, 6), mode="bilinear")
+        image = F.max_pool2d(F.pad(image, (1, 1, 1, 1), "circular"), 3, 1)
+        image = F.interpolate(image, (5, 6), mode="bilinear")
         image = F.grid_sample(image, x[:, None, :, :2], align_corners=False)
         return {"mse": F.mse_loss(image[:, 0, 0], batch["signs"])}
 
@@ -169,13 +172,16 @@ class WithBatchWideState(nn.Module):
 )
 def test_a_step_on_an_uneven_batch_equals_torch(make_module, devices):
     module, batch = randomized(make_module()), make_batch()
+    traced_rows = []
 
     def loss_fn(model, batch):
+        traced_rows.append(len(batch["x"]))
         losses = model(batch)
         return sum(losses.values()), losses
 
     trainer = jaxsync.Trainer(module, optax.sgd(0.1), loss_fn, devices=jax.devices()[:devices])
     result = trainer.step(batch)
+    assert math.ceil(ROWS / devices) in traced_rows, "the batch was not split and padded"
 
     total, losses = loss_fn(module, batch)
     total.backward()

@@ -26,7 +26,12 @@ def _crop(x: jax.Array, pad: Sequence[int]) -> jax.Array:
 
 
 def _extend(x: jax.Array, pad: Sequence[int], mode: str) -> jax.Array:
-    return jnp.pad(x, _widths([max(amount, 0) for amount in pad], x.ndim), mode)
+    """Axis by axis, since `jnp.pad` also slices those it leaves alone, the rows among them."""
+    for axis, (before, after) in enumerate(_widths([max(amount, 0) for amount in pad], x.ndim)):
+        if before or after:
+            extend = functools.partial(jnp.pad, pad_width=(before, after), mode=mode)
+            x = jnp.apply_along_axis(extend, axis, x)
+    return x
 
 
 def _extend_then_crop(x: jax.Array, pad: Sequence[int], *, mode: str) -> jax.Array:

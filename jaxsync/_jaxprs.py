@@ -1,0 +1,25 @@
+"""Runs a part of a jaxpr."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+
+
+def evaluate(
+    jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], inputs: Mapping[Any, Any], outputs: Sequence[Any]
+) -> list[Any]:
+    """The values of `outputs`, after running these of the jaxpr's equations on `inputs`."""
+    part = jaxpr.replace(
+        constvars=[],
+        invars=list(inputs),
+        outvars=list(outputs),
+        eqns=list(eqns),
+        effects=set().union(*(eqn.effects for eqn in eqns)),
+        debug_info=jaxpr.debug_info._replace(arg_names=None, result_paths=None),
+    )
+    return jaxpr_as_fun(ClosedJaxpr(part, ()))(*inputs.values())
+
+
+def variables(atoms: Sequence[Any]) -> Iterator[Any]:
+    return (atom for atom in atoms if not isinstance(atom, Literal))

@@ -1,0 +1,174 @@
+import copy
+import itertools
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from twins import assert_close, assert_same_state, rows, twins
+
+import jaxsync
+from jaxsync import DataParallel, DataParallelWithCallback, patch_replication_callback
+
+calls = []
+
+
+@pytest.fixture(autouse=True)
+def forget_calls():
+    calls.clear()
+
+
+class Offset:
+    def __init__(self, label="root", child=None):
+        super().__init__()
+        self.label, self.offset, self.child = label, -1, child
+
+    def __data_parallel_replicate__(self, ctx, copy_id):
+        calls.append((self.label, copy_id, ctx, type(self)))
+        self.offset = copy_id
+
+    def forward(self, x):
+        return x + self.offset
+
+
+class FlaxOffset(Offset, nnx.Module):
+    __call__ = Offset.forward
+
+
+class TorchOffset(Offset, torch.nn.Module):
+    pass
+
+
+@pytest.fixture
+def offset(backend):
+    return FlaxOffset if backend == "flax" else TorchOffset
+
+
+def module_with(backend, hook, forward):
+    base, name = (nnx.Module, "__call__") if backend == "flax" else (torch.nn.Module, "forward")
+    return type("Hooked", (base,), {"__data_parallel_replicate__": hook, name: forward})()
+
+
+def patched(module, device_ids, kind=DataParallel):
+    parallel = kind(module, device_ids)
+    patch_replication_callback(parallel)
+    patch_replication_callback(parallel)
+    return parallel
+
+
+def patched_needlessly(module, device_ids):
+    return patched(module, device_ids, DataParallelWithCallback)
+
+
+@pytest.mark.parametrize("wrap", [DataParallelWithCallback, patched, patched_needlessly])
+def test_what_a_hook_sets_reaches_its_device(offset, wrap, compilations):
+    parallel = wrap(offset(), range(3))
+    for _ in range(2):
+        y = parallel(jnp.zeros(5, jnp.bfloat16))
+        assert (y.tolist(), y.dtype) == ([0, 0, 1, 1, 2], jnp.bfloat16)
+    assert [call[1] for call in calls] == [0, 1, 2] * 2
+    assert {call[3] for call in calls} == {offset}
+    assert parallel.offset == -1
+    assert len(compilations) == 1
+
+
+def test_one_device_runs_hooks_and_a_plain_wrapper_does_not(offset):
+    assert DataParallelWithCallback(offset(), [0])(np.zeros(2)).tolist() == [0, 0]
+    assert DataParallel(offset(), [0, 1])(np.zeros(2)).tolist() == [-1, -1]
+
+
+def test_order_and_contexts(offset):
+    model = offset("parent", offset("child"))
+    copies = [copy.deepcopy(model) for _ in range(2)]
+    jaxsync.execute_replication_callbacks(copies)
+    DataParallelWithCallback(model, [0, 1])(np.zeros(2))
+    order = [("parent", 0), ("child", 0), ("parent", 1), ("child", 1)]
+    assert [call[:2] for call in calls] == order * 2
+    contexts = [call[2] for call in calls]
+    assert all(type(context) is jaxsync.CallbackContext for context in contexts)
+    first_uses = [list(map(id, contexts)).index(id(context)) for context in contexts]
+    assert first_uses == [0, 1, 0, 1, 4, 5, 4, 5]
+    assert [each.child.offset for each in copies] == [0, 1]
+
+
+def test_new_values_and_unread_objects_compile_nothing(backend, compilations):
+    counter = itertools.count(1)
+
+    def hook(self, ctx, copy_id):
+        if copy_id == 0:
+            ctx.factor = float(next(counter))
+            self.is_master = True
+        self.factor, self.title, self.token = ctx.factor, f"copy {copy_id}", object()
+        self.shift = (np if backend == "flax" else torch).ones(2) * copy_id
+
+    model = module_with(backend, hook, lambda self, x: x * self.factor + self.shift)
+    parallel = DataParallelWithCallback(model, [0, 1])
+    for factor in (1, 2, 3):
+        assert parallel(np.ones((2, 2), np.float32)).tolist() == [[factor] * 2, [factor + 1] * 2]
+    assert len(compilations) == 1
+
+
+def test_a_value_that_all_copies_share_may_steer_the_program(backend):
+    def hook(self, ctx, copy_id):
+        self.repeats, self.mode = 2, "square"
+
+    def forward(self, x):
+        for _ in range(self.repeats):
+            x = x * x if self.mode == "square" else x
+        return x
+
+    assert DataParallelWithCallback(module_with(backend, hook, forward))(
+        np.full(2, 2.0)
+    ).tolist() == [16, 16]
+
+
+@pytest.mark.parametrize(
+    ("values", "forward"),
+    [
+        ([0, 1], lambda self, x: x if self.role == 0 else -x),
+        (["a", "b"], lambda self, x: x if self.role == "a" else -x),
+        ([1.0, None], lambda self, x: x if self.role is None else -x),
+    ],
+)
+def test_a_difference_that_changes_the_program_is_named(backend, values, forward):
+    def hook(self, ctx, copy_id):
+        self.harmless, self.role = copy_id, values[copy_id]
+
+    with pytest.raises(ValueError, match=r"`module\.role` is .* on device 1"):
+        DataParallelWithCallback(module_with(backend, hook, forward), [0, 1])(np.ones(2))
+
+
+def test_a_subclass_with_its_own_replicate(backend, x64):
+    class Scaling(DataParallel):
+        def replicate(self, module, device_ids):
+            replicas = super().replicate(module, device_ids)
+            replicas[1].w2[...] *= 2
+            return replicas
+
+    net, model = twins(backend)
+    x = torch.tensor(rows(4)[0])
+    assert_close(patched(model, [0, 1], Scaling)(x), net(x) * torch.tensor([[1], [1], [2], [2]]))
+    assert_same_state(model, net)
+
+
+def test_a_patch_survives_copies(offset):
+    parallel = patched(offset(), [0, 1])
+    for clone in (copy.deepcopy(parallel), pickle.loads(pickle.dumps(parallel))):
+        assert clone(np.zeros(2)).tolist() == [0, 1]
+
+
+def test_torchs_own_wrapper_is_patched():
+    class OnCpu(torch.nn.DataParallel):
+        def replicate(self, module, device_ids):
+            return [copy.deepcopy(module) for _ in device_ids]
+
+    parallel = patched(TorchOffset(), None, OnCpu)
+    assert [replica.offset for replica in parallel.replicate(parallel.module, [0, 1])] == [0, 1]
+    assert len(calls) == 2 and isinstance(parallel, OnCpu)
+
+
+def test_anything_else_cannot_be_patched(offset):
+    with pytest.raises(TypeError, match=offset.__name__):
+        patch_replication_callback(offset())
