@@ -28,6 +28,7 @@ from jaxsync._multi_devices import (
     Progress,
 )
 from jaxsync._program import RowMixingWarning
+from jaxsync._recompilation import RecompilationWarning
 from jaxsync._step_result import NonFiniteWarning, StepResult
 from jaxsync._torch_style_norm import (
     SynchronizedBatchNorm1d,
@@ -50,6 +51,7 @@ __all__ = [
     "MultiDevicesTrainStep",
     "NonFiniteWarning",
     "Progress",
+    "RecompilationWarning",
     "RowMixingWarning",
     "StepResult",
     "SyncBatchNorm",

@@ -67,13 +67,22 @@ class Signature(NamedTuple):
     def array_specs(self) -> list[RowArray | DeviceArray]:
         return [spec for spec in self.specs if isinstance(spec, RowArray | DeviceArray)]
 
-    def describe(self) -> str:
-        """The shape and dtype of each array's rows."""
-        return ", ".join(
-            f"{path}: {spec.dtype}{list(spec.row_shape if isinstance(spec, RowArray) else spec.shape)}"
-            for spec, path in zip(self.specs, self.paths, strict=True)
-            if isinstance(spec, RowArray | DeviceArray)
-        )
+    def descriptions(self) -> dict[str, str]:
+        """Each leaf but text, by path: an array's dtype and shape, or another leaf's value."""
+        described = {}
+        for spec, path in zip(self.specs, self.paths, strict=True):
+            if isinstance(spec, RowArray):
+                described[path] = f"rows of {spec.dtype}{list(spec.row_shape)}"
+            elif isinstance(spec, DeviceArray):
+                described[path] = f"{spec.dtype}{list(spec.shape)}"
+            elif isinstance(spec, Fixed):
+                described[path] = repr(spec)
+        return described
+
+    def describe_arrays(self) -> str:
+        described, leaves = self.descriptions(), zip(self.specs, self.paths, strict=True)
+        arrays = [path for spec, path in leaves if isinstance(spec, RowArray | DeviceArray)]
+        return ", ".join(f"`{path}` with {described[path]}" for path in arrays)
 
     def unflatten(self, arrays: Sequence[jax.Array], others: Mapping[int, Any]) -> list[Any]:
         """One device's arguments. `others` are leaves to put in by their index."""
@@ -300,7 +309,8 @@ def _as_array(leaf: Any, path: str) -> Array:
     if narrow is not array and array.dtype.kind in "iu" and (lost := array[narrow != array]).size:
         raise OverflowError(
             f"`{path}` holds the {array.dtype} value {lost[0]}, which does not fit in "
-            f'{narrow.dtype}. Turn on 64-bit types with `jax.config.update("jax_enable_x64", True)`.'
+            f"{narrow.dtype}. Turn on 64-bit types with "
+            '`jax.config.update("jax_enable_x64", True)`.'
         )
     return narrow
 

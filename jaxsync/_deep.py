@@ -1,12 +1,12 @@
 """Detaches and chunks every array in a tree."""
 
-import operator
 from itertools import accumulate
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from jaxsync._arguments import require_int
 from jaxsync._split import chunk_sizes
 from jaxsync._torch import is_tensor
 from jaxsync._trees import flatten, is_array
@@ -41,9 +41,7 @@ def deep_chunk(input: Tree, chunks: int, dim: int = 0) -> list[Tree]:
     >>> [part["x"].tolist() for part in deep_chunk({"x": np.arange(5)}, 4)]
     [[0, 1], [2], [3], [4]]
     """
-    chunks, dim = _integer(chunks, "chunks"), _integer(dim, "dim")
-    if chunks < 1:
-        raise ValueError(f"`chunks` must be at least 1, but is {chunks}.")
+    chunks, dim = require_int(chunks, "chunks", least=1), require_int(dim, "dim")
     flat = flatten(input)
     pieces = [
         _chunk(leaf, path, chunks, dim) for leaf, path in zip(flat.leaves, flat.paths, strict=True)
@@ -66,12 +64,3 @@ def _chunk(leaf: Any, path: str, chunks: int, dim: int) -> list[Any]:
     if isinstance(leaf, jax.Array):
         return list(jax.lax.split(leaf, sizes, dim % leaf.ndim))
     return np.split(leaf, list(accumulate(sizes[:-1])), dim)
-
-
-def _integer(value: Any, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(
-            f"`{name}` must be an integer, and static under `jax.jit`, but is {value!r}."
-        ) from None

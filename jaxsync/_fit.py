@@ -58,21 +58,28 @@ class Fit:
             position.epoch_start, position.averages = engine.steps, Averages()
             self._note_shuffling()
         set_epoch(self.loader, position.history.epochs)
-        every = self.checkpoints and self.checkpoints.every_steps
-        stops = False
-        for batch in engine.hosts.batches(
-            itertools.islice(self.loader, self._batches_done(), None)
-        ):
-            result = engine.step(*batch, position.averages)
-            bar.step(epoch, position.averages.values() if position.averages.totals else {})
-            if stops := self._asks_to_stop(self.on_step, result):
-                break
-            if every and engine.steps % every == 0:
-                self._save({})
+        batches = engine.hosts.batches(itertools.islice(self.loader, self._batches_done(), None))
+        upcoming, stops = next(batches, None), False
+        while upcoming and not stops:
+            result = engine.step(*upcoming, position.averages)
+            try:
+                # While the devices work, and before a callback or a save can wait for them.
+                upcoming = next(batches, None)
+            finally:
+                bar.step(epoch, position.averages.values() if position.averages.totals else {})
+                stops = self._after_step(result)
         if not self._batches_done():
             raise ValueError("`loader` has no batches. If it is an iterator, it may be used up.")
         engine.pending.settle()
         return stops
+
+    def _after_step(self, result: StepResult) -> bool:
+        if self._asks_to_stop(self.on_step, result):
+            return True
+        every = self.checkpoints and self.checkpoints.every_steps
+        if every and self.engine.steps % every == 0:
+            self._save({})
+        return False
 
     def _batches_done(self) -> int:
         start = self.engine.position.epoch_start

@@ -75,9 +75,9 @@ class Hosts:
         for host, other in others:
             if _digest(other) != _digest(sample):
                 raise ValueError(
-                    f"A row is {sample.signature.describe()} on process {first}, but "
-                    f"{other.signature.describe()} on process {host}. Hosts may differ only in "
-                    "their number of rows, so pad the other axes to one size."
+                    f"Process {first} has {sample.signature.describe_arrays()}, but process {host} "
+                    f"has {other.signature.describe_arrays()}. Hosts may differ only in their "
+                    "number of rows, so pad the other axes to one size."
                 )
         return sample if batch is None else batch
 
@@ -118,7 +118,7 @@ def _allgather(numbers: Any) -> np.ndarray:
 
 
 def _digest(batch: Batch | None) -> int:
-    return 0 if batch is None else zlib.crc32(batch.signature.describe().encode()) >> 1
+    return 0 if batch is None else zlib.crc32(batch.signature.describe_arrays().encode()) >> 1
 
 
 def _other_host_failed(host: int, doing: str) -> RuntimeError:

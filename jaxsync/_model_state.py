@@ -42,6 +42,9 @@ class Skeleton:
         remaining = iter(arrays)
         return self.treedef.unflatten(c.value if c else next(remaining) for c in self.constants)
 
+    def build(self, arrays: Iterable[Any]) -> Any:
+        return nnx.unflatten(self.graphdef, self.raw_values(arrays))
+
     def wrap_keys(self, arrays: Sequence[Any]) -> list[Any]:
         return [_wrap_key(slot, array) for slot, array in zip(self.slots, arrays, strict=True)]
 

@@ -30,7 +30,7 @@ class DeviceOutput(NamedTuple):
     """What one device made of its batch."""
 
     device_id: int
-    #: The mean over this device's rows, as is each metric.
+    #: The mean over this device's rows, as is each metric. A scalar is the whole batch's.
     loss: jax.Array
     metrics: dict[str, jax.Array]
     items: int

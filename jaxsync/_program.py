@@ -18,6 +18,7 @@ from jaxsync._devices import Devices
 from jaxsync._forward import Forward
 from jaxsync._model_state import Skeleton
 from jaxsync._pmap import parallelize, trace_ahead
+from jaxsync._recompilation import Compilations
 from jaxsync._scope import open_scope, values_per_channel
 from jaxsync._specialize import specialize
 from jaxsync._split import Split, chunk_sizes
@@ -61,12 +62,12 @@ class Program:
     """One function, model structure and batch signature, for any number of rows."""
 
     def __init__(
-        self, forward: Forward, batch: Batch, devices: Devices, gathers: bool, is_outermost: bool
+        self, forward: Forward, batch: Batch, devices: Devices, family: "Programs"
     ) -> None:
-        self._devices, self._is_outermost = devices, is_outermost
+        self._devices, self._family = devices, family
         self.skeleton, self.signature = forward.skeleton, batch.signature
         self._forward, self.survey, self._fixed, self._fingerprint = specialize(
-            forward, batch, functools.partial(survey, devices=len(devices), gathers=gathers)
+            forward, batch, functools.partial(survey, devices=len(devices), gathers=family.gathers)
         )
         #: The plain values that the call assigns to the model. Known once it has run.
         self.assigned: Assignments = ()
@@ -146,6 +147,9 @@ class Program:
                 )
             if is_subset:
                 self._tell(plan)
+            self._family.compilations.note(
+                self.skeleton, self.signature, self._fixed, plan.split.rows
+            )
             self._mapped[key] = mapped
             self._sizes.add(plan.split.rows)
         replicated, per_device = mapped(*operands)
@@ -164,7 +168,7 @@ class Program:
             self.assigned = call.assigned
             return results
 
-        return parallelize(on_device, plan.devices, is_outermost=self._is_outermost)
+        return parallelize(on_device, plan.devices, is_outermost=self._family.is_outermost)
 
     def _check_counts(self, plan: Plan) -> None:
         """The traced program cannot raise on the number of real rows, so the host does."""
@@ -208,7 +212,8 @@ class Programs:
     def __init__(
         self, function: Callable[..., Any], *, gathers: bool, is_outermost: bool = False
     ) -> None:
-        self._function, self._gathers, self._is_outermost = function, gathers, is_outermost
+        self._function, self.gathers, self.is_outermost = function, gathers, is_outermost
+        self.compilations = Compilations()
         self._cache: list[tuple[Any, Program]] = []  # the most recently used first
 
     def find(self, skeleton: Skeleton, batch: Batch, devices: Devices) -> Program:
@@ -218,7 +223,7 @@ class Programs:
                 self._cache.insert(0, self._cache.pop(position))
                 return program
         forward = Forward(self._function, skeleton, batch.signature, {})
-        program = Program(forward, batch, devices, self._gathers, self._is_outermost)
+        program = Program(forward, batch, devices, self)
         for its_setting, known in self._cache:
             if its_setting == setting and known.absorb(program):
                 return known

@@ -29,7 +29,7 @@ class TracedModel:
             _fold_in(array, salt) if slot.is_a(nnx.RngKey) else array
             for slot, array in zip(skeleton.slots, skeleton.wrap_keys(arrays), strict=True)
         ]
-        self.model = nnx.unflatten(skeleton.graphdef, skeleton.raw_values(self._arrays))
+        self.model = skeleton.build(self._arrays)
         self._snapshot = Snapshot(self.model)
 
     def changes(self) -> tuple[dict[int, jax.Array], Assignments]:

@@ -91,9 +91,9 @@ SPLITTABLE = {
     "ratio of sums": lambda m, x: (m(x) * (x > 0)).sum() / (x > 0).sum(),
     "sum over a constant": lambda m, x: m(x).sum() / 3,
     "root of a mean": lambda m, x: jnp.sqrt((m(x) ** 2).mean()),
-    "number of rows": lambda m, x: m(x) + (m.w[...] ** 2).sum() / len(x),
-    "variance and maximum": lambda m, x: m(x).var(ddof=1) + m(x).max() + (x > 9).any(),
-    "mean in a jitted function": lambda m, x: nnx.jit(lambda m: m.bn(m(x[:, 0]))[:, 0].std())(m),
+    "number of rows": lambda m, x: m(x).mean() + (m.w[...] ** 2).sum() / len(x),
+    "maximum": lambda m, x: m(x).max() + (x > 9).any(),
+    "mean in a jitted function": lambda m, x: nnx.jit(lambda m: m.bn(m(x[:, 0]))[:, 0].mean())(m),
     "autoencoder": lambda m, x: (jaxsync.batch_sum(m(x)) - 0.5 * (m(x) ** 2).sum()) / len(x),
     "function of batch means": lambda m, x: (
         batch_mean(m(x)) / batch_mean(m(x) ** 2, x[:, 0, 0] > 0)
@@ -130,6 +130,9 @@ MIXING = {
     "gradient of a batch mean": lambda m, x: jax.grad(lambda x: batch_mean(m(x)))(x) ** 2,
     "sum times one over the rows": lambda m, x: m(x).sum() * (1 / len(x)),
     "rows divided by their number": lambda m, x: m(x) / len(x),
+    "number of rows in every row": lambda m, x: m(x) + (m.w[...] ** 2).sum() / len(x),
+    "variance": lambda m, x: m(x).var(ddof=1),
+    "deviation in a jitted function": lambda m, x: jax.jit(jnp.std)(m(x)),
     "rolled": lambda m, x: m(x) * jnp.roll(x, 1, 0),
     "reversed": lambda m, x: m(x) * x[::-1],
     "first row": lambda m, x: m(x) * x[0],

@@ -99,7 +99,7 @@ def _report(results, names):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help="such as Conv2d; default: all")
-    parser.add_argument("--results", type=Path, default=Path("build/module_db.json"))
+    parser.add_argument("--results", type=Path, default=Path(".results/module_db.json"))
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--samples", type=int, help="at most this many per module and mode")
     parser.add_argument("--retry", action="store_true", help="run the missed samples again")

@@ -178,7 +178,7 @@ def main():
     parser.add_argument("--samples", type=int, default=4, help="samples per operator and dtype")
     parser.add_argument("--redo", nargs="+", default=[], choices=STATUSES, help="run these again")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
-    parser.add_argument("--results", type=Path, default=Path("build/op_db.jsonl"))
+    parser.add_argument("--results", type=Path, default=Path(".results/op_db.jsonl"))
     options = parser.parse_args()
 
     deadline = time.monotonic() + options.seconds

@@ -95,7 +95,9 @@ def run_in_torch(call, cotangents=None):
 
 def _backward(call, count, cotangents):
     """Cotangents, and the gradients of the first `count` inputs."""
-    inputs = [x.clone().requires_grad_(i < count and _is_inexact(x)) for i, x in enumerate(call.tensors)]
+    inputs = [
+        x.clone().requires_grad_(i < count and _is_inexact(x)) for i, x in enumerate(call.tensors)
+    ]
     outputs = call.run(inputs)
     generator = torch.Generator().manual_seed(0)
     cotangents = cotangents or {

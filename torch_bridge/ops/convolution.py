@@ -51,12 +51,12 @@ def convolution(
     spatial = "DHW"[-rank:]
     y = jaxsync.conv_general_dilated(
         to_channels_last(x, rank),
-        weight.astype(x.dtype).transpose(*range(2, rank + 2), 1, 0),
+        weight.astype(x.dtype),
         window_strides=ones if transposed else stride,
         padding=edges,
         lhs_dilation=stride if transposed else ones,
         rhs_dilation=dilation,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        dimension_numbers=(f"N{spatial}C", f"OI{spatial}", f"N{spatial}C"),
         feature_group_count=groups,
     )
     return to_channels_first(y if bias is None else y + bias, rank)

@@ -1,0 +1,51 @@
+# Each target sets up what it needs in .venv. Pass options as in `make bench ARGS=bert`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench conformance operators soak notebooks run-notebooks docs check-install
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/digits.py $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+conformance: $(VENV)/.test
+	$(BIN)/python -m conformance $(ARGS)
+
+operators: $(VENV)/.test
+	$(BIN)/python tests/bridge/op_db_sweep.py
+	$(BIN)/python tests/bridge/module_db_sweep.py
+
+soak: $(VENV)/.test
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/jupyter lab notebooks
+
+# With JAXSYNC_QUICK=1 they run at reduced size, and their outputs are not kept.
+run-notebooks: $(VENV)/.notebooks
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute $(if $(JAXSYNC_QUICK),,--inplace) notebooks/*.ipynb
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+check-install:
+	$(PYTHON) tests/check_install.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
