@@ -13,14 +13,10 @@ from typing import Any
 
 import jax
 
-from conformance import hand_written, hugging_face, table, zoos
+from conformance import QUICK_COMPILE, hand_written, hugging_face, table, zoos
 from conformance.check import DEVICES, check
 
 ROOT = Path(__file__).parent.parent
-# Each program runs once, so compiling it quickly matters more than making it quick.
-QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped
-    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 
 
 def main() -> int:

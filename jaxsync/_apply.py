@@ -39,7 +39,7 @@ def _call(nodes: dict[str, Any], inputs: Arguments, settings: Settings) -> Any:
 
 
 class Applier:
-    """Holds compiled programs. To NNX, pickle and `copy` it is a constant, and copies start empty."""
+    """Holds compiled programs. To NNX, pickle and `copy` it is a constant; copies start empty."""
 
     def __init__(self) -> None:
         self._programs = Programs(_call, gathers=True)

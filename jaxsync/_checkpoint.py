@@ -64,11 +64,10 @@ def save(directory: Path, engine: Engine, figures: Mapping[str, float] | None = 
     }
 
     def write() -> None:
-        if engine.hosts.index == 0:
-            arrays = {name: np.asarray(array) for name, array in _named_arrays(engine).items()}
-            store.write(directory, arrays, details)
+        arrays = {name: np.asarray(array) for name, array in _named_arrays(engine).items()}
+        store.write(directory, arrays, details)
 
-    engine.hosts.together(write, "to save")
+    engine.hosts.on_first(write, "to save")
 
 
 def restore(directory: Path, engine: Engine) -> None:

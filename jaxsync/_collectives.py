@@ -43,8 +43,8 @@ def batch_mask() -> jax.Array:
     scope = current_scope.get()
     if scope is None:
         raise RuntimeError(
-            "`batch_mask()` was called outside a parallel call. Call it from a `loss_fn` or a model "
-            "that runs under `Trainer`, `DataParallel` or `MultiDevicesTrainStep`."
+            "`batch_mask()` was called outside a parallel call. Call it from a `loss_fn` or a "
+            "model that runs under `Trainer`, `DataParallel` or `MultiDevicesTrainStep`."
         )
     return scope.row_mask()
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +107,8 @@ def _unfolded(form: Form, role: str, axes: tuple[Axis, ...], p: Problem) -> jax.
 
     windows = points if taps == 1 else functools.partial(_windows, axes=axes)
     for step, fuse in [(rows, True), (windows, taps == 1), (spread, True)]:
-        form = functools.partial(rewrite, form, fuse=fuse, **{role: step})
+        maps: dict[str, Any] = {role: step}
+        form = functools.partial(rewrite, form, fuse=fuse, **maps)
     return form(p)
 
 

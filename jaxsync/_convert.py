@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from flax import nnx
 
@@ -19,7 +19,7 @@ from jaxsync._torch import as_nnx, bridge, is_torch_module, is_torch_wrapper
 
 
 def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
-    """A new NNX model with each batch norm synchronized, and values, modes and sharing as they were.
+    """A new NNX model with each batch norm synchronized, keeping values, modes and sharing.
 
     Subclasses of `nnx.BatchNorm` keep their own code. A Linen model inside `nnx.bridge.ToNNX` has
     its batch norms synchronized, and their statistics kept without `mutable=`. A torch module goes
@@ -40,12 +40,14 @@ def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
             _synchronize(node, axis_name)
         elif isinstance(node, nnx.bridge.ToNNX) and not isinstance(node, SynchronizedToNNX):
             extend(node, _over_synchronized)
-            node.to_nnx__axis_name = axis_name  # this prefix keeps it out of the Linen variables
+            cast(SynchronizedToNNX, node).to_nnx__axis_name = axis_name
     return converted
 
 
 class SynchronizedToNNX(nnx.bridge.ToNNX):
     """A Linen model whose plain batch norms are synchronized as they are called."""
+
+    to_nnx__axis_name: AxisName  # this prefix keeps it out of the Linen variables
 
     def __call__(self, *args: Any, mutable: Any = None, **kwargs: Any) -> Any:
         with synchronizing(self.to_nnx__axis_name):
@@ -98,7 +100,7 @@ def _synchronize(layer: nnx.BatchNorm, axis_name: AxisName) -> None:
 
 
 def _over_synchronized(original: type) -> tuple[tuple[type, ...], dict[str, Any]]:
-    """Ours comes after the object's own class, so that a subclass's `super().__call__` reaches it."""
+    """Ours comes after the object's class, so that a subclass's `super().__call__` reaches it."""
     return (
         original,
         SyncBatchNorm if issubclass(original, nnx.BatchNorm) else SynchronizedToNNX,

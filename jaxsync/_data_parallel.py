@@ -95,12 +95,12 @@ class DataParallel(Wrapper):
         inputs: Sequence[tuple[Any, ...]],
         kwargs: Sequence[dict[str, Any]] | None = None,
     ) -> list[Any]:
-        """Runs all copies as one `jax.pmap`, and returns the output of each device that had rows."""
+        """Runs all copies as one `jax.pmap`. Returns the output of each device that had rows."""
         kwargs = kwargs or [{}] * len(inputs)
         if not len(replicas) == len(inputs) == len(kwargs) <= len(self.device_ids):
             raise ValueError(
-                f"There are {len(replicas)} replicas, {len(inputs)} inputs and {len(kwargs)} sets of "
-                f"keywords. Give the same number of each, at most {len(self.device_ids)}."
+                f"There are {len(replicas)} replicas, {len(inputs)} inputs and {len(kwargs)} sets "
+                f"of keywords. Give the same number of each, at most {len(self.device_ids)}."
             )
         ids = self.device_ids[: len(inputs)]
         devices = Devices(tuple(find_device(i, "device_ids", self._platforms[0]) for i in ids))
@@ -135,7 +135,7 @@ class DataParallelWithCallback(DataParallel):
 
 
 def patch_replication_callback(data_parallel: Any) -> None:
-    """Makes an existing `DataParallel`, ours or torch's, run hooks as `DataParallelWithCallback` does.
+    """Makes a `DataParallel`, ours or torch's, run hooks as `DataParallelWithCallback` does.
 
     The hooks run after its own `replicate`, and once, however often it is patched.
     """

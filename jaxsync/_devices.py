@@ -118,7 +118,7 @@ class Devices:
 def _host_copy(array: Any) -> Any:
     if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         data = np.array(jax.random.key_data(array))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+        return jax.random.wrap_key_data(jnp.asarray(data), impl=jax.random.key_impl(array))
     return np.array(array)
 
 

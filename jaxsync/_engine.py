@@ -48,7 +48,7 @@ class Engine:
         self._live.is_stale = self.hosts.are_several
         counters = np.array(Counters(seed, 0, 0, 0), np.uint32)
         copies = devices.own_copy((arrays, self.update.initial_state(arrays), counters))
-        self.state = TrainState(*copies, scratch=self._scratch(self.update.parameters))
+        self.state = TrainState._make([*copies, self._scratch(self.update.parameters)])
         self.steps = 0
         self.position = Position()
         self.pending = PendingSteps(max_skipped_steps)
@@ -74,7 +74,7 @@ class Engine:
         self, model: list[Any], optimizer: list[Any], counters: Counters, position: Position
     ) -> None:
         copies = self.devices.own_copy((model, optimizer, np.array(counters, np.uint32)))
-        self.state = TrainState(*copies, scratch=self.state.scratch)
+        self.state = TrainState._make([*copies, self.state.scratch])
         self.steps, self.position, self._live.is_stale = counters.steps, position, True
         self.pending.clear()
 

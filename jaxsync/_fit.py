@@ -102,9 +102,8 @@ class Fit:
 
     def _save(self, figures: Mapping[str, float]) -> None:
         if checkpoints := self.checkpoints:
-            hosts = self.engine.hosts
             _checkpoint.save(Path(checkpoints.directory), self.engine, figures)
-            hosts.together(lambda: hosts.index or _checkpoint.prune(checkpoints), "to prune")
+            self.engine.hosts.on_first(lambda: _checkpoint.prune(checkpoints), "to prune")
 
 
 def require_loader(loader: Any, name: str, epochs: int = 1) -> None:

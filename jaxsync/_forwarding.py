@@ -4,6 +4,7 @@ import inspect
 from typing import Any, Self
 
 from flax import nnx
+from flax.nnx.module import ModuleMeta
 
 from jaxsync._snapshot import MISSING
 
@@ -12,7 +13,7 @@ from jaxsync._snapshot import MISSING
 _NEVER_FORWARDED = ("set_view", "__", "_pytree__")
 
 
-class WrapperType(type(nnx.Module)):  # type: ignore[misc]
+class WrapperType(ModuleMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         wrapper = super().__call__(*args, **kwargs)
         wrapper._is_built = True

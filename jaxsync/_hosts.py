@@ -100,6 +100,10 @@ class Hosts:
     def from_first(self, arrays: list[jax.Array]) -> list[Any]:
         return broadcast_one_to_all(arrays) if self.are_several and arrays else arrays
 
+    def on_first(self, action: Callable[[], None], doing: str) -> None:
+        """Runs `action` on the first host, while the others wait for its outcome."""
+        self.together(action if self.index == 0 else lambda: None, doing)
+
     def together(self, action: Callable[[], T], doing: str) -> T:
         """Runs `action` on every host. If it fails on one, all raise, and none is left waiting."""
         try:

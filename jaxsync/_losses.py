@@ -22,8 +22,8 @@ LossFn = Callable[[Any, Any], Any]
 class Weighted(NamedTuple):
     """A loss or a metric whose entries count unequally, such as tokens under a mask.
 
-    It stands for `sum(values * weights) / sum(weights)` over the whole batch, and an epoch's average
-    is that same quotient over all its batches. Entries of weight zero are left out, even when NaN.
+    It stands for `sum(values * weights) / sum(weights)` over the whole batch, and an epoch's
+    average is that quotient over all its batches. Entries of weight zero are left out, even NaNs.
 
     Attributes:
         values: An array with rows.
@@ -67,9 +67,10 @@ def with_named_terms(loss_fn: LossFn) -> Callable[[Any, Any], dict[str, tuple[ja
         if type(loss) in (tuple, list) and len(loss) == 2:
             loss, metrics = loss
         if not isinstance(metrics, Mapping) or "loss" in metrics:
+            found = list(metrics) if isinstance(metrics, Mapping) else type(metrics)
             raise TypeError(
                 "The second result of `loss_fn` must be a dict of metrics, none of them named "
-                f"'loss', but is {list(metrics) if isinstance(metrics, Mapping) else type(metrics)}."
+                f"'loss', but is {found}."
             )
         return {name: _term(name, value) for name, value in [("loss", loss), *_named(metrics)]}
 
@@ -121,7 +122,7 @@ def gradients(
     salt: Sequence[Any],
     remat: bool = False,
 ) -> tuple[list[jax.Array], Terms, dict[int, jax.Array]]:
-    """This device's part of the gradient for the `trained` slots, its terms, and the changed state."""
+    """This device's part of the `trained` slots' gradient, its terms, and the changed state."""
     names: tuple[str, ...] = ()
 
     def loss(params: list[jax.Array]) -> tuple[jax.Array, Any]:

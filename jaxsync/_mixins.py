@@ -10,7 +10,8 @@ Recipe = Callable[[type], tuple[tuple[type, ...], dict[str, Any]]]
 
 def extend(instance: Any, recipe: Recipe) -> None:
     """Gives `instance` a subclass of its class, under the same name."""
-    object.__setattr__(instance, "__class__", _subclass(type(instance), recipe))
+    original: type = type(instance)
+    object.__setattr__(instance, "__class__", _subclass(original, recipe))
 
 
 @functools.cache

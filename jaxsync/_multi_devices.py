@@ -89,7 +89,7 @@ class MultiDevicesTrainStep:
     def step(
         self, dataloaders: Sequence[Iterable[Any]], model: Any
     ) -> tuple[list[DeviceOutput], Progress]:
-        """Draws a batch for each device, and updates the model's statistics, but not its parameters.
+        """Draws a batch for each device, and updates the model's statistics, not its parameters.
 
         Args:
             dataloaders: One iterator for each device. Pass the same ones until the epoch is over.
@@ -122,8 +122,8 @@ class MultiDevicesTrainStep:
     def _epoch_of(self, iterators: list[Any]) -> _Epoch:
         if len(iterators) != len(self._devices):
             raise ValueError(
-                f"There are {len(iterators)} loaders for {len(self._devices)} devices. Pass one for "
-                "each device, or choose fewer `devices`."
+                f"There are {len(iterators)} loaders for {len(self._devices)} devices. Pass one "
+                "for each device, or choose fewer `devices`."
             )
         sources = []
         for position, iterator in enumerate(iterators):

@@ -217,7 +217,7 @@ class Programs:
         self._cache: list[tuple[Any, Program]] = []  # the most recently used first
 
     def find(self, skeleton: Skeleton, batch: Batch, devices: Devices) -> Program:
-        setting = devices, jax.config.jax_enable_x64
+        setting = devices, jax.dtypes.canonicalize_dtype(float)  # whether x64 is on
         for position, (its_setting, program) in enumerate(self._cache):
             if its_setting == setting and program.serves(skeleton, batch):
                 self._cache.insert(0, self._cache.pop(position))

@@ -10,7 +10,7 @@ from tqdm import tqdm
 class ProgressBar:
     def __init__(self, epochs: int, batches: int | None, done: int, visible: bool) -> None:
         self._epochs, self._visible = epochs, visible
-        # Jupyter redraws a line after a carriage return, as a terminal does, with no widgets needed.
+        # Jupyter redraws a line after a carriage return, as a terminal does: no widgets needed.
         self._stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
         self._redraws = "ipykernel" in sys.modules or self._stream.isatty()
         self._bar = tqdm(

@@ -14,7 +14,7 @@ _EQUATIONS_PER_LAYER = 16
 
 
 def rematerialized(function: Callable[[], Any]) -> Any:
-    """Calls `function`. Its gradient keeps only what passes between pieces, and recomputes the rest."""
+    """Calls `function`. Its gradient keeps what passes between pieces, and recomputes the rest."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     jaxpr = traced.jaxpr
     values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
@@ -29,7 +29,7 @@ def rematerialized(function: Callable[[], Any]) -> Any:
         results = _checkpointed(jaxpr, eqns, {var: values[var] for var in inputs}, outputs)
         values.update(zip(outputs, results, strict=True))
     results = [atom.val if isinstance(atom, Literal) else values[atom] for atom in jaxpr.outvars]
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _cut(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:

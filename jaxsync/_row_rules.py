@@ -69,7 +69,8 @@ class Step:
         """The primitive, and the line of the user's that it came from."""
         source = self.eqn.source_info
         scopes = f" in `{source.name_stack}`" if str(source.name_stack) else ""
-        for frame in source.traceback.frames if source.traceback else ():
+        frames: Sequence[Any] = source.traceback.frames if source.traceback else ()
+        for frame in frames:
             if not frame.file_name.startswith(_LIBRARIES):
                 return f"`{self.name}`{scopes} ({frame.file_name}:{frame.line_num})"
         return f"`{self.name}`{scopes}"

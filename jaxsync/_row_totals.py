@@ -5,7 +5,7 @@ result are computed again, over the real rows of that device or of all.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -34,7 +34,7 @@ Wanted = Mapping[int, tuple[Total, Coverage]]
 def with_corrected_totals(function: Callable[[], Any], wanted: Wanted) -> Any:
     """Calls `function`, and corrects the leaves of its result that are `wanted`, by position."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.structure(shapes).unflatten(_corrected(traced, [], wanted))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _corrected(traced, [], wanted))
 
 
 def _corrected(traced: Any, arguments: Sequence[Any], wanted: Wanted) -> list[Any]:
@@ -47,10 +47,12 @@ def _corrected(traced: Any, arguments: Sequence[Any], wanted: Wanted) -> list[An
         if not isinstance(var, Literal) and (var in given or (var, coverage) in steps):
             return
         eqn = None if isinstance(var, Literal) else makers.get(var)
-        if eqn is None or (eqn.primitive.name, len(eqn.invars)) != (
-            total.primitive,
-            len(total.operands),
-        ):
+        if eqn is not None and total.inner is not None:
+            # A jitted function takes the masks that it closes over as extra first operands.
+            extra = (None,) * (len(eqn.invars) - len(total.operands))
+            total = replace(total, operands=(*extra, *total.operands)[-len(eqn.invars) :])
+        expected = total.primitive, len(total.operands)
+        if eqn is None or (eqn.primitive.name, len(eqn.invars)) != expected:
             raise ValueError(
                 f"{total.where} is computed differently for different numbers of rows, so it "
                 "cannot be split. Return one value per row, or use `jaxsync.batch_mean`."

@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxsync._stand_ins import Fixed
 
-Path = tuple[str | int, ...]
+Path = tuple[Any, ...]  # of names and indices
 
 
 class _Missing:

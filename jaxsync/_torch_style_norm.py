@@ -1,6 +1,6 @@
 """Synchronized batch norm with PyTorch's conventions, as NNX modules."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -50,8 +50,8 @@ class _SynchronizedBatchNorm(nnx.Module):
         self.axis_name = axis_name
         self.use_running_average = False  # the name that NNX's `train` and `eval` set
 
-        def variable(kind: type, value: jax.Array, wanted: bool) -> nnx.Variable:
-            return nnx.data(kind(value) if wanted else None)  # type: ignore[return-value]
+        def variable(kind: type, value: jax.Array, wanted: bool) -> Any:
+            return nnx.data(kind(value) if wanted else None)
 
         tracked = track_running_stats
         self.weight = variable(nnx.Param, jnp.ones(num_features, dtype), affine)
@@ -106,9 +106,8 @@ class _SynchronizedBatchNorm(nnx.Module):
 
     def _track(self, batch: Moments) -> None:
         batches = self.num_batches_tracked[...] + jnp.any(batch.count > 0)
-        rate = self.momentum
-        if rate is None:
-            rate = 1 / jnp.maximum(batches, 1).astype(batch.var.dtype)
+        cumulative = 1 / jnp.maximum(batches, 1).astype(batch.var.dtype)
+        rate = cumulative if self.momentum is None else self.momentum
         mean, var = batch.blend(self.running_mean[...], self.running_var[...], rate, unbiased=True)
         self.running_mean.set_value(mean)
         self.running_var.set_value(var)

@@ -36,7 +36,7 @@ class Trainer:
 
     Args:
         model: An NNX module, or a torch module, which is converted. The trainer works on a copy.
-        optimizer: Any Optax transformation. It sees the parameters as `nnx.state(model, nnx.Param)`.
+        optimizer: Any Optax transformation. Its parameters are `nnx.state(model, nnx.Param)`.
         loss_fn: Takes the model and one device's share of a batch. Returns `losses` or
             `(losses, metrics)`, each with one entry per row, or a scalar, or `Weighted`.
         devices: JAX devices or their ids. By default all, on every host.

@@ -61,6 +61,7 @@ def flatten(tree: Any, name: str = "input", is_leaf: Callable[[Any], bool] | Non
     leaves: list[Any] = []
     paths: list[str] = []
     ancestors: set[int] = set()
+    entries = 0
 
     def visit(node: Any, path: str) -> Structure:
         nonlocal entries
@@ -87,7 +88,6 @@ def flatten(tree: Any, name: str = "input", is_leaf: Callable[[Any], bool] | Non
         ancestors.remove(id(node))
         return Structure(build, recipe, structures)
 
-    entries = 0
     return Flat(leaves, paths, visit(tree, name))
 
 
@@ -153,7 +153,8 @@ def _open_object(node: Any) -> _Opened:
     default = node.default_factory if isinstance(node, defaultdict) else None
     children = [(f"[{key!r}]", child) for key, child in items.items()]
     children += [(f".{name}", attributes[name]) for name in names]
-    return _build_object, (type(node), tuple(items), names, aliases, is_own_dict, default), children
+    recipe: Any = type(node), tuple(items), names, aliases, is_own_dict, default
+    return _build_object, recipe, children
 
 
 def _build_object(recipe: Any, children: list[Any]) -> Any:

@@ -128,7 +128,7 @@ class Update:
         params = tree([model[slot] for slot in slots])
         updates, new_state = self._optimizer.update(
             tree([grad.conj() for grad in grads]),  # JAX's gradient of a complex value is conjugate
-            self._treedef.unflatten(optimizer_state),
+            jax.tree.unflatten(self._treedef, optimizer_state),
             params,
             value=means["loss"].value,
         )
@@ -157,5 +157,5 @@ def _add(
 def evaluate(
     call: DeviceCall, _: None, inputs: tuple[list[jax.Array], Any]
 ) -> tuple[dict[str, Mean], None]:
-    _, terms = objective(call, call.forward(*inputs))
+    terms = objective(call, call.forward(*inputs))[1]
     return terms.summed().means(), None

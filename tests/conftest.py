@@ -1,7 +1,14 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from conformance import QUICK_COMPILE
+
+# Programs here are tiny and run a few times. `XLA_FLAGS= make test` compiles them as users do,
+# as the tests that start other processes always do.
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile(

@@ -1,4 +1,4 @@
-"""One small network in PyTorch and in Flax, with the same random weights. PyTorch is the reference."""
+"""One small network in PyTorch and in Flax, with the same weights. PyTorch is the reference."""
 
 import jax
 import jax.numpy as jnp

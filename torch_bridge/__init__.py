@@ -4,7 +4,9 @@ import importlib.util
 
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(
-        'torch_bridge needs PyTorch. Install it with `pip install "jaxsync[torch]"`.', name="torch"
+        "torch_bridge needs PyTorch. Install jaxsync with its `torch` extra, as in "
+        '`pip install ".[torch]"` in its checkout.',
+        name="torch",
     )
 
 from torch_bridge import _registry, ops  # noqa: F401

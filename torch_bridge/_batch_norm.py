@@ -45,15 +45,15 @@ def functional_batch_norm(
 ) -> Traced:
     """Replaces `F.batch_norm`, which would count the values per channel on one device only."""
     tensors = input, weight, bias, running_mean, running_var
-    x, *rest = (None if tensor is None else recorder.adopt(tensor) for tensor in tensors)
+    adopted = [None if tensor is None else recorder.adopt(tensor) for tensor in tensors]
     rate = momentum.layer.num_batches_tracked if isinstance(momentum, Cumulative) else momentum
-    return _record(recorder, x, *rest, training, rate, eps)[0]
+    return _record(recorder, adopted, training, rate, eps)[0]
 
 
 def _operator(recorder: Recorder, given: dict[str, Any]) -> tuple[Traced, ...]:
     names = "input", "weight", "bias", "running_mean", "running_var"
     training, momentum, eps = given.get("training", False), given["momentum"], given["eps"]
-    return _record(recorder, *(given.get(name) for name in names), training, momentum, eps)
+    return _record(recorder, [given.get(name) for name in names], training, momentum, eps)
 
 
 SPECIAL_OPS[aten.batch_norm] = lambda recorder, given: _operator(recorder, given)[0]
@@ -67,16 +67,9 @@ for _name in (
 
 
 def _record(
-    recorder: Recorder,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
-    training: bool,
-    momentum: Any,
-    eps: float,
+    recorder: Recorder, tensors: list[Any], training: bool, momentum: Any, eps: float
 ) -> tuple[Traced, ...]:
+    x, weight, bias, mean, var = tensors
     if x.dim() < 2:
         raise ValueError(f"Batch norm needs rows and channels, but got shape {tuple(x.shape)}.")
     if (mean is None) != (var is None) or (mean is None and not training):

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import types
-from collections.abc import Iterator, MappingView
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -105,7 +105,7 @@ class _Tracer:
         )
         with recording(self.recorder):
             result = getattr(self.replica.root, self.method)(*args, **kwargs)
-            if isinstance(result, Iterator | MappingView):
+            if isinstance(result, Iterator | KeysView | ValuesView | ItemsView):
                 result = list(result)
         leaves, tree = flatten(result, "result")
         return _Run([self._result(leaf) for leaf in leaves.values()], tree, self._take_updates())

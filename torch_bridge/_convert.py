@@ -152,7 +152,7 @@ def _check(module: nn.Module, path: str, ancestors: list[nn.Module], seen: set[i
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"{title} is TorchScript. Convert the Python module that it was made from.")
     tensors = (*module._parameters.values(), *module._buffers.values())
-    if any(map(nn.parameter.is_lazy, tensors)):
+    if any(tensor is not None and nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise ValueError(f"{title} is lazy and has no weights yet. Call it once, then convert it.")
     if module._backward_hooks or module._backward_pre_hooks:
         raise ValueError(

@@ -34,7 +34,7 @@ class Fingerprints:
     """Summarizes values at one moment, and each shared object only once."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, Hashable]] = {}
+        self._known: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Hashable:
         if isinstance(value, float):

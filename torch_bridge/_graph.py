@@ -89,7 +89,7 @@ def as_key(nested: Any) -> Hashable:
 def digest(tensor: torch.Tensor) -> Hashable:
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-    return tuple(tensor.shape), tensor.dtype, hashlib.blake2b(data).digest()
+    return tuple(tensor.shape), tensor.dtype, hashlib.blake2b(data.data).digest()
 
 
 class Graph:

@@ -172,7 +172,8 @@ class TorchContainer(TorchModule):
         if not isinstance(origin.module, nn.Sequential):
             return list(chosen.values())
         skeleton = nn.Sequential().train(self.training)
-        skeleton._modules.update(dict.fromkeys(chosen))
+        for name in chosen:
+            skeleton.add_module(name, None)
         return TorchContainer(
             Origin(skeleton, origin.path, origin.axis_name, origin.scratch), chosen
         )

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,8 @@ from torch_bridge._shapes import SameAs, ShapeDependsOnData, infer, meta_like
 from torch_bridge._traced import Slot, Traced, View
 
 aten = torch.ops.aten
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 #: Operators that capture treats itself. Each takes the recorder and the arguments by name.
 SPECIAL_OPS: dict[Any, Callable[["Recorder", dict[str, Any]], Any]] = {}
@@ -97,7 +99,7 @@ class Recorder(TorchDispatchMode):
                 "or the layer that owns it, as an attribute of that module."
             )
         value = self.graph.constant(tensor)
-        return Traced(Slot(value), meta_like(value.constant))
+        return Traced(Slot(value), meta_like(typing.cast(torch.Tensor, value.constant)))
 
     def concrete(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The values of a tensor that is the same on every call."""
@@ -135,7 +137,8 @@ class Recorder(TorchDispatchMode):
             raise unsupported([(str(op), self.locate())])
         # These two take their factor by keyword.
         if single.__name__.startswith(("addcmul", "addcdiv")) and len(args) == 4:
-            args, kwargs = args[:3], {"value": args[3]}
+            kwargs = {"value": args[3]}
+            args = args[:3]
         results = []
         with self:
             for i in range(len(args[0])):
@@ -178,7 +181,7 @@ class Recorder(TorchDispatchMode):
             place=self.locate(),
             origin=self._decomposing[0] if self._decomposing else op,
             stops_gradient=not torch.is_grad_enabled() or op is aten.detach.default,
-            strides=None if first is None else (first.stride(), first.storage_offset()),
+            strides=None if first is None else (first.stride(), int(first.storage_offset())),
             draw=next(self.draws) if _is_random(op, args, kwargs) else None,
         )
         values = record(*map_nested(Traced, _read, (args, kwargs)))

@@ -69,7 +69,8 @@ def _compare(module: torch.nn.Module, inputs: Any) -> Report:
     shapes = {name: buffer.shape for name, buffer in module.named_buffers()}
     for name in [name for name, x in expected.buffers.items() if shapes.get(name) != x.shape]:
         del expected.buffers[name]  # a cache, which the converted module does without
-    return Report(*map(_differences, actual, expected, exact))
+    outputs, gradients, buffers = map(_differences, actual, expected, exact)
+    return Report(outputs, gradients, buffers)
 
 
 def _run_torch(module: torch.nn.Module, inputs: Any) -> _Results:

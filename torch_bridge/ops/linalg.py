@@ -60,7 +60,8 @@ def lu_unpack(
 
 @register_op("aten.linalg_lu")
 def lu(a: Array, *, pivot: bool = True) -> tuple[Array, ...]:
-    return lu_unpack(*lu_factor(a, pivot=pivot)[:2])
+    factors, pivots = lu_factor(a, pivot=pivot)[:2]
+    return lu_unpack(factors, pivots)
 
 
 @register_op("aten.linalg_lu_solve")
@@ -172,7 +173,7 @@ def qr(a: Array, mode: str = "reduced") -> tuple[Array, Array]:
 @register_op("aten.linalg_householder_product")
 def householder_product(reflectors: Array, tau: Array) -> Array:
     """Written out, since JAX's has no gradient and `parametrizations.orthogonal` needs one."""
-    identity = jnp.eye(*reflectors.shape[-2:], dtype=reflectors.dtype)
+    identity = jnp.eye(reflectors.shape[-2], reflectors.shape[-1], dtype=reflectors.dtype)
     vectors = (jnp.tril(reflectors, -1) + identity)[..., : tau.shape[-1]]
 
     def reflect(q: Array, reflection: tuple[Array, Array]) -> tuple[Array, None]:

@@ -50,7 +50,8 @@ def addbmm(x: Array, first: Array, second: Array, *, beta: Number = 1, alpha: Nu
 
 @register_op("aten.addr")
 def addr(x: Array, first: Array, second: Array, *, beta: Number = 1, alpha: Number = 1) -> Array:
-    return _add_product(x, jnp.outer(*promote(first, second)), beta, alpha)
+    first, second = promote(first, second)
+    return _add_product(x, jnp.outer(first, second), beta, alpha)
 
 
 @register_op("aten.einsum")

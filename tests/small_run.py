@@ -1,0 +1,60 @@
+"""A small training run that needs no torch, so that other processes start it quickly."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import jaxsync
+
+
+class Net(nnx.Module):
+    def __init__(self, dropout=0.0, width=5):
+        rng = np.random.default_rng(0)
+        self.w1 = nnx.Param(jnp.array(rng.normal(size=(4, width))))
+        self.norm = jaxsync.SynchronizedBatchNorm1d(width)
+        self.dropout = nnx.Dropout(dropout, rngs=nnx.Rngs(0))
+        self.w2 = nnx.Param(jnp.array(rng.normal(size=(width, 1))))
+
+    def __call__(self, x):
+        return self.dropout(jnp.tanh(self.norm(x @ self.w1[...]))) @ self.w2[...]
+
+
+def squared_error(model, x):
+    errors = model(x)[:, 0] - x.sum(1)
+    return errors**2, {"absolute": abs(errors)}
+
+
+def new_trainer(devices=None, *, seed=0, **sizes):
+    optimizer = optax.adam(optax.linear_schedule(0.1, 0.01, 10))
+    return jaxsync.Trainer(Net(**sizes), optimizer, squared_error, devices=devices, seed=seed)
+
+
+def batches(*sizes, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.normal(size=(size, 4)) for size in sizes]
+
+
+def start_python(*args):
+    """A child process that can import this folder, and compiles as users do."""
+    tests = Path(__file__).parent
+    settings = {"PYTHONPATH": f"{tests}{os.pathsep}{tests.parent}", "XLA_FLAGS": ""}
+    return subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        env=os.environ | settings,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def output_of(process):
+    output = process.communicate(timeout=400)[0]
+    assert process.returncode == 0, output
+    return output
