@@ -88,13 +88,29 @@ def batch_norm(
     factor = lax.rsqrt(var + epsilon if eps_mode == "plus" else jnp.maximum(var, epsilon))
     if scale is not None:
         factor = factor * per_feature(scale)
+    shift = jnp.zeros_like(factor) if bias is None else per_feature(bias)
+    y = _normalize(wide, mean, factor, shift, real)
+    return y.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else wide.dtype), batch
+
+
+@jax.custom_jvp
+def _normalize(
+    x: jax.Array, mean: jax.Array, factor: jax.Array, shift: jax.Array, real: jax.Array | None
+) -> jax.Array:
+    return (x - mean) * factor + shift
+
+
+@_normalize.defjvp
+def _normalize_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Transposes to two sums over the cotangent, where JAX's own rule would make three."""
+    x, mean, factor, _, real = primals
+    dx, dmean, dfactor, dshift, _ = tangents
+    dshift = dshift - dmean * factor
     if real is not None:
         # A gradient taken inside the loss, as for a penalty, has cotangents on the padding too.
-        mean, factor = (jnp.where(real, term, lax.stop_gradient(term)) for term in (mean, factor))
-    y = (wide - mean) * factor
-    if bias is not None:
-        y = y + per_feature(bias)
-    return y.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else wide.dtype), batch
+        dfactor, dshift = jnp.where(real, dfactor, 0), jnp.where(real, dshift, 0)
+    # Not `x - mean`: XLA on CPU would share that with the forward pass, and write it out.
+    return _normalize(*primals), dx * factor + (x + -mean) * dfactor + dshift
 
 
 def check_eps_mode(eps_mode: str) -> None:

@@ -69,7 +69,7 @@ def weigh(values: ArrayLike, weights: ArrayLike | None) -> tuple[jax.Array, jax.
 
 
 def divide_or_zero(total: jax.Array, weight: jax.Array) -> jax.Array:
-    return total / jnp.where(weight == 0, 1, weight)
+    return total / (weight + (weight == 0))
 
 
 def at_least_float32(dtype: Any) -> jnp.dtype:

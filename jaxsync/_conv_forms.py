@@ -8,7 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsync._conv_problem import ROLES, Axis, Form, Problem, in_chunks, pad, rewrite, unfused
+from jaxsync._conv_problem import (
+    ROLES,
+    Axis,
+    Form,
+    Problem,
+    in_chunks,
+    mirrored,
+    pad,
+    rewrite,
+    unfused,
+)
 
 # The patches of one chunk of the batch should still be in the cache when they are multiplied.
 CHUNK_ELEMENTS = 1 << 19
@@ -16,6 +26,8 @@ CHUNK_ELEMENTS = 1 << 19
 
 def direct(p: Problem) -> jax.Array:
     """XLA's own convolution."""
+    if p.unknown == "x":  # JAX's transpose has a layout that XLA's fast kernels do not take.
+        return mirrored(direct, p)
     spatial = range(1, len(p.axes) + 1)
     activations = (0, len(p.axes) + 1, *spatial)
     kernel = (len(p.axes) + 1, len(p.axes), *range(len(p.axes)))
@@ -28,8 +40,6 @@ def direct(p: Problem) -> jax.Array:
         dimension_numbers=lax.ConvDimensionNumbers(activations, kernel, activations),
         feature_group_count=p.groups,
     )
-    if p.unknown == "x":
-        return jax.linear_transpose(lambda x: convolve(x, p.w), p.x)(p.y)[0]
     if p.unknown == "w":
         return jax.linear_transpose(lambda w: convolve(p.x, w), p.w)(p.y)[0]
     return convolve(p.x, p.w)

@@ -177,8 +177,9 @@ def _lower(
     # Where XLA itself splits arrays over devices, it can split a convolution but not our loops.
     partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
     form = functools.partial(_tuned if cpu and not partitioned else _with_lax, unknown, **params)
-    if cpu and not partitioned and unknown == "w":
-        # Else XLA repeats the last transpose for each reader, and keeps the forward pass's patches.
+    if cpu and not partitioned:
+        # Else XLA computes an operand anew for each pass that reshapes it, repeats the last
+        # transpose for each reader, and keeps the forward pass's patches.
         form = functools.partial(unfused, form)
     # `shard_map` has checked by now which values vary; the forms need not carry that along.
     types: Sequence[Any] = ctx.avals_in

@@ -23,6 +23,7 @@ from jaxsync._split import chunk_sizes
 from jaxsync._step_result import LAG, Averages, PendingSteps, StepResult
 from jaxsync._traced_model import is_in_eval_mode
 from jaxsync._update import Counters, TrainState, Update
+from jaxsync._workspace import Workspace, new_workspace
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Engine:
         self._live.is_stale = self.hosts.are_several
         counters = np.array(Counters(seed, 0, 0, 0), np.uint32)
         copies = devices.own_copy((arrays, self.update.initial_state(arrays), counters))
-        self.state = TrainState._make([*copies, self._scratch(self.update.parameters)])
+        self.state = TrainState._make([*copies, Workspace()])
+        self._workspace_is_for: Any = None
         self.steps = 0
         self.position = Position()
         self.pending = PendingSteps(max_skipped_steps)
@@ -74,7 +76,7 @@ class Engine:
         self, model: list[Any], optimizer: list[Any], counters: Counters, position: Position
     ) -> None:
         copies = self.devices.own_copy((model, optimizer, np.array(counters, np.uint32)))
-        self.state = TrainState._make([*copies, self.state.scratch])
+        self.state = TrainState._make([*copies, self.state.workspace])
         self.steps, self.position, self._live.is_stale = counters.steps, position, True
         self.pending.clear()
 
@@ -93,7 +95,7 @@ class Engine:
                 old[path] if _is_like(old.get(path), fresh) else self.devices.own_copy(fresh)
                 for path, fresh in new
             ]
-            state = state._replace(optimizer=optimizer, scratch=self._scratch(parameters))
+            state = state._replace(optimizer=optimizer)
         self.state, self.update = state, update
         self._live.accept(edited)
 
@@ -105,9 +107,9 @@ class Engine:
         *first, last = self._micro_batches(batch, rows, self.recipe.micro_batches)
         earlier = None
         for part in first:
-            earlier = self.run(
-                program, self.update.accumulate, *part, earlier, self.state
-            ).replicated
+            state = self.state._replace(workspace=Workspace())
+            earlier = self.run(program, self.update.accumulate, *part, earlier, state).replicated
+        self._fit_workspace(program, last[1])
         with interruptible_until_donated(self.state.counters):
             self.state, report = self.run(
                 program, self.update.step, *last, self.state, earlier
@@ -160,10 +162,19 @@ class Engine:
     def _parameters(self, state: ModelState) -> Parameters:
         return Parameters.of(state, self.recipe.freezing.frozen_paths(self._live.module, state))
 
-    def _scratch(self, parameters: Parameters) -> list[jax.Array]:
+    def _fit_workspace(self, program: Program, rows: list[int]) -> None:
         if not self.devices.are_local_cpus:
-            return []
-        return self.devices.own_copy([np.zeros(a.shape, a.dtype) for a in parameters.plain * 2])
+            return
+        plan = program.plan(self.hosts.counts(rows))
+        need = program, self.update, plan.devices, plan.split.rows
+        if need == self._workspace_is_for:
+            return
+        self._workspace_is_for, self.state = None, self.state._replace(workspace=Workspace())
+        if plan.devices == self.devices and not self.recipe.remat:
+            products = [size * plan.split.rows for size in program.survey.product_bytes]
+            workspace = new_workspace(self.update.parameters.plain, products, self.devices)
+            self.state = self.state._replace(workspace=workspace)
+        self._workspace_is_for = need
 
 
 def _is_like(old: jax.Array | None, new: jax.Array) -> bool:

@@ -1,7 +1,9 @@
 """Count, mean and variance over the values of all devices, without cancellation."""
 
+import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxsync._collectives import divide_or_zero
-from jaxsync._scope import AxisName, values_per_channel
+from jaxsync._scope import AxisName
 
 Groups = Sequence[Sequence[int]] | None
 
@@ -47,7 +49,7 @@ class _Summary(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     pivot: jax.Array
     offset: jax.Array
-    squares: jax.Array  # the sum of squared distances from the mean
+    var: jax.Array
 
 
 def moments(
@@ -63,77 +65,113 @@ def moments(
             moments(part, feature_axes, mask, axis_name, groups) for part in (x.real, x.imag)
         )
         return Moments(real.count, lax.complex(real.mean, imag.mean), real.var + imag.var)
-    summary = _summarize(x, feature_axes, mask)
-    if axis_name is not None:
-        devices = lax.axis_size(axis_name)
-        merge = _merge_in_one_round if devices <= MAX_BUFFER_ROWS else _merge_in_two_rounds
-        summary = merge(summary, axis_name, None if groups is None else _group_of(groups, devices))
-    count, pivot, offset, squares = summary
-    return Moments(count, pivot + offset, divide_or_zero(jnp.maximum(squares, 0), count))
-
-
-def _summarize(x: jax.Array, feature_axes: tuple[int, ...], mask: jax.Array | None) -> _Summary:
     axes = tuple(axis for axis in range(x.ndim) if axis not in feature_axes)
-    count = jnp.full(
-        [x.shape[axis] for axis in feature_axes], values_per_channel(x.shape, feature_axes), x.dtype
-    )
-    if mask is not None:
-        repeats = np.prod([x.shape[axis] for axis in axes if mask.shape[axis] == 1], dtype=float)
-        count = jnp.broadcast_to(mask.sum(axes).astype(x.dtype) * float(repeats), count.shape)
-
-    def masked(values: jax.Array) -> jax.Array:
-        return values if mask is None else jnp.where(mask, values, 0)
-
-    # Any pivot near the mean gives the same result, so no gradient needs to flow through it.
-    pivot = divide_or_zero(masked(lax.stop_gradient(x)).sum(axes), count)
-    centred = masked(x - jnp.expand_dims(pivot, axes))
-    offset = divide_or_zero(centred.sum(axes), count)
-    return _Summary(count, pivot, offset, jnp.square(centred).sum(axes) - count * offset**2)
+    group_of = None
+    if axis_name is not None and groups is not None:
+        group_of = _group_of(groups, lax.axis_size(axis_name))
+    return _moments(x, mask, axes, _Peers(axis_name, group_of))
 
 
-def _merge_in_one_round(
-    own: _Summary, axis_name: AxisName, group_of: np.ndarray | None
-) -> _Summary:
-    """Each device writes its summary into its own row, so one `pmean` shows all rows to all."""
-    devices, device = lax.axis_size(axis_name), lax.axis_index(axis_name)
+class _Peers(NamedTuple):
+    """The devices that share statistics."""
+
+    axis_name: AxisName
+    group_of: tuple[int, ...] | None
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _moments(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: _Peers) -> Moments:
+    summary = _summarize(x, mask, axes)
+    if peers.axis_name is not None:
+        is_small = lax.axis_size(peers.axis_name) <= MAX_BUFFER_ROWS
+        summary = (_merge_in_one_round if is_small else _merge_in_two_rounds)(summary, peers)
+    count, pivot, offset, var = summary
+    return Moments(count, pivot + offset, jnp.maximum(var, 0))
+
+
+@_moments.defjvp
+def _moments_jvp(
+    axes: tuple[int, ...], peers: _Peers, primals: Any, tangents: Any
+) -> tuple[Moments, Moments]:
+    """The care that the values need is not needed here: one plain sum over the devices will do."""
+    (x, mask), (change, _) = primals, tangents
+    batch = _moments(x, mask, axes, peers)
+    centred = x - jnp.expand_dims(batch.mean, axes)
+    sums = [_sum(change, mask, axes), 2 * _sum(change * centred, mask, axes)]
+    mean, var = divide_or_zero(_sum_over_peers(sums, peers), batch.count)
+    return batch, Moments(jnp.zeros_like(batch.count), mean, var)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _summarize(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...]) -> _Summary:
+    """Two passes over `x`: the mean, as its distance from a sample, and the variance around it.
+
+    The passes share no term. XLA on CPU would write a shared one out, at the size of `x`.
+    """
+    uniform = _uniform_axes(mask, axes)
+    sample = x[tuple(slice(1 if axis in uniform else None) for axis in range(x.ndim))]
+    samples = jnp.ones((), x.dtype) if mask is None else mask.sum(axes).astype(x.dtype)
+    count = samples * float(math.prod(x.shape[axis] for axis in uniform))
+
+    rough = divide_or_zero(_sum(sample, mask, axes), samples)
+    rest = divide_or_zero(_sum(x - jnp.expand_dims(rough, axes), mask, axes), count)
+    mean = rough + rest
+    squares = _sum(jnp.square(jnp.expand_dims(mean, axes) - x), mask, axes)
+    var = divide_or_zero(squares, count) - (rough - mean + rest) ** 2  # less the mean's rounding
     # `pmean` divides, which rounds. A short pivot can be rounded back to its exact value.
-    pivot = _shorten(own.pivot)
-    row = jnp.stack(own._replace(pivot=pivot, offset=own.pivot - pivot + own.offset))
-    rows = lax.pmean(_in_row(row, device, devices), axis_name) * devices
-    if group_of is not None:
-        is_peer = jnp.asarray(group_of[:, None] == group_of)[device]
+    pivot = _shorten(mean)
+    return _Summary(jnp.broadcast_to(count, mean.shape), pivot, rough - pivot + rest, var)
+
+
+def _sum(values: jax.Array, mask: jax.Array | None, axes: tuple[int, ...]) -> jax.Array:
+    """Masks as late as it can: a mask of rows then meets one sum for each row."""
+    if mask is None:
+        return values.sum(axes)
+    return values.sum(_uniform_axes(mask, axes), keepdims=True).sum(axes, where=mask)
+
+
+def _uniform_axes(mask: jax.Array | None, axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axis for axis in axes if mask is None or mask.shape[axis] == 1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _merge_in_one_round(own: _Summary, peers: _Peers) -> _Summary:
+    """Each device writes its summary into its own row, so one `pmean` shows all rows to all."""
+    devices, device = lax.axis_size(peers.axis_name), lax.axis_index(peers.axis_name)
+    rows = lax.pmean(_in_row(jnp.stack(own), device, devices), peers.axis_name) * devices
+    if peers.group_of is not None:
+        is_peer = jnp.asarray(np.equal.outer(peers.group_of, peers.group_of))[device]
         rows = jnp.where(jnp.expand_dims(is_peer, range(1, rows.ndim)), rows, 0)
-    counts, pivots, offsets, squares = jnp.moveaxis(rows, 1, 0)
-    counts, pivots = lax.stop_gradient((jnp.round(counts), _shorten(pivots)))
+    counts, pivots, offsets, variances = jnp.unstack(rows, axis=1)
+    counts, pivots = jnp.round(counts), _shorten(pivots)
 
     count = counts.sum(0)
-    pivot = divide_or_zero((counts * pivots).sum(0), count)
+    shares = divide_or_zero(counts, count)
+    pivot = (shares * pivots).sum(0)
     offsets = jnp.where(counts > 0, pivots - pivot + offsets, 0)
-    offset = divide_or_zero((counts * offsets).sum(0), count)
-    return _Summary(count, pivot, offset, (squares + counts * (offsets - offset) ** 2).sum(0))
+    offset = (shares * offsets).sum(0)
+    return _Summary(count, pivot, offset, (shares * (variances + (offsets - offset) ** 2)).sum(0))
 
 
-def _merge_in_two_rounds(
-    own: _Summary, axis_name: AxisName, group_of: np.ndarray | None
-) -> _Summary:
+def _merge_in_two_rounds(own: _Summary, peers: _Peers) -> _Summary:
     """The first round agrees on a pivot, around which sums can be added as they are."""
-    count, total = _sum_over_peers([own.count, own.count * own.pivot], axis_name, group_of)
+    count, total = _sum_over_peers([own.count, own.count * own.pivot], peers)
     count = jnp.round(count)
     pivot = divide_or_zero(total, count)
     own_offset = jnp.where(own.count > 0, own.pivot - pivot + own.offset, 0)
-    terms = [own.count * own_offset, own.squares + own.count * own_offset**2]
-    total, squares = _sum_over_peers(terms, axis_name, group_of)
-    offset = divide_or_zero(total, count)
-    return _Summary(count, pivot, offset, squares - count * offset**2)
+    terms = [own.count * own_offset, own.count * (own.var + own_offset**2)]
+    offset, squares = divide_or_zero(_sum_over_peers(terms, peers), count)
+    return _Summary(count, pivot, offset, squares - offset**2)
 
 
-def _sum_over_peers(
-    terms: list[jax.Array], axis_name: AxisName, group_of: np.ndarray | None
-) -> jax.Array:
-    row, devices = jnp.stack(terms), lax.axis_size(axis_name)
+def _sum_over_peers(terms: list[jax.Array], peers: _Peers) -> jax.Array:
+    row, (axis_name, group_of) = jnp.stack(terms), peers
+    if axis_name is None:
+        return row
+    devices = lax.axis_size(axis_name)
     if group_of is None:
         return lax.pmean(row, axis_name) * devices
-    groups = [np.flatnonzero(group_of == group).tolist() for group in range(group_of.max() + 1)]
+    groups = [[i for i in range(devices) if group_of[i] == group] for group in set(group_of)]
     if len(groups) > MAX_BUFFER_ROWS:
         return lax.pmean(row, axis_name, axis_index_groups=groups) * len(groups[0])
     # A row for each group, because `axis_index_groups` fails under `vmap` and `shard_map`.
@@ -149,13 +187,11 @@ def _shorten(x: jax.Array) -> jax.Array:
     return lax.reduce_precision(x, exponent_bits=jnp.finfo(x.dtype).nexp, mantissa_bits=12)
 
 
-def _group_of(groups: Sequence[Sequence[int]], devices: int) -> np.ndarray:
+def _group_of(groups: Sequence[Sequence[int]], devices: int) -> tuple[int, ...]:
     if sorted(device for group in groups for device in group) != list(range(devices)):
         raise ValueError(
             f"`axis_index_groups={groups}` must name each of the {devices} positions along the "
             "axis exactly once."
         )
-    group_of = np.empty(devices, np.int32)
-    for number, group in enumerate(groups):
-        group_of[list(group)] = number
-    return group_of
+    numbers = {device: number for number, group in enumerate(groups) for device in group}
+    return tuple(numbers[device] for device in range(devices))

@@ -46,7 +46,11 @@ def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _cpu_options() -> dict[str, Any]:
-    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    options = {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        # Else the optimizer's state is copied before it is updated in place.
+        "xla_cpu_copy_insertion_use_region_analysis": True,
+    }
     try:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
             jax.jit(lambda: 0, compiler_options=options).lower().compile()

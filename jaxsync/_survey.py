@@ -30,6 +30,7 @@ from jaxsync._snapshot import dotted
 
 # Large enough to divide few sizes by chance, and small enough for a Python loop over the rows.
 _PRIMES = (43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97, 101, 103, 107, 109, 113, 127, 131)
+_PRODUCTS = ("conv_general_dilated", "dot_general", "jaxsync_conv")
 
 
 class Freedom(enum.IntEnum):
@@ -65,6 +66,8 @@ class Survey:
     #: whether over all devices.
     totals: Mapping[int, tuple[Total, bool]] = field(default_factory=dict)
     floats: frozenset[str] = frozenset()
+    #: For each convolution and matrix product, the size of its result for one row.
+    product_bytes: Sequence[int] = ()
     #: What tracing raised. The real trace decides whether that is the user's error.
     error: Exception | None = None
     traced: Any = field(default=None, repr=False)
@@ -177,8 +180,14 @@ def _survey_with(rows: int, forward: Forward, devices: int, gathers: bool) -> Su
     totals = {
         i: (k, k.is_global or i not in own) for i, k in enumerate(kinds) if isinstance(k, Total)
     }
-    floats = frozenset(flow.floats)
-    return Survey(freedom, reason, sites, outputs, totals, floats, traced=(jaxpr, outcome.form))
+    floats, products = frozenset(flow.floats), _product_bytes(jaxpr, rows)
+    traced = jaxpr, outcome.form
+    return Survey(freedom, reason, sites, outputs, totals, floats, products, traced=traced)
+
+
+def _product_bytes(jaxpr: Any, rows: int) -> list[int]:
+    results = [eqn.outvars[0].aval for eqn in jaxpr.eqns if eqn.primitive.name in _PRODUCTS]
+    return [a.size * a.dtype.itemsize // rows for a in results if row_axes(a.shape, rows)]
 
 
 _Limit = tuple[Freedom, str]

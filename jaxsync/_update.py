@@ -14,6 +14,9 @@ from jaxsync._device_call import DeviceCall
 from jaxsync._losses import Mean, gradients, objective, replaced
 from jaxsync._model_state import Parameters
 from jaxsync._scope import AXIS
+from jaxsync._workspace import Workspace
+
+_SMALL_ARRAY = 4096
 
 
 class Counters(NamedTuple):
@@ -29,9 +32,7 @@ class TrainState(NamedTuple):
     model: list[jax.Array]
     optimizer: list[jax.Array]
     counters: jax.Array  # `Counters`, as one array
-    #: The last gradients, before and after their sum. They are never read: donating them lends XLA
-    #: memory that it would otherwise map afresh at every step. Empty except on CPU.
-    scratch: list[jax.Array]
+    workspace: Workspace
 
 
 class Report(NamedTuple):
@@ -76,7 +77,7 @@ class Update:
         self, call: DeviceCall, state: TrainState, earlier: Accumulated | None
     ) -> tuple[tuple[TrainState, Report], None]:
         own_grads, grads, means, changed = self._gradients(call, state, earlier)
-        scratch = [*own_grads, *grads] if state.scratch else []
+        step_grads = [*own_grads, *grads]
         if earlier is not None:
             grads, totals, changed, _ = _add(earlier, grads, means, changed)
             means = {
@@ -90,9 +91,7 @@ class Update:
         )
 
         statistics = [changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)]
-        checked = [means["loss"].value, *grads, *statistics]
-        # `a - a` is NaN exactly where `a` is not finite, and its sum fuses into one fast pass.
-        is_finite = jnp.isfinite(sum((array - array).sum() for array in checked))
+        is_finite = _are_finite([means["loss"].value, *grads, *statistics])
 
         def unless_skipped(new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
             pairs = zip(new, old, strict=True)
@@ -104,7 +103,7 @@ class Update:
             unless_skipped(model, state.model),
             unless_skipped(optimizer, state.optimizer),
             jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
-            scratch,
+            state.workspace.returned(step_grads, is_finite),
         )
         return (state, Report(means, in_a_row)), None
 
@@ -134,6 +133,14 @@ class Update:
         )
         updated = jax.tree.leaves(optax.apply_updates(params, updates))
         return replaced(model, dict(zip(slots, updated, strict=True))), jax.tree.leaves(new_state)
+
+
+def _are_finite(arrays: list[jax.Array]) -> jax.Array:
+    # Small arrays are joined, since each sum over one would be compiled as kernels of its own.
+    joined = [array for array in arrays if array.size > _SMALL_ARRAY]
+    joined.append(jnp.concatenate([a.ravel() for a in arrays if a.size <= _SMALL_ARRAY]))
+    # `a - a` is NaN exactly where `a` is not finite, and its sum fuses into one fast pass.
+    return jnp.isfinite(jnp.stack([(array - array).sum() for array in joined]).sum())
 
 
 def _dotted(path: tuple[Any, ...]) -> str:

@@ -126,9 +126,15 @@ def test_a_large_mean_loses_no_accuracy(mapper, shape):
 def collectives(function, devices):
     """The number of values in each collective of the traced function."""
     jaxpr = jax.make_jaxpr(function, axis_env=[("batch", devices)])(jnp.ones((2, 16)))
-    return [
-        var.aval.size for eqn in jaxpr.eqns if "psum" in eqn.primitive.name for var in eqn.invars
-    ]
+    return list(reduced_sizes(jaxpr))
+
+
+def reduced_sizes(jaxpr):
+    for eqn in jaxpr.eqns:
+        if "psum" in eqn.primitive.name:
+            yield from (var.aval.size for var in eqn.invars)
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from reduced_sizes(inner)
 
 
 def test_one_collective_forward_and_one_backward():

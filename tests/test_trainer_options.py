@@ -151,3 +151,18 @@ def test_callbacks_see_every_step_and_epoch_and_can_stop():
     assert (steps, epochs) == ([1, 2, 3, 4], history["val_loss"])
     trainer.fit(data, 5, on_step=lambda _, result: result.loss > 0)
     assert trainer.steps == 5
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_model_large_enough_to_keep_its_workspace_equals_pytorch():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 2**17), torch.nn.BatchNorm1d(2**17), torch.nn.Linear(2**17, 3)
+    net = torch.nn.Sequential(*layers).double()
+    trainer = Trainer(net, sgd(), cross_entropy, devices=[0, 1])
+    data = [rows(9), rows(5), rows(12)]
+    for batch in data:
+        trainer.step(batch)
+        assert all(trainer._engine.state.workspace)
+    torch_steps(net, data)
+    for key, tensor in torch_bridge.state_dict(trainer.model).items():
+        assert_close(tensor.numpy(), net.state_dict()[key], 1e-7)
