@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. Pass options as in `make bench ARGS=bert`.
+# Each target sets up what it needs in .venv. Pass options as in `make bench ARGS=overhead`.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

@@ -10,10 +10,10 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import torch
-from _timing import describe_machine, interleave
 from jax import lax
 
 import jaxsync
+from benchmarks.timing import describe_machine, interleave
 
 DEVICES = 2
 BATCH = 8

@@ -28,7 +28,17 @@ def interleave(
 def spread(seconds: list[float]) -> str:
     """The median in milliseconds, with the quartiles."""
     low, median, high = (1e3 * value for value in statistics.quantiles(seconds, n=4))
-    return f"{median:.0f} ({low:.0f} to {high:.0f})"
+    digits = 0 if median >= 100 else 1
+    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def compare_two(runs: Mapping[str, Callable[[], object]], rounds: int, repeats: int) -> None:
+    """Prints the times of both, and the first's over the second's."""
+    times = interleave(runs, rounds, repeats)
+    for name, seconds in times.items():
+        print(f"{name}: {spread(seconds)} ms")
+    first, second = map(statistics.median, times.values())
+    print(f"Ratio: {first / second:.2f}")
 
 
 def describe_machine() -> str:

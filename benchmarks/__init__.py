@@ -1,0 +1,1 @@
+"""Measurements, which `python -m benchmarks` runs. No test depends on them."""
