@@ -18,21 +18,22 @@ def both_passes(layer: nnx.Module, shape: tuple[int, ...]) -> Callable[[], objec
         layer = nnx.merge(graphdef, params, state, copy=True)
         return layer(x), nnx.state(layer, nnx.BatchStat)
 
-    def passes(_: object, params: nnx.State, x: jax.Array, cotangent: jax.Array) -> object:
+    def passes(_: object, params: nnx.State, arrays: tuple[jax.Array, ...]) -> object:
+        x, cotangent = arrays
         y, pull_back, statistics = jax.vjp(forward, params, x, has_aux=True)
         return y, pull_back(cotangent), statistics
 
     devices = jax.local_device_count()
     arrays = np.random.default_rng(0).standard_normal((2, devices, shape[0] // devices, *shape[1:]))
-    x, cotangent = jax.pmap(lambda *arrays: arrays)(*arrays)
+    placed = jax.pmap(lambda *arrays: arrays)(*arrays)
     # The results are donated to the next call, or mapping fresh memory would take most of it.
-    mapped = jax.pmap(passes, "batch", in_axes=(0, None, 0, 0))
+    mapped = jax.pmap(passes, "batch", in_axes=(0, None, 0))
     run = jax.jit(mapped, donate_argnums=0, keep_unused=True)
-    results = mapped(None, params, x, cotangent)
+    results = mapped(None, params, placed)
 
     def call() -> None:
         nonlocal results
-        results = jax.block_until_ready(run(results, params, x, cotangent))
+        results = jax.block_until_ready(run(results, params, placed))
 
     return call
 

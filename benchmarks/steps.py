@@ -67,9 +67,8 @@ def pmap_step(loss_fn: Callable[..., Any], params: Any, state: Any, *batch: Any)
         updates, moments = optimizer.update(grads, moments)
         return (optax.apply_updates(params, updates), state, moments), loss
 
-    carry = jax.pmap(lambda _: _, in_axes=None, axis_size=devices)(
-        (params, state, optimizer.init(params))
-    )
+    initial = params, state, optimizer.init(params)
+    carry = jax.tree.map(lambda array: np.stack([array] * devices), initial)
     shares = [np.reshape(array, (devices, -1, *array.shape[1:])) for array in batch]
 
     def step() -> float:

@@ -61,6 +61,16 @@ def test_channel_dropout_drops_whole_channels():
     assert set(y.ravel()) == {0, 2}
 
 
+def test_dropped_entries_are_independent_along_every_axis_and_in_rectangles():
+    model = torch_bridge.convert(nn.Dropout(0.5))
+    signs = np.asarray(model(torch.ones(512, 512))) - 1
+    down, across = signs[1:] * signs[:-1], signs[:, 1:] * signs[:, :-1]
+    for products in (signs, down, across, down[:, 1:] * down[:, :-1]):
+        assert abs(products.mean()) < 4 / 512
+        assert products.mean(0).std() == pytest.approx(512**-0.5, rel=0.15)
+        assert products.mean(1).std() == pytest.approx(512**-0.5, rel=0.15)
+
+
 def test_attention_drops_weights():
     def attend(x, values):
         return F.scaled_dot_product_attention(x, x, values, dropout_p=0.5)
