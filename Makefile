@@ -34,7 +34,9 @@ notebooks: $(VENV)/.notebooks
 
 # With JAXSYNC_QUICK=1 they run at reduced size, and their outputs are not kept.
 run-notebooks: $(VENV)/.notebooks
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute $(if $(JAXSYNC_QUICK),,--inplace) notebooks/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert notebooks/*.ipynb --to notebook \
+		--execute --coalesce-streams --ExecutePreprocessor.record_timing=False \
+		$(if $(JAXSYNC_QUICK),--output-dir build/notebooks,--inplace)
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict

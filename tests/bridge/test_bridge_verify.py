@@ -63,3 +63,13 @@ def test_a_module_that_cannot_run_gives_a_report_too():
     assert isinstance(report.error, CaptureError)
     assert "test_bridge_verify.py" in str(report)
     assert not torch.overrides.has_torch_function((X,)), "a mode was left switched on"
+
+
+def test_an_array_that_rounding_decides_is_not_counted_as_agreeing():
+    class Cancelling(nn.Module):
+        def forward(self, x):
+            return x + 1e8 - 1e8
+
+    report = torch_bridge.verify(Cancelling(), torch.full((3,), 0.5))
+    assert report.outputs[0].is_undecided
+    assert "Not judged: 1, such as `output`" in repr(report)
