@@ -70,6 +70,6 @@ def test_an_array_that_rounding_decides_is_not_counted_as_agreeing():
         def forward(self, x):
             return x + 1e8 - 1e8
 
-    report = torch_bridge.verify(Cancelling(), torch.full((3,), 0.5))
+    report = verify(Cancelling(), torch.full((3,), 0.5))
     assert report.outputs[0].is_undecided
     assert "Not judged: 1, such as `output`" in repr(report)
