@@ -14,6 +14,7 @@ from jaxsync import _checkpoint_store as store
 from jaxsync._arguments import require_int
 from jaxsync._checkpoint_store import CheckpointError
 from jaxsync._engine import Engine
+from jaxsync._model_state import key_data, like_keys
 from jaxsync._position import Position
 from jaxsync._snapshot import dotted
 from jaxsync._update import Counters
@@ -87,7 +88,8 @@ def restore(directory: Path, engine: Engine) -> None:
         )
     arrays, split = [stored[name] for name in own], len(engine.state.model)
     position = Position.from_json(manifest["position"])
-    engine.load(arrays[:split], arrays[split:], Counters(**manifest["counters"]), position)
+    optimizer = list(map(like_keys, arrays[split:], engine.state.optimizer))
+    engine.load(arrays[:split], optimizer, Counters(**manifest["counters"]), position)
 
 
 def saved_steps(directory: Path) -> int | None:
@@ -134,7 +136,7 @@ def _named_arrays(engine: Engine) -> dict[str, jax.Array]:
     for name, array in zip(names, [*engine.state.model, *engine.state.optimizer], strict=True):
         while name in arrays:  # a variable that holds several arrays
             name += "+"
-        arrays[name] = array
+        arrays[name] = key_data(array)
     return arrays
 
 

@@ -1,6 +1,7 @@
 """What a `loss_fn` may return, and how that becomes the whole batch's loss and metrics."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +52,8 @@ class Terms(NamedTuple):
     def means(self) -> dict[str, Mean]:
         """This device's own means, or after `summed`, the whole batch's."""
         pairs = zip(self.names, self.parts, strict=True)
-        return {name: Mean(divide_or_zero(part[0], part[1]), part[2]) for name, part in pairs}
+        # JAX would sort a plain dict.
+        return OrderedDict((name, Mean(divide_or_zero(p[0], p[1]), p[2])) for name, p in pairs)
 
     def summed(self) -> "Terms":
         return Terms(self.names, lax.psum(self.parts, AXIS))

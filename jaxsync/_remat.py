@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxsync._jaxprs import evaluate, variables
@@ -45,7 +46,36 @@ def _cut(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
 
 
 def _checkpointed(jaxpr: Any, eqns: Any, inputs: dict[Any, Any], outputs: Any) -> list[Any]:
-    def piece(*arrays: Any) -> list[Any]:
+    """Not `jax.checkpoint`: XLA on CPU drops its barrier, and then keeps the first results."""
+
+    def piece(arrays: list[Any]) -> list[Any]:
         return evaluate(jaxpr, eqns, dict(zip(inputs, arrays, strict=True)), outputs)
 
-    return jax.checkpoint(piece)(*inputs.values())
+    varied: list[int] = []
+
+    def forward(primals: list[Any]) -> tuple[list[Any], list[Any]]:
+        varied[:] = [i for i, primal in enumerate(primals) if primal.perturbed]
+        arrays = [primal.value for primal in primals]
+        return piece(arrays), arrays
+
+    def backward(arrays: list[Any], cotangents: list[Any]) -> tuple[list[Any]]:
+        given = {i: c for i, c in enumerate(cotangents) if _carries_gradient(c)}
+        # Inputs that depend on the cotangents make this a new computation, and a late one.
+        zero = sum(cotangent.ravel()[0].real * 0 for cotangent in given.values())
+        arrays = [a + jnp.asarray(zero, a.dtype) if _carries_gradient(a) else a for a in arrays]
+
+        def again(changed: dict[int, Any]) -> dict[int, Any]:
+            results = piece([changed.get(i, array) for i, array in enumerate(arrays)])
+            return {i: results[i] for i in given}
+
+        (gradients,) = jax.vjp(again, {i: arrays[i] for i in varied})[1](given)
+        return ([gradients.get(i) for i in range(len(arrays))],)
+
+    checkpointed = jax.custom_vjp(piece)
+    checkpointed.defvjp(forward, backward, symbolic_zeros=True)
+    return checkpointed(list(inputs.values()))
+
+
+def _carries_gradient(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array) and value.size > 0
+    return is_array and jax.dtypes.issubdtype(value.dtype, jnp.inexact)

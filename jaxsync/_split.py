@@ -22,10 +22,6 @@ class Split(NamedTuple):
     counts: tuple[int, ...]  # the real rows of each device
     rows: int  # the rows of every device, padding included
 
-    @property
-    def is_padded(self) -> bool:
-        return min(self.counts) < self.rows
-
     def pad(self, array: Array, axis: int, positions: list[int]) -> Array:
         """Stacks the shares of the devices at `positions`, whose rows `array` holds in order.
 

@@ -235,9 +235,16 @@ class Trainer:
 
 
 def _call_model(model: Any, batch: Any) -> Any:
-    if type(batch) in (tuple, list):
+    if type(batch) not in (tuple, list):
+        return model(**batch) if _takes_keywords(model, batch) else model(batch)
+    try:
         return model(*batch)
-    return model(**batch) if _takes_keywords(model, batch) else model(batch)
+    except TypeError as error:
+        error.add_note(
+            f"`predict` gave the model all {len(batch)} parts of a batch. If some are labels, pass "
+            "`(inputs for inputs, _ in loader)`."
+        )
+        raise
 
 
 def _takes_keywords(model: Any, batch: Any) -> bool:

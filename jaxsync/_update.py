@@ -1,5 +1,6 @@
 """What each device runs in one training step."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -80,9 +81,9 @@ class Update:
         step_grads = [*own_grads, *grads]
         if earlier is not None:
             grads, totals, changed, _ = _add(earlier, grads, means, changed)
-            means = {
-                name: Mean(divide_or_zero(*total), total.weight) for name, total in totals.items()
-            }
+            means = OrderedDict(
+                (name, Mean(divide_or_zero(*totals[name]), totals[name].weight)) for name in means
+            )
             grads = [
                 divide_or_zero(grad, means["loss"].weight).astype(grad.dtype) for grad in grads
             ]

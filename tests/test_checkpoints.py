@@ -55,6 +55,18 @@ def test_the_same_devices_continue_bit_for_bit(tmp_path):
     assert_identical(first.model, second.model)
 
 
+def test_random_keys_in_the_optimizer_are_kept(tmp_path):
+    first, second = (
+        Trainer(Net(), optax.add_noise(0.1, 0.5, key=key), squared_error, devices=[0])
+        for key in (1, 2)
+    )
+    first.save(tmp_path)
+    second.restore(tmp_path)
+    for trainer in (first, second):
+        trainer.step(batches(4)[0])
+    assert_identical(first.model, second.model)
+
+
 class Interruption(Exception):
     pass
 

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from flax import nnx
-from small_run import batches, new_trainer
+from small_run import Net, batches, new_trainer, squared_error
 from twins import (
     arrays_of,
     assert_close,
@@ -22,6 +24,7 @@ from twins import (
 import jaxsync
 import torch_bridge
 from jaxsync import Trainer, Weighted
+from jaxsync._remat import rematerialized
 
 
 @pytest.mark.usefixtures("x64")
@@ -98,17 +101,27 @@ def test_rematerialization_changes_no_result(backend):
     assert_same_state(trainer.model, net)
 
 
-@pytest.mark.parametrize("remat", [False, True])
-def test_rematerialization_runs_the_forward_pass_again(remat):
-    calls = []
+def test_rematerialization_saves_memory():
+    def bytes_needed(run):
+        def loss(w, x):
+            return run(lambda: functools.reduce(lambda x, _: jnp.tanh(x @ w), range(100), x).sum())
 
-    def loss_fn(model, batch):
-        jax.debug.callback(lambda: calls.append(1))
-        return cross_entropy(model, batch)
+        compiled = jax.jit(jax.grad(loss)).lower(np.ones((8, 8)), np.ones((4096, 8))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
 
-    Trainer(twins("flax")[1], sgd(), loss_fn, devices=[0], remat=remat).step(rows(4))
-    jax.effects_barrier()
-    assert len(calls) == 1 + remat
+    assert bytes_needed(rematerialized) < 0.5 * bytes_needed(lambda forward: forward())
+
+
+def test_rematerialization_repeats_the_same_dropout():
+    trainers = [
+        Trainer(Net(dropout=0.5), sgd(), squared_error, devices=[0, 1], remat=remat)
+        for remat in (False, True)
+    ]
+    for trainer in trainers:
+        trainer.step(batches(7)[0])
+    jax.tree.map(
+        functools.partial(assert_close, tolerance=1e-6), *(arrays_of(t.model) for t in trainers)
+    )
 
 
 def test_bfloat16_computes_narrow_and_stores_wide(backend):
@@ -166,3 +179,13 @@ def test_a_model_large_enough_to_keep_its_workspace_equals_pytorch():
     torch_steps(net, data)
     for key, tensor in torch_bridge.state_dict(trainer.model).items():
         assert_close(tensor.numpy(), net.state_dict()[key], 1e-7)
+
+
+def test_metrics_keep_their_order():
+    trainer = Trainer(Net(), sgd(), lambda m, x: (m(x), {"z": x, "a": x}), devices=[0])
+    assert list(trainer.fit(batches(4))) == ["loss", "z", "a"]
+
+
+def test_labels_given_to_predict_are_pointed_out():
+    with pytest.raises(TypeError, match="all 2 parts of a batch"):
+        new_trainer([0]).predict([rows(4)])
