@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -106,13 +105,9 @@ def remove(path: Path) -> None:
 
 
 def _orbax() -> Any:
-    import orbax.checkpoint as ocp  # slow to import, and many programs never save
+    from jaxsync._orbax import checkpointer  # slow to import, and many programs never save
 
-    # The state is replicated, so one process reads or writes all of it, and waits for no other.
-    here = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    return checkpointer()
 
 
 def _number(path: Path) -> int:

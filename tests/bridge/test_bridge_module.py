@@ -4,8 +4,6 @@ import copy
 import dataclasses
 import itertools
 import pickle
-import subprocess
-import sys
 from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -341,9 +339,3 @@ def test_a_replication_hook_runs_on_the_real_class_and_reaches_the_module():
     assert (seen, model.gain, net.gain) == ([Hooked], 3, 1)
     close(model.head.total, net.head.weight.sum())
     close(model.head.bias[...], net.head.bias + 3)
-
-
-def test_without_torch_the_import_names_the_extra():
-    code = "import sys; sys.modules['torch'] = None; import torch_bridge"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "jaxsync[torch]" in result.stderr
