@@ -55,9 +55,10 @@ def batch_norm(
         The result, in the shape and floating dtype of `x`, and the batch's `Moments`, or None if
         `statistics` were given.
 
-    >>> y, moments = batch_norm(jnp.array([[0.0], [2.0]]), epsilon=0)
-    >>> y.tolist(), moments.mean.tolist(), moments.var.tolist()
-    ([[-1.0], [1.0]], [1.0], [1.0])
+    Examples:
+        >>> y, moments = batch_norm(jnp.array([[0.0], [2.0]]), epsilon=0)
+        >>> y.tolist(), moments.mean.tolist(), moments.var.tolist()
+        ([[-1.0], [1.0]], [1.0], [1.0])
     """
     check_eps_mode(eps_mode)
     x = jnp.asarray(x)

@@ -22,8 +22,9 @@ def batch_mean(
         values: Of any shape, with the rows along any axis.
         weights: Numbers or booleans that broadcast against `values`, or one weight per row.
 
-    >>> float(batch_mean(jnp.array([1.0, 3.0, 100.0]), jnp.array([True, True, False])))
-    2.0
+    Examples:
+        >>> float(batch_mean(jnp.array([1.0, 3.0, 100.0]), jnp.array([True, True, False])))
+        2.0
     """
     total, weight = _batch_totals(values, weights, axis_name, "batch_mean")
     return divide_or_zero(total, weight)

@@ -37,7 +37,7 @@ def conv_general_dilated(
     platforms run `lax`'s convolution, and so do integer, complex and empty arrays, symbolic
     shapes, batch groups, and arrays that `jit` shards outside `pmap` or `shard_map`.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> layer = nnx.Conv(3, 8, (3, 3), conv_general_dilated=conv_general_dilated,
         ...                  rngs=nnx.Rngs(0))

@@ -25,9 +25,10 @@ def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
     its batch norms synchronized, and their statistics kept without `mutable=`. A torch module goes
     through `torch_bridge.convert`. Layers that are synchronized already stay as they are.
 
-    >>> model = convert_model(nnx.Sequential(nnx.BatchNorm(3, rngs=nnx.Rngs(0))))
-    >>> type(model.layers[0]).__name__
-    'SyncBatchNorm'
+    Examples:
+        >>> model = convert_model(nnx.Sequential(nnx.BatchNorm(3, rngs=nnx.Rngs(0))))
+        >>> type(model.layers[0]).__name__
+        'SyncBatchNorm'
     """
     if is_torch_wrapper(module):
         dim = getattr(module, "dim", 0)  # torch sets it only if there is a GPU
@@ -66,10 +67,11 @@ def patch_sync_batchnorm(*, axis_name: AxisName = AXIS) -> Iterator[None]:
 
     That holds however the class was imported, and for its subclasses.
 
-    >>> with patch_sync_batchnorm():
-    ...     layer = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
-    >>> isinstance(layer, SyncBatchNorm)
-    True
+    Examples:
+        >>> with patch_sync_batchnorm():
+        ...     layer = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+        >>> isinstance(layer, SyncBatchNorm)
+        True
     """
     with _patch_lock:
         plain_init = _plain_inits[0] if _plain_inits else nnx.BatchNorm.__init__

@@ -32,9 +32,10 @@ class DataParallel(Wrapper):
         output_device: Where the outputs go. By default the first of `device_ids`.
         dim: The axis of the inputs that holds their rows.
 
-    >>> model = DataParallel(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
-    >>> model(jax.numpy.ones((5, 2))).shape, model.in_features
-    ((5, 3), 2)
+    Examples:
+        >>> model = DataParallel(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        >>> model(jax.numpy.ones((5, 2))).shape, model.in_features
+        ((5, 3), 2)
     """
 
     def __init__(

@@ -17,9 +17,10 @@ Tree = TypeVar("Tree")
 def deep_detach(input: Tree) -> Tree:
     """Returns the tree with no gradient flowing through its arrays. Modules are left as they are.
 
-    >>> import jax
-    >>> float(jax.grad(lambda x: x * deep_detach({"x": x})["x"])(3.0))
-    3.0
+    Examples:
+        >>> import jax
+        >>> float(jax.grad(lambda x: x * deep_detach({"x": x})["x"])(3.0))
+        3.0
     """
     flat = flatten(input)
     return flat.structure.unflatten(map(_detach, flat.leaves))
@@ -37,9 +38,10 @@ def deep_chunk(input: Tree, chunks: int, dim: int = 0) -> list[Tree]:
     Sizes are those of `torch.chunk` where it gives `chunks` pieces. Otherwise they differ by at
     most one, larger first. Modules, 0-d arrays and other leaves are shared by all the trees.
 
-    >>> import numpy as np
-    >>> [part["x"].tolist() for part in deep_chunk({"x": np.arange(5)}, 4)]
-    [[0, 1], [2], [3], [4]]
+    Examples:
+        >>> import numpy as np
+        >>> [part["x"].tolist() for part in deep_chunk({"x": np.arange(5)}, 4)]
+        [[0, 1], [2], [3], [4]]
     """
     chunks, dim = require_int(chunks, "chunks", least=1), require_int(dim, "dim")
     flat = flatten(input)

@@ -28,10 +28,11 @@ def deep_to(input: Any, *args: Any, floating_only: bool = False, **kwargs: Any) 
         floating_only: Move integer and boolean arrays, but do not cast them. Those in a module are
             never cast.
 
-    >>> import jax.numpy as jnp
-    >>> batch = {"x": jnp.ones(2), "y": jnp.arange(2)}
-    >>> [str(x.dtype) for x in deep_to(batch, "cpu", jnp.float16, floating_only=True).values()]
-    ['float16', 'int32']
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> batch = {"x": jnp.ones(2), "y": jnp.arange(2)}
+        >>> [str(x.dtype) for x in deep_to(batch, "cpu", jnp.float16, floating_only=True).values()]
+        ['float16', 'int32']
     """
     target = parse_target(args, kwargs)
     flat = flatten(input)

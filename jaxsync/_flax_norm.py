@@ -21,9 +21,10 @@ class SyncBatchNorm(nnx.BatchNorm):
         axis_name: The mapped axis to synchronize over, or None for each device's own statistics.
         rngs: Needed only for random initializers.
 
-    >>> layer = SyncBatchNorm(3)
-    >>> layer(jax.numpy.ones((4, 8, 8, 3))).shape
-    (4, 8, 8, 3)
+    Examples:
+        >>> layer = SyncBatchNorm(3)
+        >>> layer(jax.numpy.ones((4, 8, 8, 3))).shape
+        (4, 8, 8, 3)
     """
 
     def __init__(

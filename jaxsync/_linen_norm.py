@@ -22,9 +22,10 @@ class SyncBatchNorm(nn.BatchNorm):
     It has that layer's fields, call and variables. Unnamed, it is called `BatchNorm_0` and so on,
     so a model's checkpoints are the same with either layer. `use_fast_variance` changes nothing.
 
-    >>> layer, x = SyncBatchNorm(use_running_average=False), jnp.ones((4, 3))
-    >>> variables = layer.init(jax.random.key(0), x)
-    >>> y, updates = layer.apply(variables, x, mutable="batch_stats")
+    Examples:
+        >>> layer, x = SyncBatchNorm(use_running_average=False), jnp.ones((4, 3))
+        >>> variables = layer.init(jax.random.key(0), x)
+        >>> y, updates = layer.apply(variables, x, mutable="batch_stats")
     """
 
     axis_name: str | None = AXIS

@@ -50,11 +50,12 @@ class Trainer:
         max_skipped_steps: A step whose loss or gradient is not finite changes nothing. This many
             in a row raise `FloatingPointError`, at most 4 steps later.
 
-    >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
-    >>> trainer = Trainer(model, optax.sgd(0.1), lambda m, batch: (m(batch[0]) - batch[1]) ** 2)
-    >>> batch = np.ones((5, 2), np.float32), np.ones((5, 1), np.float32)
-    >>> bool(trainer.step(batch).loss > trainer.step(batch).loss)
-    True
+    Examples:
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> trainer = Trainer(model, optax.sgd(0.1), lambda m, batch: (m(batch[0]) - batch[1]) ** 2)
+        >>> batch = np.ones((5, 2), np.float32), np.ones((5, 1), np.float32)
+        >>> bool(trainer.step(batch).loss > trainer.step(batch).loss)
+        True
     """
 
     def __init__(

@@ -43,9 +43,10 @@ def convert(
         scratch: Names of attributes that `forward` assigns and no one needs afterwards, such as
             attention maps saved for plotting. These assignments are dropped, not refused.
 
-    >>> model = convert(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
-    >>> model(torch.ones(4, 3)).shape, int(model[1].num_batches_tracked[...])
-    ((4, 2), 1)
+    Examples:
+        >>> model = convert(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
+        >>> model(torch.ones(4, 3)).shape, int(model[1].num_batches_tracked[...])
+        ((4, 2), 1)
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"`convert` takes a `torch.nn.Module`, but got {_describe(module)}.")

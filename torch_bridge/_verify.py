@@ -41,8 +41,9 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     noise fixed. Gradients are those of a random weighting of the outputs, with respect to the
     parameters and the floating inputs. Rounding is told from error by a run of PyTorch in float64.
 
-    >>> verify(torch.nn.Linear(3, 2), torch.ones(4, 3)).ok
-    True
+    Examples:
+        >>> verify(torch.nn.Linear(3, 2), torch.ones(4, 3)).ok
+        True
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(
