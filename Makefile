@@ -35,7 +35,8 @@ notebooks: $(VENV)/.notebooks
 # With JAXSYNC_QUICK=1 they run at reduced size, and their outputs are not kept.
 run-notebooks: $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert notebooks/*.ipynb --to notebook \
-		--execute --coalesce-streams --ExecutePreprocessor.record_timing=False \
+		--execute --ExecutePreprocessor.record_timing=False \
+		--CoalesceStreamsPreprocessor.enabled=True \
 		$(if $(JAXSYNC_QUICK),--output-dir build/notebooks,--inplace)
 
 docs: $(VENV)/.docs
