@@ -36,7 +36,7 @@ notebooks: $(VENV)/.notebooks
 run-notebooks: $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert notebooks/*.ipynb --to notebook \
 		--execute --ExecutePreprocessor.record_timing=False \
-		--CoalesceStreamsPreprocessor.enabled=True \
+		--ExecutePreprocessor.coalesce_streams=True \
 		$(if $(JAXSYNC_QUICK),--output-dir build/notebooks,--inplace)
 
 docs: $(VENV)/.docs
