@@ -1,20 +1,16 @@
 """`python -m conformance` checks each model that has no result yet, then writes the table."""
 
 import argparse
-import gc
 import json
 import os
 import re
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from conformance import QUICK_COMPILE, hand_written, hugging_face, table, zoos
-from conformance.check import DEVICES, check
+from conformance import QUICK_COMPILE, table
+from conformance.worker import all_cases, check_apart
 
 ROOT = Path(__file__).parent.parent
 
@@ -29,13 +25,8 @@ def main() -> int:
     parser.add_argument("--traceback", action="store_true", help="show where each error arose")
     options = parser.parse_args()
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", len(DEVICES))
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    gc.freeze()
-    gc.disable()  # tracing makes millions of objects; one collection for each model is enough
 
-    cases = [*hand_written.cases(), *hugging_face.cases(), *zoos.cases()]
+    cases = all_cases()
     chosen = [case for case in cases if re.search(options.only, case.key)]
     if not chosen:
         parser.error(f"--only {options.only!r} matches no family. They look like {cases[-1].key}.")
@@ -46,11 +37,7 @@ def main() -> int:
             continue
         if (start := time.monotonic()) - began > options.seconds:
             break
-        # If this model takes the process down with it, the next run carries on after it.
-        append(options.results, {"key": case.key, "status": "error", "reason": "Did not finish."})
-        record = {"key": case.key} | check(case)
-        if (error := record.pop("error", None)) and options.traceback:
-            traceback.print_exception(error)
+        record = {"key": case.key} | check_apart(case.key, options.traceback)
         record["seconds"] = round(time.monotonic() - start)
         append(options.results, record)
         print(
@@ -58,9 +45,6 @@ def main() -> int:
             record.get("reason", ""),
             flush=True,
         )
-        del error
-        jax.clear_caches()
-        gc.collect()
 
     results = read(options.results)
     table.write(options.table, cases, results)
