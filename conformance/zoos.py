@@ -87,7 +87,7 @@ def _smallest(family: str) -> str:
     hints = ("atto", "nano", "tiny", "xxs", "small")  # a small one first cuts the others short
     for name in sorted(names, key=lambda name: [hint not in name for hint in hints]):
         limit = min(sizes.values(), default=float("inf"))
-        with contextlib.suppress(_TooLarge), _at_most(limit), _WithoutInitializing():
+        with contextlib.suppress(_TooLarge), _at_most(limit), torch.device("meta"):
             model = timm.create_model(name, num_classes=CLASSES)
             sizes[name] = sum(parameter.numel() for parameter in model.parameters())
     return min(sizes, key=sizes.__getitem__)
@@ -104,15 +104,3 @@ def _at_most(limit: float) -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(count):
         yield
-
-
-class _WithoutInitializing(torch.overrides.TorchFunctionMode):
-    """Memory that is never written costs nothing."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        if name.endswith("_") and not name.endswith("__") and name != "requires_grad_":
-            return args[0] if args else kwargs["tensor"]
-        return function(*args, **(kwargs or {}))
