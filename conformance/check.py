@@ -113,15 +113,25 @@ def _arrays(output: Any, name: str = "output") -> dict[str, Any]:
 
 
 def _worst(actual: Mapping[str, Any], expected: Mapping[str, torch.Tensor]) -> tuple[str, float]:
-    sizes = {name: float(x.detach().abs().max()) for name, x in expected.items() if x.numel()}
-    if not all(map(math.isfinite, sizes.values())):
-        raise ValueError("PyTorch's own result is not finite.")
+    if any(x.isnan().any() for x in expected.values()):
+        raise ValueError("PyTorch's own result has NaN.")
+    # An infinite entry, such as an open bound of a clamp, sets no scale and must match exactly.
+    sizes = {
+        name: float(x.detach().abs().nan_to_num(posinf=0).max())
+        for name, x in expected.items()
+        if x.numel()
+    }
     # A gradient that is zero but for rounding, such as a bias's before batch norm, has no scale.
     floor = 1e-4 * max(sizes.values(), default=0) or 1.0
     errors = {"": 0.0}
     for name, size in sizes.items():
         ours, theirs = np.asarray(actual[name]), expected[name].detach().numpy()
         alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        gap = float(np.abs(ours - theirs).max()) if alike else math.inf
+        gap = _largest_gap(ours, theirs) if alike else math.inf
         errors[name] = math.inf if math.isnan(gap) else gap / max(size, floor)
     return max(errors.items(), key=lambda item: item[1])
+
+
+def _largest_gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+    differs = ours != theirs
+    return float(np.abs(ours[differs] - theirs[differs]).max(initial=0))

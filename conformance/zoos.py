@@ -63,6 +63,9 @@ def _video(model: Any, name: str) -> Sample:
 
 def _timm(family: str) -> Sample:
     name = _smallest(family)
+    if family == "deepseek_vit":
+        model = timm.create_model(name, num_classes=CLASSES, depth=8)
+        return Sample(model, images(3, 84, 84), name, "8 blocks, since all need over 20 GB")
     config = timm.get_pretrained_cfg(name)
     is_fixed = config is None or config.fixed_input_size
     for side in SIDES:
