@@ -5,6 +5,7 @@ JAX runs on every accelerator, or else on two CPU devices.
 
 import argparse
 import statistics
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -12,28 +13,36 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import jaxsync
-from benchmarks.steps import STEPS, torch_step
+from benchmarks.steps import STEPS
 from benchmarks.timing import describe_machine, interleave, spread
 from benchmarks.worker import Worker, is_pytorch
-from benchmarks.workloads import ROWS
+from benchmarks.workloads import ROWS, Work
+
+#: The side of the matrices that measure the machine's rate.
+SIDE = 2048
 
 
-def matrix_product_rate(size: int = 2048) -> float:
-    """The best of JAX's and PyTorch's, in operations per second."""
-    matrices = np.ones((jax.local_device_count(), size, size), np.float32)
+def matrix_products() -> dict[str, Callable[[], object]]:
+    """One product for each device, in JAX and in PyTorch."""
+    matrices = np.ones((jax.local_device_count(), SIDE, SIDE), np.float32)
     ours, multiply = jax.pmap(lambda a: a)(matrices), jax.pmap(lambda a: a @ a)
     theirs = torch.tensor(matrices, device="cuda" if torch.cuda.is_available() else "cpu")
-    runs = {
-        "jax": lambda: multiply(ours).block_until_ready(),
-        "torch": lambda: (theirs @ theirs)[0, 0, 0].item(),
+    return {
+        "JAX's product": lambda: multiply(ours).block_until_ready(),
+        "PyTorch's product": lambda: (theirs @ theirs)[0, 0, 0].item(),
     }
-    return 2 * size * matrices.size / min(map(min, interleave(runs, 2, 3).values()))
 
 
-def compare(row: str, libraries: list[str], rounds: int, rate: float) -> None:
-    work = ROWS[row]()
+def operations(work: Work) -> int:
+    """Three times the forward pass's: torch's count of a backward pass ignores groups."""
     with FlopCounterMode(display=False) as counter:
-        torch_step(work)()
+        work.net(work.inputs)
+    return 3 * counter.get_total_flops()
+
+
+def compare(row: str, libraries: list[str], rounds: int) -> None:
+    work = ROWS[row]()
+    step_operations = operations(work)
     print(f"\n{work.title}", flush=True)
     workers = {}
     for library in libraries:
@@ -48,11 +57,14 @@ def compare(row: str, libraries: list[str], rounds: int, rate: float) -> None:
                 raise
             print(f"{library} does not run: {error}")
 
-    times = interleave(workers, rounds, repeats=2)
+    products = matrix_products()
+    times = interleave(workers | products, rounds, repeats=2)
+    rate = 2 * jax.local_device_count() * SIDE**3 / min(min(times.pop(name)) for name in products)
+    print(f"Matrix products at {rate / 1e9:.0f} GFLOP/s")
     medians = {library: statistics.median(seconds) for library, seconds in times.items()}
     print(f"{'':20}{'ms (quartiles)':>24}{'of matmul rate':>16}{'peak MB':>9}{'first step':>12}")
     for library, worker in workers.items():
-        share = counter.get_total_flops() / medians[library] / rate
+        share = step_operations / medians[library] / rate
         print(
             f"{library:20}{spread(times[library]):>24}{share:16.0%}{worker.finish():9.0f}"
             f"{worker.first_seconds:10.1f} s"
@@ -75,10 +87,9 @@ def main() -> None:
         parser.error(f"--rounds must be at least 1, but is {args.rounds}")
 
     jaxsync.use_cpu_devices(2)
-    rate = matrix_product_rate()
-    print(f"{describe_machine()}; matrix products at {rate / 1e9:.0f} GFLOP/s")
+    print(describe_machine())
     for row in args.rows or ROWS:
-        compare(row, list(STEPS)[: 3 if args.quick else None], args.rounds, rate)
+        compare(row, list(STEPS)[: 3 if args.quick else None], args.rounds)
 
 
 if __name__ == "__main__":
