@@ -8,7 +8,8 @@ import ctypes
 import re
 import subprocess
 import sys
-import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 #: Residual blocks in each of the four stages.
@@ -34,24 +35,23 @@ def measure(name: str) -> None:
     weights = sum(tensor.nbytes for tensor in net.state_dict().values()) / 1e6
     ctypes.CDLL(None).malloc_trim(0)  # so that memory freed earlier cannot hide a copy
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = peak_megabytes(), time.perf_counter()
-    model = torch_bridge.convert(net)
-    converted, extra = time.perf_counter(), peak_megabytes() - before
-    trace(model)
-    first = time.perf_counter()
-    trace(model)
-    capture = (first - converted) - (time.perf_counter() - first)
-    print(
-        f"| {name} | {weights:.0f} MB | {extra:.0f} MB | {converted - start:.2f} s "
-        f"| {capture:.2f} s | {first - converted:.2f} s |"
-    )
+    before = peak_megabytes()
+    torch_bridge.convert(net)
+    extra = peak_megabytes() - before
+
+    def best_seconds(run: Callable[[], object]) -> float:
+        return min(timeit.repeat(run, number=1, repeat=3))
+
+    alone = best_seconds(lambda: torch_bridge.convert(net))
+    traced = best_seconds(lambda: trace(torch_bridge.convert(net)))
+    print(f"| {name} | {weights:.0f} MB | {extra:.0f} MB | {alone:.2f} s | {traced:.2f} s |")
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         measure(sys.argv[1])
     else:
-        print("| Model | Weights | Extra memory | `convert` | Capture | Capture and JAX trace |")
-        print("|---" * 6 + "|", flush=True)
+        print("| Model | Weights | Extra memory | `convert` | With capture and JAX's trace |")
+        print("|---" * 5 + "|", flush=True)
         for name in MODELS:
             subprocess.run([sys.executable, __file__, name], check=True)
