@@ -86,8 +86,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def read_arrays(path: Path, table: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    orbax = _orbax()  # outside the `try`: a broken install is no damage to the checkpoint
     try:
-        with _orbax() as orbax:
+        with orbax:
             stored = orbax.restore(path.absolute() / "arrays")
         arrays = {}
         for number, (name, (dtype, shape, checksum)) in enumerate(table.items()):

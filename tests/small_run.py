@@ -31,7 +31,9 @@ def squared_error(model, x):
 
 
 def new_trainer(devices=None, *, seed=0, **sizes):
-    optimizer = optax.adam(optax.linear_schedule(0.1, 0.01, 10))
+    # From an int32 count the rate would be float32, and its rounding would depend on XLA's flags.
+    schedule = optax.linear_schedule(0.1, 0.01, 10)
+    optimizer = optax.adam(lambda count: schedule(count.astype(float)))
     return jaxsync.Trainer(Net(**sizes), optimizer, squared_error, devices=devices, seed=seed)
 
 

@@ -237,3 +237,11 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
             reference.step(batches(4)[0])
         assert reference.steps == steps
         jax.tree.map(lambda a, b: assert_close(a, b, 1e-3), state, arrays_of(reference.model))
+
+
+def test_a_broken_install_is_not_blamed_on_the_checkpoint(tmp_path, monkeypatch):
+    trainer = new_trainer()
+    trainer.save(tmp_path)
+    monkeypatch.setitem(sys.modules, "jaxsync._orbax", None)
+    with pytest.raises(ImportError):
+        trainer.restore(tmp_path)

@@ -61,7 +61,7 @@ def test_floating_only_moves_other_arrays_without_casting(dtype):
         (lambda: 5, 5),
         (lambda: torch.device("cpu", 1), 1),
         (lambda: jax.devices()[2], 2),
-        (lambda: jax.sharding.SingleDeviceSharding(jax.devices()[4]), 4),
+        (lambda: jax.sharding.make_single_device_sharding(jax.devices()[4]), 4),
     ],
 )
 def test_devices(device, index):

@@ -20,7 +20,6 @@ _FUNCTIONS = {
     "exp": jnp.exp,
     "expm1": jnp.expm1,
     "log": jnp.log,
-    "log10": jnp.log10,
     "log1p": jnp.log1p,
     "logaddexp2": jnp.logaddexp2,
     "rad2deg": jnp.rad2deg,
@@ -45,12 +44,21 @@ def exp2(x: Array) -> Array:
 @register_op("aten.log2")
 def log2(x: Array) -> Array:
     (x,) = promote(x)
-    estimate = jnp.log2(x)
+    return _exact_at_powers(jnp.log2(x), x, base=2)
+
+
+@register_op("aten.log10")
+def log10(x: Array) -> Array:
+    (x,) = promote(x)
+    return _exact_at_powers(jnp.log10(x), x, base=10)
+
+
+def _exact_at_powers(estimate: Array, x: Array, base: int) -> Array:
+    """The logarithm of a whole power must be whole, since models take `log2(x).floor()`."""
     if jnp.iscomplexobj(x):
         return estimate
-    # Powers of two must be exact, since models take `log2(x).floor()`.
     whole = jnp.round(estimate)
-    is_exact = jnp.isfinite(whole) & (2**whole == x)
+    is_exact = jnp.isfinite(whole) & (base**whole == x)
     return estimate + lax.stop_gradient(jnp.where(is_exact, whole - estimate, 0))
 
 
