@@ -2,6 +2,7 @@ import json
 import resource
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
