@@ -68,7 +68,8 @@ def wheel(environment):
 
 
 def git(environment):
-    environment.pip("install", f"jaxsync[examples] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "file://localhost")  # older pips want a host
+    environment.pip("install", f"jaxsync[examples] @ git+{url}")
     environment.run_page("README.md")
 
 

@@ -35,7 +35,6 @@ WITHOUT_LOWERING = {
     "embedding_dense_backward": lambda x: aten.embedding_dense_backward(
         x[0, 0], torch.arange(6) % 4, 5, 1, False
     ),
-    "max_pool2d_with_indices_backward": _max_pool_backward,
     "native_group_norm_backward": lambda x: _group_norm_backward(x.detach()),
     "native_layer_norm_backward": lambda x: _layer_norm_backward(x.detach()),
     "resize_": lambda x: x.detach().mT.resize_(3, 5),
@@ -81,5 +80,6 @@ def test_backward_operators(x64):
             x[..., :3, :3], x, [3, 3], [2, 2], [1, 1], False, False, None
         ),
         "adaptive": lambda x: aten._adaptive_avg_pool2d_backward(x[..., :4, :5], x),
+        "maximum": _max_pool_backward,
     }
     assert_like_torch(functions, images())

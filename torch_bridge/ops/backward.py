@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._context import current_op
 from .._registry import register_op
@@ -41,3 +41,14 @@ def avg_pool2d_backward(grad: Array, x: Array, *options: Any) -> Array:
 @register_op("aten._adaptive_avg_pool2d_backward")
 def adaptive_avg_pool2d_backward(grad: Array, x: Array) -> Array:
     return _pull_back(grad, lambda x: adaptive_avg_pool(x, grad.shape[-2:]), x)[0]
+
+
+@register_op("aten.max_pool2d_with_indices_backward")
+def max_pool2d_with_indices_backward(grad: Array, x: Array, *options: Any) -> Array:
+    *_geometry, indices = options
+
+    def chosen(x: Array) -> Array:
+        flat_x, flat_indices = (lax.collapse(array, -2) for array in (x, indices))
+        return jnp.take_along_axis(flat_x, flat_indices, -1).reshape(grad.shape)
+
+    return _pull_back(grad, chosen, x)[0]

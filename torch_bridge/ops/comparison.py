@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import torch
-from jax import Array
+from jax import Array, lax
 
 from .._registry import register_op
 from ._promotion import (
@@ -60,14 +60,19 @@ register_op("aten.minimum")(promoting(jnp.minimum))
 
 @register_op("aten.fmax")
 def fmax(x: Array, other: Array) -> Array:
-    x, other = promote(x, other)
-    return jnp.where(jnp.isnan(other), x, jnp.where(jnp.isnan(x), other, jnp.maximum(x, other)))
+    return _ignoring_nan(jnp.maximum, *promote(x, other))
 
 
 @register_op("aten.fmin")
 def fmin(x: Array, other: Array) -> Array:
-    x, other = promote(x, other)
-    return jnp.where(jnp.isnan(other), x, jnp.where(jnp.isnan(x), other, jnp.minimum(x, other)))
+    return _ignoring_nan(jnp.minimum, *promote(x, other))
+
+
+def _ignoring_nan(extreme: Callable, x: Array, other: Array) -> Array:
+    takes_x = jnp.isnan(other)
+    if _gradient_at_zero(_fmin_tie) == 1:
+        takes_x |= x == other
+    return jnp.where(takes_x, x, jnp.where(jnp.isnan(x), other, extreme(x, other)))
 
 
 @register_op("aten.heaviside")
@@ -101,7 +106,8 @@ def clamp(x: Array, min: Operand | None = None, max: Operand | None = None) -> A
     if isinstance(min, Array) and isinstance(max, Array):
         # Where the bounds coincide, they get no share of a tie.
         low, high = as_result(min), as_result(max)
-        pinned = jnp.where(x < low, low, jnp.where(x > high, high, x))
+        floor = low if _gradient_at_zero(_below_equal_bounds) else lax.stop_gradient(low)
+        pinned = jnp.where(x < low, floor, jnp.where(x > high, high, x))
         y = jnp.where(low == high, pinned, y)
     return y
 
@@ -117,7 +123,7 @@ def clamp_max(x: Array, max: Operand) -> Array:
 
 
 def _limit(x: Array, bound: Operand, extreme: Callable, is_beyond: Callable) -> Array:
-    share = _gradient_at_bound(scalar_bound=isinstance(bound, Number))
+    share = _gradient_at_zero(_at_scalar_bound if isinstance(bound, Number) else _at_tensor_bound)
     bound = as_result(bound)
     if share == 0.5 or not is_inexact(x):
         return extreme(x, bound)
@@ -126,9 +132,24 @@ def _limit(x: Array, bound: Operand, extreme: Callable, is_beyond: Callable) -> 
 
 
 @functools.cache
-def _gradient_at_bound(*, scalar_bound: bool) -> float:
-    """The gradient of a value that equals its bound. It is 1, 1/2 or 0, by torch release."""
+def _gradient_at_zero(probe: Callable[[torch.Tensor], torch.Tensor]) -> float:
+    """Asks torch, since its gradient at a tie is 1, 1/2 or 0, depending on its release."""
     with torch.inference_mode(False), torch.enable_grad():
         x = torch.zeros((), device="cpu", requires_grad=True)
-        clamped = x.clamp(min=0.0) if scalar_bound else x.clamp(min=x.detach())
-        return torch.autograd.grad(clamped, x)[0].item()
+        return torch.autograd.grad(probe(x), x)[0].item()
+
+
+def _at_scalar_bound(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(min=0.0)
+
+
+def _at_tensor_bound(x: torch.Tensor) -> torch.Tensor:
+    return x.clamp(min=x.detach())
+
+
+def _below_equal_bounds(bound: torch.Tensor) -> torch.Tensor:
+    return (bound.detach() - 1).clamp(bound, bound.detach())
+
+
+def _fmin_tie(x: torch.Tensor) -> torch.Tensor:
+    return x.fmin(x.detach())
