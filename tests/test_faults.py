@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import threading
 import warnings
 
@@ -80,21 +81,27 @@ def test_the_trainer_outlives_errors_in_the_loader_and_the_loss(backend):
     assert_same_state(trainer.model, net)
 
 
-def test_ctrl_c_at_any_moment_leaves_the_last_complete_step():
+def test_ctrl_c_at_any_moment_leaves_the_last_complete_step(monkeypatch):
+    def press_after(delay):
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    def press_again(lost, report=sys.unraisablehook):
+        """Python drops an exception that lands in a finalizer or a callback of its collector."""
+        press_after(0.001) if lost.exc_type is KeyboardInterrupt else report(lost)
+
+    monkeypatch.setattr(sys, "unraisablehook", press_again)
     trainer, reference = new_trainer([0, 1]), new_trainer([0, 1])
     (batch,) = batches(4)
     trainer.step(batch)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for delay in np.random.default_rng(0).uniform(0.001, 0.01, 100):
-            timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
             with pytest.raises(KeyboardInterrupt):
-                timer.start()
+                press_after(delay)
                 for _ in range(2000):
                     trainer.step(batch)
                     if trainer.steps % 3 == 0:
                         trainer.model.train()
-            timer.join()
     finally:
         signal.signal(signal.SIGINT, handler)
     for _ in range(trainer.steps):
