@@ -36,8 +36,8 @@ notebooks: $(VENV)/.notebooks
 run-notebooks: $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert notebooks/*.ipynb --to notebook \
 		--execute --ExecutePreprocessor.record_timing=False \
-		--ExecutePreprocessor.coalesce_streams=True \
 		$(if $(JAXSYNC_QUICK),--output-dir build/notebooks,--inplace)
+	$(BIN)/jupyter nbconvert --coalesce-streams $(if $(JAXSYNC_QUICK),build/)notebooks/*.ipynb
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
