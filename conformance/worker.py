@@ -17,6 +17,10 @@ def all_cases() -> list[Case]:
     return [*hand_written.cases(), *hugging_face.cases(), *zoos.cases()]
 
 
+def find_case(key: str) -> Case:
+    return next(case for case in all_cases() if case.key == key)
+
+
 def check_apart(key: str, show_traceback: bool) -> dict[str, Any]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # the imports are then paid for once
@@ -32,7 +36,7 @@ def _check_here(key: str, show_traceback: bool) -> dict[str, Any]:
     jax.config.update("jax_num_cpu_devices", len(DEVICES))
     jax.config.update("jax_traceback_in_locations_limit", 0)
     gc.disable()  # tracing makes millions of objects, and the process soon ends
-    record = check(next(case for case in all_cases() if case.key == key))
+    record = check(find_case(key))
     if (error := record.pop("error", None)) and show_traceback:
         traceback.print_exception(error)
     return record

@@ -12,9 +12,9 @@ from twins import cross_entropy, torch_loss
 
 import jaxsync
 import torch_bridge
-from conformance import hand_written, hugging_face, zoos
 from conformance.case import randomize
 from conformance.check import check
+from conformance.worker import find_case
 
 
 @functools.cache
@@ -48,6 +48,5 @@ def test_three_steps_equal_pytorch(devices):
     "key", ["named/DCGAN", "named/Conformer", "named/BERT", "torchvision/squeezenet"]
 )
 def test_conformance_sample(key):
-    cases = [*hand_written.cases(), *hugging_face.cases(), *zoos.cases()]
-    record = check(next(case for case in cases if case.key == key))
+    record = check(find_case(key))
     assert record["status"] == "pass", record["reason"]
