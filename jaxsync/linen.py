@@ -1,5 +1,5 @@
 """Layers for Flax Linen."""
 
-from jaxsync._linen_norm import SyncBatchNorm
+from jaxsync._norm import LinenSyncBatchNorm as SyncBatchNorm
 
 __all__ = ["SyncBatchNorm"]

@@ -13,7 +13,7 @@ from small_run import output_of, start_python
 
 import jaxsync
 import torch_bridge
-from torch_bridge import _registry
+from torch_bridge._base import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,8 +42,8 @@ def test_the_readme_trains():
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SLURM_NTASKS", raising=False)
-    monkeypatch.setattr(_registry, "_lowerings", dict(_registry._lowerings))
-    monkeypatch.setattr(_registry, "_built_in", set(_registry._built_in))
+    monkeypatch.setattr(registry, "_lowerings", dict(registry._lowerings))
+    monkeypatch.setattr(registry, "_built_in", set(registry._built_in))
     exec(compile(code_of(page), page.name, "exec"), {"__name__": page.stem})
 
 

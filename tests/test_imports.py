@@ -2,64 +2,102 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
+import pytest
 from small_run import output_of, start_python
 
 import jaxsync
 
 ROOT = Path(__file__).parents[1]
 
-#: From the top down, as in docs/contributing.md. Every other file is below them all.
-LAYERS = [
-    "__init__ linen _trainer _data_parallel _multi_devices _convert",
-    "_fit _checkpoint _engine _position _step_result _update _hosts _live_model _workspace",
-    "_apply _gather _losses _program _device_call _specialize _survey _forward _sync_check _pmap",
-    "_flax_norm _linen_norm _torch_style_norm",
-]
+#: As in docs/contributing.md. Each folder imports only from those before it.
+FOLDERS = {
+    "jaxsync": "_core _conv _deep _model _rows _norm _parallel _wrappers _training",
+    "torch_bridge": "_base ops _graph _record _state _module _weights _verify",
+}
+each_package = pytest.mark.parametrize("package", FOLDERS)
 
 
 def nodes(package):
     for path in sorted((ROOT / package).rglob("*.py")):
-        yield from ((path.stem, node) for node in ast.walk(ast.parse(path.read_text())))
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        yield from ((module, node) for node in ast.walk(ast.parse(path.read_text())))
 
 
 def imports(package):
-    for file, node in nodes(package):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from ((file, (prefix + alias.name).split(".")) for alias in node.names)
+    """Each importing module with the module that it imports, inside functions too."""
+    for module, node in nodes(package):
+        if isinstance(node, ast.Import):
+            yield from ((module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = node.module or module
+            for name in (f"{source}.{alias.name}" for alias in node.names):
+                path = ROOT.joinpath(*name.split("."))
+                yield module, name if path.is_dir() or path.with_suffix(".py").exists() else source
 
 
-def depth(file):
-    return next((i for i, layer in enumerate(LAYERS) if file in layer.split()), len(LAYERS))
+def own_imports(package):
+    return [edge for edge in imports(package) if edge[1].partition(".")[0] == package]
 
 
-def test_imports_point_down_and_form_no_cycle():
-    edges = [(file, name[1]) for file, name in imports("jaxsync") if name[0] == "jaxsync"]
-    assert [(file, other) for file, other in edges if depth(other) < depth(file)] == []
+def folder_of(module):
+    return module.partition(".")[2].partition(".")[0]
+
+
+@each_package
+def test_folders_import_only_from_those_before_them(package):
+    order = FOLDERS[package].split()
+    assert {path.parent.name for path in ROOT.glob(f"{package}/*/__init__.py")} == set(order)
+
+    def rank(module):
+        return order.index(folder_of(module)) if folder_of(module) in order else len(order)
+
+    assert [edge for edge in own_imports(package) if rank(edge[0]) < rank(edge[1])] == []
+
+
+@each_package
+def test_other_folders_are_reached_through_their_init(package):
+    edges = [edge for edge in own_imports(package) if folder_of(edge[0]) != folder_of(edge[1])]
+    assert [e for e in edges if e[1].count(".") > 1 and folder_of(e[1]).startswith("_")] == []
+
+
+@each_package
+def test_modules_form_no_cycle(package):
     order = graphlib.TopologicalSorter()
-    for edge in edges:
+    for edge in own_imports(package):
         order.add(*edge)
-    order.prepare()
+    assert package in order.static_order()
+
+
+@each_package
+def test_folders_are_small_and_say_what_they_are_for(package):
+    for init in (ROOT / package).rglob("__init__.py"):
+        assert ast.get_docstring(ast.parse(init.read_text())), init
+        assert len(list(init.parent.glob("*.py"))) <= 18 or init.parent.name == "ops", init
 
 
 def test_torch_is_reached_through_one_seam():
-    users = {file for file, name in imports("jaxsync") if name[0] in ("torch", "torch_bridge")}
-    assert users == {"_torch"}
+    users = {module for module, name in imports("jaxsync") if re.match(r"torch(_bridge)?\b", name)}
+    assert users == {"jaxsync._core.torch_seam"}
 
 
 def test_the_bridge_uses_only_public_names():
-    names = {name[1] for _, name in imports("torch_bridge") if name[0] == "jaxsync" and name[1:]}
-    names |= {node.attr for _, node in nodes("torch_bridge") if is_attribute_of(node, "jaxsync")}
+    names = set()
+    for _, node in nodes("torch_bridge"):
+        if is_attribute_of(node, "jaxsync"):
+            names.add(node.attr)
+        elif isinstance(node, ast.ImportFrom) and node.module == "jaxsync":
+            names.update(alias.name for alias in node.names)
+    names |= {folder_of(name) for _, name in imports("torch_bridge") if name.startswith("jaxsync.")}
     assert "batch_norm" in names and names <= set(jaxsync.__all__)
 
 
 def test_one_file_calls_pmap():
     found = [*nodes("jaxsync"), *nodes("torch_bridge")]
-    assert [f for f, node in found if is_attribute_of(node, "jax") and node.attr == "pmap"] == [
-        "_pmap"
-    ]
+    users = [name for name, node in found if is_attribute_of(node, "jax") and node.attr == "pmap"]
+    assert users == ["jaxsync._parallel.pmap"]
 
 
 def is_attribute_of(node, name):

@@ -9,19 +9,14 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
-from torch_bridge import _registry, ops  # noqa: F401
-from torch_bridge._adaptor import ForwardAdaptor
-from torch_bridge._autocast import autocast
-from torch_bridge._checkpoint_files import CheckpointError
-from torch_bridge._convert import convert
-from torch_bridge._errors import CaptureError, UnsupportedOpError
-from torch_bridge._load import load_state_dict
-from torch_bridge._module import TorchModule
-from torch_bridge._registry import register_op
-from torch_bridge._state_dict import state_dict
+from torch_bridge import ops  # noqa: F401
+from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, register_op
+from torch_bridge._base import mark_built_in as _mark_built_in
+from torch_bridge._module import ForwardAdaptor, TorchModule, convert
 from torch_bridge._verify import verify
+from torch_bridge._weights import CheckpointError, load_state_dict, state_dict
 
-_registry.mark_built_in()
+_mark_built_in()
 
 __all__ = [
     "CaptureError",

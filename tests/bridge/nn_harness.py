@@ -9,7 +9,7 @@ from flax import nnx
 from torch.utils import _pytree
 
 import torch_bridge
-from torch_bridge._tensors import to_jax, to_torch
+from torch_bridge._base.tensors import to_jax, to_torch
 
 #: These programs run once, so optimizing them costs more than it saves.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})

@@ -12,7 +12,7 @@ from flax import nnx
 from torch.utils import _pytree as pytree
 
 import torch_bridge
-from torch_bridge._tensors import jax_dtype, to_jax, torch_dtype
+from torch_bridge._base.tensors import jax_dtype, to_jax, torch_dtype
 
 #: Allowed error, relative to the largest finite magnitude in the expected tensor (at least 1).
 TOLERANCE = {

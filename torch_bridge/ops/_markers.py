@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 from torch_bridge.ops._whole_batch import whole_mean, whole_sum
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from jax.typing import DTypeLike
 
-from .._context import current_op
-from .._tensors import jax_dtype, torch_dtype
+from torch_bridge._base import current_op, jax_dtype, torch_dtype
 
 Number = bool | int | float | complex
 Operand = jax.Array | Number

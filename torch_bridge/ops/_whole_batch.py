@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxsync
-from torch_bridge._context import current_op
+from torch_bridge._base import current_op
 
 #: Torch's codes for a loss's `reduction`.
 NONE, MEAN, SUM = range(3)

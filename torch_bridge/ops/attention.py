@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import widen
 from torch_bridge.ops.activations import softmax_or_zeros
 from torch_bridge.ops.random import dropout

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._context import current_op
-from .._registry import register_op
-from .convolution import convolution
-from .pooling import adaptive_avg_pool, avg_pool
+from torch_bridge._base import current_op, register_op
+from torch_bridge.ops.convolution import convolution
+from torch_bridge.ops.pooling import adaptive_avg_pool, avg_pool
 
 
 def _pull_back(grad: Array, forward: Callable[..., Array], *inputs: Array) -> tuple[Array, ...]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from .._registry import register_op
-from ._promotion import (
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import (
     Number,
     Operand,
     as_result,

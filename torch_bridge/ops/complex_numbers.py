@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._registry import register_op
-from ._promotion import promote
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import promote
 
 register_op("aten._conj", "aten._conj_copy", "aten._conj_physical")(jnp.conj)
 register_op("aten._neg_view", "aten._neg_view_copy")(jnp.negative)

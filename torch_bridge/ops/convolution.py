@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxsync
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import widen
 from torch_bridge.ops._windows import (
     Sizes,

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from jax import Array
 
-from .._registry import register_op
-from .._tensors import to_jax, torch_dtype
-from ._promotion import (
+from torch_bridge._base import register_op, to_jax, torch_dtype
+from torch_bridge.ops._promotion import (
     Number,
     Operand,
     as_result,

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import widen
 from torch_bridge.ops._whole_batch import MEAN, reduce_loss, whole_sum
 

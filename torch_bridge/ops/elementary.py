@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._registry import register_op
-from ._promotion import promote, promoting
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import promote, promoting
 
 _FUNCTIONS = {
     "acos": jnp.acos,

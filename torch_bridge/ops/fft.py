@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._registry import register_op
-from ._promotion import result_shape
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import result_shape
 
 
 def _normalized(x: Array, shape: Sequence[int], dims: Sequence[int], normalization: int) -> Array:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import widen
 from torch_bridge.ops.activations import hardtanh
 from torch_bridge.ops.interpolation import cubic_kernel

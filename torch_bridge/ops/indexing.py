@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from .._registry import register_op
-from ._axes import along, axis_of
-from ._promotion import result_shape
+from torch_bridge._base import register_op
+from torch_bridge.ops._axes import along, axis_of
+from torch_bridge.ops._promotion import result_shape
 
 Indices = Sequence[Array | None]
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import result_shape
 from torch_bridge.ops._windows import resample, take, to_channels_first, to_channels_last
 

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import linalg
 
-from .._context import current_op
-from .._registry import register_op
-from ._promotion import widen
+from torch_bridge._base import current_op, register_op
+from torch_bridge.ops._promotion import widen
 
 
 def _adjoint(x: Array) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import result_shape, widen
 from torch_bridge.ops._whole_batch import MEAN, reduce_loss
 from torch_bridge.ops.comparison import clamp_min

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from .._registry import register_op
-from ._promotion import Number, compute_dtype, promote, result_dtype
-from .arithmetic import scaled
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import Number, compute_dtype, promote, result_dtype
+from torch_bridge.ops.arithmetic import scaled
 
 
 def _product(x: Array, y: Array) -> Array:

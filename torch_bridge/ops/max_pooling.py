@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_bridge._context import current_op
-from torch_bridge._registry import register_op
+from torch_bridge._base import current_op, register_op
 from torch_bridge.ops._windows import (
     MAX_UNROLLED_TAPS,
     Sizes,

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from jax import Array
 
-from .._registry import register_op
-from ._axes import Dims, axis_of, reduced_axes
-from ._promotion import compute_dtype, promote, result_dtype
-from .arithmetic import absolute
-from .reductions import root, squared_magnitude
+from torch_bridge._base import register_op
+from torch_bridge.ops._axes import Dims, axis_of, reduced_axes
+from torch_bridge.ops._promotion import compute_dtype, promote, result_dtype
+from torch_bridge.ops.arithmetic import absolute
+from torch_bridge.ops.reductions import root, squared_magnitude
 
 
 @register_op("aten.linalg_vector_norm", "aten.norm")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from torch_bridge._registry import register_op
+from torch_bridge._base import register_op
 
 
 def _widths(pad: Sequence[int], ndim: int) -> list[tuple[int, int]]:

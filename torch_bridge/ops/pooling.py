@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from torch_bridge._context import current_op
-from torch_bridge._registry import register_op
+from torch_bridge._base import current_op, register_op
 from torch_bridge.ops._promotion import widen
 from torch_bridge.ops._windows import (
     MAX_UNROLLED_TAPS,

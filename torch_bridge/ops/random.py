@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from torch_bridge._context import current_op
-from torch_bridge._registry import register_op
+from torch_bridge._base import current_op, register_op
 from torch_bridge.ops._promotion import widen
 from torch_bridge.ops.activations import leaky_relu
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from .._registry import register_op
-from ._axes import Dims, reduced_axes
-from ._promotion import as_result, cast, promote, result_shape, widen
+from torch_bridge._base import register_op
+from torch_bridge.ops._axes import Dims, reduced_axes
+from torch_bridge.ops._promotion import as_result, cast, promote, result_shape, widen
 
 
 def _accumulation(reduce: Callable[..., Array]) -> Callable[..., Array]:

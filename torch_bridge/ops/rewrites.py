@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import _reduction
 from torch.nn import functional as F
 
-from torch_bridge._errors import CaptureError
+from torch_bridge._base import CaptureError
 from torch_bridge.ops._markers import batch_mean, batch_sum, channel_means, ctc_losses
 
 Rewrite = Callable[..., Tensor]

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from .._registry import register_op
-from ._axes import axis_of
-from ._promotion import as_result, widen
-from .reductions import selected
+from torch_bridge._base import register_op
+from torch_bridge.ops._axes import axis_of
+from torch_bridge.ops._promotion import as_result, widen
+from torch_bridge.ops.reductions import selected
 
 
 @register_op("aten.cumsum")

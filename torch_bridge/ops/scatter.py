@@ -5,11 +5,11 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._registry import register_op
-from ._axes import along, axis_of
-from ._promotion import Number, Operand, cast, is_inexact
-from .arithmetic import scaled
-from .indexing import Indices, is_mask, leading_corner, subscript
+from torch_bridge._base import register_op
+from torch_bridge.ops._axes import along, axis_of
+from torch_bridge.ops._promotion import Number, Operand, cast, is_inexact
+from torch_bridge.ops.arithmetic import scaled
+from torch_bridge.ops.indexing import Indices, is_mask, leading_corner, subscript
 
 
 def _write(x: Array, where: tuple, values: Operand, *, accumulate: bool = False) -> Array:

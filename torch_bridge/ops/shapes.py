@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from .._context import current_op
-from .._registry import LoweringT, register_op
-from .._tensors import jax_dtype
-from ._axes import along, axis_of
-from ._promotion import cast, result_dtype, result_shape, widen
+from torch_bridge._base import LoweringT, current_op, jax_dtype, register_op
+from torch_bridge.ops._axes import along, axis_of
+from torch_bridge.ops._promotion import cast, result_dtype, result_shape, widen
 
 
 def register_view(*names: str) -> Callable[[LoweringT], LoweringT]:

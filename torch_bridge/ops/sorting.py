@@ -3,11 +3,19 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._registry import register_op
-from ._axes import axis_of
-from ._promotion import Operand, cast, common_dtype, is_inexact, promote, result_shape, widen
-from .arithmetic import div
-from .reductions import selected
+from torch_bridge._base import register_op
+from torch_bridge.ops._axes import axis_of
+from torch_bridge.ops._promotion import (
+    Operand,
+    cast,
+    common_dtype,
+    is_inexact,
+    promote,
+    result_shape,
+    widen,
+)
+from torch_bridge.ops.arithmetic import div
+from torch_bridge.ops.reductions import selected
 
 
 def _order(x: Array, dim: int, descending: bool = False) -> Array:

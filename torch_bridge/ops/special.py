@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from .._registry import register_op
-from ._promotion import Operand, promote, promoting
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import Operand, promote, promoting
 
 _FUNCTIONS = {
     "erf": special.erf,

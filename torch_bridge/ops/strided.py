@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from jax import Array
 
-from .._context import current_op
-from .._registry import register_op
-from ._axes import along, axis_of
-from ._promotion import cast, result_shape
-from .shapes import register_view, slice_along
+from torch_bridge._base import current_op, register_op
+from torch_bridge.ops._axes import along, axis_of
+from torch_bridge.ops._promotion import cast, result_shape
+from torch_bridge.ops.shapes import register_view, slice_along
 
 # Up to this many slices are cheaper than a gather, above all in the backward pass.
 _MAX_SLICES = 16

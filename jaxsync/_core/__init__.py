@@ -1,0 +1,49 @@
+"""What every other folder builds on: trees, devices, argument checks, reductions over the whole
+batch, and the one seam through which torch is reached.
+"""
+
+from jaxsync._core.arguments import require_int
+from jaxsync._core.collectives import (
+    at_least_float32,
+    batch_mask,
+    batch_mean,
+    batch_sum,
+    divide_or_zero,
+    weigh,
+)
+from jaxsync._core.devices import (
+    DeviceLike,
+    Devices,
+    detached_copy,
+    find_device,
+    first_copy,
+    is_staging,
+    moved_like,
+    use_cpu_devices,
+)
+from jaxsync._core.jaxprs import evaluate, variables
+from jaxsync._core.mixins import extend
+from jaxsync._core.scope import (
+    AXIS,
+    AxisName,
+    Reducer,
+    Reduction,
+    T,
+    current_scope,
+    open_scope,
+    reduce_rows,
+    values_per_channel,
+)
+from jaxsync._core.split import Array, Split, chunk_sizes
+from jaxsync._core.stand_ins import Fixed, Watched, watched_index
+from jaxsync._core.torch_seam import (
+    TorchMirror,
+    as_nnx,
+    bridge,
+    is_converted,
+    is_tensor,
+    is_torch_module,
+    is_torch_wrapper,
+    tensor_to_numpy,
+)
+from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array

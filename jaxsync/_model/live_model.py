@@ -1,0 +1,88 @@
+"""Keeps a module that the user may read and edit in step with its replicas on the devices."""
+
+import operator
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxsync._core import Devices, detached_copy
+from jaxsync._model.model_state import ModelState, Skeleton, raw_value
+from jaxsync._model.snapshot import Snapshot, assign
+from jaxsync._model.traced_model import Assignments
+
+
+class LiveModel:
+    """The replicas are donated at every step, so the module only ever holds copies of them."""
+
+    def __init__(self, module: nnx.Module) -> None:
+        self.module = nnx.clone(module)
+        self.is_stale = False
+        self._is_handed_out = False
+        state = ModelState.of(self.module)
+        # NumPy arrays become JAX arrays, whose edits show in their identity.
+        state.write(self.module, dict(enumerate(state.plain_arrays())))
+        self._remember(ModelState.of(self.module))
+        self.skeleton = self.state.skeleton
+
+    def read(self, replicas: list[jax.Array]) -> nnx.Module:
+        self._is_handed_out = True
+        self.refresh(replicas)
+        return self.module
+
+    def refresh(self, replicas: list[jax.Array]) -> None:
+        if self.is_stale:
+            self.state.write(self.module, dict(enumerate(map(detached_copy, replicas))))
+            self._remember(ModelState.of(self.module))
+            self.is_stale = False
+
+    def assign(self, assignments: Assignments) -> None:
+        """Repeats on the module what a call assigned. It then counts as an edit."""
+        assign(self.module, assignments)
+        self._is_handed_out |= bool(assignments)
+
+    def is_edited(self) -> bool:
+        return self._is_handed_out and not (
+            self._snapshot.is_current()
+            and all(map(operator.is_, map(raw_value, self.state.holders), self._raw_values))
+        )
+
+    def with_edits(
+        self, replicas: list[jax.Array], devices: Devices
+    ) -> tuple[ModelState, list[Any]]:
+        """The edited module's state, and its replicas: the old ones wherever it was not edited."""
+        old = zip(self.state.skeleton.slots, self.state.arrays, replicas, strict=True)
+        kept = {(slot.path, id(array)): replica for slot, array, replica in old}
+        # An array that moved, as when a layer is wrapped or frozen, is as stale as it was.
+        moved = {array: replica for (_, array), replica in kept.items()}
+        state = ModelState.of(self.module)
+        edited = []
+        for slot, array, plain in zip(
+            state.skeleton.slots, state.arrays, state.plain_arrays(), strict=True
+        ):
+            replica = kept.get((slot.path, id(array)))
+            edited.append(
+                devices.own_copy(moved.get(id(array), plain)) if replica is None else replica
+            )
+        return state, edited
+
+    def accept(self, state: ModelState) -> None:
+        self._remember(state)
+        if state.skeleton != self.skeleton:
+            self.skeleton = state.skeleton
+
+    def eval_skeleton(self) -> Skeleton:
+        """The skeleton in eval mode. A copy is switched, so the module's own modes stay."""
+        copy = nnx.clone(self.module)
+        copy.eval()
+        skeleton = ModelState.of(copy).skeleton
+        if [slot.path for slot in skeleton.slots] != [slot.path for slot in self.skeleton.slots]:
+            raise ValueError(
+                "The model's `eval()` adds or removes variables. It may only set modes."
+            )
+        return skeleton
+
+    def _remember(self, state: ModelState) -> None:
+        self.state = state
+        self._raw_values = list(map(raw_value, state.holders))
+        self._snapshot = Snapshot(self.module)

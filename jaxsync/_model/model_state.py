@@ -1,0 +1,144 @@
+"""A model as a flat list of arrays, and the skeleton that makes it a model again.
+
+Splitting a model costs far more than calling `jax.pmap` on a flat list, so it is done once.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxsync._core import Fixed
+from jaxsync._model.snapshot import Path, dotted
+
+
+class Slot(NamedTuple):
+    """One array of a model. Random keys are held as their raw data."""
+
+    path: Path
+    owner: int  # which of the graph's leaves holds it: a variable may hold several arrays
+    kind: type | None  # of that variable
+    plain: jax.ShapeDtypeStruct
+    key_impl: Any
+
+    def is_a(self, kind: type) -> bool:
+        return self.kind is not None and issubclass(self.kind, kind)
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    graphdef: Any
+    treedef: Any
+    slots: tuple[Slot, ...]
+    #: For each leaf of `treedef`, None if it is the next slot's array.
+    constants: tuple[Fixed | None, ...]
+
+    def raw_values(self, arrays: Iterable[Any]) -> list[Any]:
+        """The value of each of the graph's leaves."""
+        remaining = iter(arrays)
+        return self.treedef.unflatten(c.value if c else next(remaining) for c in self.constants)
+
+    def build(self, arrays: Iterable[Any]) -> Any:
+        return nnx.unflatten(self.graphdef, self.raw_values(arrays))
+
+    def wrap_keys(self, arrays: Sequence[Any]) -> list[Any]:
+        return [_wrap_key(slot, array) for slot, array in zip(self.slots, arrays, strict=True)]
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """The slots that are trained, and the `nnx.State` that Optax and `nnx.grad` know them as."""
+
+    slots: tuple[int, ...]
+    plain: tuple[jax.ShapeDtypeStruct, ...]
+    treedef: Any
+
+    @classmethod
+    def of(cls, state: "ModelState", frozen: Collection[Path] = ()) -> "Parameters":
+        slots = state.skeleton.slots
+        owners = {s.owner: s.path for s in slots if s.is_a(nnx.Param) and s.path not in frozen}
+        numbered = state.skeleton.raw_values(range(len(slots)))
+        tree = nnx.from_flat_state(
+            (path, state.holders[owner].copy(numbered[owner])) for owner, path in owners.items()
+        )
+        trained, treedef = jax.tree.flatten(tree)
+        for slot in (slots[index] for index in trained):
+            if not jnp.issubdtype(slot.plain.dtype, jnp.inexact):
+                raise TypeError(
+                    f"`{dotted(slot.path)}` is an `nnx.Param` of {slot.plain.dtype}, which has no "
+                    "gradient. Make it a float, or a plain `nnx.Variable`."
+                )
+        return cls(tuple(trained), tuple(slots[index].plain for index in trained), treedef)
+
+    def tree(self, arrays: Iterable[Any]) -> nnx.State:
+        return self.treedef.unflatten(arrays)
+
+
+class ModelState(NamedTuple):
+    skeleton: Skeleton
+    arrays: list[Any]  # as the model holds them
+    holders: list[Any]  # the graph's leaves: its variables, and values without one
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelState":
+        graphdef, flat = nnx.flatten(model)
+        holders = list(flat.leaves)
+        leaves, treedef = jax.tree.flatten_with_path([raw_value(holder) for holder in holders])
+        slots, arrays, constants = [], [], list[Fixed | None]()
+        for (position, *_), leaf in leaves:
+            holder = holders[position.idx]
+            kind = type(holder) if isinstance(holder, nnx.Variable) else None
+            if isinstance(leaf, np.ndarray | np.generic) or (
+                kind and isinstance(leaf, int | float)
+            ):
+                leaf = jnp.asarray(leaf)
+            constants.append(None if isinstance(leaf, jax.Array) else Fixed(leaf))
+            if isinstance(leaf, jax.Array):
+                impl = jax.random.key_impl(leaf) if _is_key(leaf) else None
+                path = tuple(flat.paths[position.idx])
+                data = key_data(leaf)
+                plain = jax.ShapeDtypeStruct(data.shape, data.dtype)
+                slots.append(Slot(path, position.idx, kind, plain, impl))
+                arrays.append(leaf)
+        return cls(Skeleton(graphdef, treedef, tuple(slots), tuple(constants)), arrays, holders)
+
+    def plain_arrays(self) -> list[jax.Array]:
+        return [key_data(array) for array in self.arrays]
+
+    def write(self, model: Any, changed: Mapping[int, jax.Array]) -> None:
+        """Stores new plain arrays, given by slot, in the model that this state was read from."""
+        slots = self.skeleton.slots
+        arrays = list(self.arrays)
+        for index, array in changed.items():
+            arrays[index] = _wrap_key(slots[index], array)
+        values = self.skeleton.raw_values(arrays)
+        for path, owner in {(slots[index].path, slots[index].owner) for index in changed}:
+            if isinstance(self.holders[owner], nnx.Variable):
+                self.holders[owner].set_raw_value(values[owner])
+            else:
+                nnx.update(model, nnx.from_flat_state([(path, values[owner])]))
+
+
+def raw_value(holder: Any) -> Any:
+    return holder.get_raw_value() if isinstance(holder, nnx.Variable) else holder
+
+
+def key_data(array: jax.Array) -> jax.Array:
+    return jax.random.key_data(array) if _is_key(array) else array
+
+
+def like_keys(data: Any, like: jax.Array) -> Any:
+    """Undoes `key_data(like)`."""
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if _is_key(like) else data
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _wrap_key(slot: Slot, array: Any) -> Any:
+    return array if slot.key_impl is None else jax.random.wrap_key_data(array, impl=slot.key_impl)

@@ -1,0 +1,35 @@
+"""Computes in a narrower dtype, while weights and statistics keep theirs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxsync._core import bridge, is_converted
+from jaxsync._model.snapshot import put, walk
+
+
+def check_compute_dtype(dtype: DTypeLike | None) -> None:
+    if dtype is not None and str(dtype) != "torch.bfloat16" and jnp.dtype(dtype) != jnp.bfloat16:
+        raise ValueError(
+            f"`compute_dtype` must be `jnp.bfloat16` or None, but is {dtype!r}. float16 would need "
+            "loss scaling, which bfloat16 does without."
+        )
+
+
+@contextlib.contextmanager
+def computing_in_bfloat16(model: Any) -> Iterator[None]:
+    """Each library's own way: `dtype` on the Flax layers that have none, autocast for torch."""
+    nodes = [node for _, node in walk(model)]
+    layers = [
+        node for node in nodes if "param_dtype" in vars(node) and vars(node).get("dtype", 0) is None
+    ]
+    for layer in layers:
+        put(layer, "dtype", jnp.bfloat16)
+    has_torch = any(map(is_converted, nodes))
+    with bridge().autocast(jnp.bfloat16) if has_torch else contextlib.nullcontext():
+        yield
+    for layer in layers:
+        put(layer, "dtype", None)

@@ -1,0 +1,335 @@
+"""Reads the arguments of a parallel call: which leaves hold rows, and what the others are."""
+
+import enum
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsync._core import (
+    Array,
+    Devices,
+    Fixed,
+    Flat,
+    Split,
+    Structure,
+    Watched,
+    flatten,
+    is_array,
+    is_staging,
+    is_tensor,
+    tensor_to_numpy,
+)
+from jaxsync._deep import deep_chunk
+
+_NUMBERS = (bool, int, float, complex)
+
+
+@dataclass(frozen=True)
+class RowArray:
+    """An array that is split among the devices."""
+
+    axis: int
+    row_shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        return (*self.row_shape[: self.axis], rows, *self.row_shape[self.axis :])
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """An array that each device gets whole, though not always the same one."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """Text and other objects, which matter only if the program looks at them."""
+
+    types: tuple[type, ...]
+
+
+Spec = RowArray | DeviceArray | Opaque | Fixed
+
+
+class Signature(NamedTuple):
+    """What batches that run through the same program have in common."""
+
+    structures: tuple[Structure, ...]
+    specs: tuple[Spec, ...]
+    paths: tuple[str, ...]
+
+    def abstract_arrays(self, rows: int) -> list[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct(s.shape(rows) if isinstance(s, RowArray) else s.shape, s.dtype)
+            for s in self.array_specs()
+        ]
+
+    def array_specs(self) -> list[RowArray | DeviceArray]:
+        return [spec for spec in self.specs if isinstance(spec, RowArray | DeviceArray)]
+
+    def descriptions(self) -> dict[str, str]:
+        """Each leaf but text, by path: an array's dtype and shape, or another leaf's value."""
+        described = {}
+        for spec, path in zip(self.specs, self.paths, strict=True):
+            if isinstance(spec, RowArray):
+                described[path] = f"rows of {spec.dtype}{list(spec.row_shape)}"
+            elif isinstance(spec, DeviceArray):
+                described[path] = f"{spec.dtype}{list(spec.shape)}"
+            elif isinstance(spec, Fixed):
+                described[path] = repr(spec)
+        return described
+
+    def describe_arrays(self) -> str:
+        described, leaves = self.descriptions(), zip(self.specs, self.paths, strict=True)
+        arrays = [path for spec, path in leaves if isinstance(spec, RowArray | DeviceArray)]
+        return ", ".join(f"`{path}` with {described[path]}" for path in arrays)
+
+    def unflatten(self, arrays: Sequence[jax.Array], others: Mapping[int, Any]) -> list[Any]:
+        """One device's arguments. `others` are leaves to put in by their index."""
+        leaves = self._leaves(iter(arrays), others)
+        return [structure.unflatten(leaves) for structure in self.structures]
+
+    def _leaves(self, arrays: Iterator[jax.Array], others: Mapping[int, Any]) -> Iterator[Any]:
+        for index, spec in enumerate(self.specs):
+            leaf: Any = spec.value if isinstance(spec, Fixed) else None
+            if isinstance(spec, RowArray | DeviceArray):
+                leaf = next(arrays)
+            if isinstance(spec, DeviceArray) and spec.is_number:
+                # Weakly typed like the number itself, so that it widens nothing it is added to.
+                leaf = jax.lax.full_like(spec.dtype.type(0).item(), leaf)
+            yield others.get(index, leaf)
+
+
+class Batch(NamedTuple):
+    signature: Signature
+    #: For a `RowArray`, all of its rows. For any other leaf, its value on each device, or one value
+    #: for them all.
+    values: list[Any]
+    #: The rows of each part that the batch came in.
+    counts: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(self.counts)
+
+    def take(self, start: int, stop: int) -> "Batch":
+        values = [
+            value[(slice(None),) * spec.axis + (slice(start, stop),)]
+            if isinstance(spec, RowArray)
+            else value
+            for spec, value in zip(self.signature.specs, self.values, strict=True)
+        ]
+        return Batch(self.signature, values, (stop - start,))
+
+    def sample(self) -> "Batch":
+        """The first row, in host memory."""
+        row = self.take(0, 1)
+        return row._replace(values=[np.array(v) if is_array(v) else v for v in row.values])
+
+    def place(self, split: Split, devices: Devices) -> list[jax.Array]:
+        """The batch's arrays, padded, with a first axis that runs over the local devices."""
+        positions, arrays = devices.local_positions, []
+        for spec, value in zip(self.signature.specs, self.values, strict=True):
+            if isinstance(spec, RowArray):
+                arrays.append(split.pad(value, spec.axis, positions))
+            elif isinstance(spec, DeviceArray):
+                copies = [value[i % len(value)] for i in range(len(positions))]
+                if spec.is_number:
+                    arrays.append(np.array(copies, spec.dtype))
+                else:
+                    arrays.append(_concatenate([copy[None] for copy in copies], 0))
+        return devices.shard(arrays)
+
+    def with_settings(self, settings: Sequence[Any]) -> "Batch":
+        """Adds an argument that holds no rows, given as one tree for each device."""
+        flats = _flatten_alike(settings, "")
+        columns = zip(
+            zip(*(flat.leaves for flat in flats), strict=True), flats[0].paths, strict=True
+        )
+        read = [_read_whole(leaves, path, may_change=True) for leaves, path in columns]
+        structures, specs, paths = self.signature
+        signature = Signature(
+            (*structures, flats[0].structure),
+            (*specs, *(spec for spec, _ in read)),
+            (*paths, *flats[0].paths),
+        )
+        return Batch(signature, [*self.values, *(value for _, value in read)], self.counts)
+
+
+def read_batch(parts: Sequence[Any], name: str, dim: int = 0) -> Batch:
+    """Checks a batch that comes whole, as one part, or in one part for each device."""
+    flats = _flatten_alike(parts, name)
+    counts = tuple(count_rows(flat, name, dim) for flat in flats)
+    specs, values = [], []
+    for leaves, path in zip(
+        zip(*(f.leaves for f in flats), strict=True), flats[0].paths, strict=True
+    ):
+        has_rows = all(_has_rows(leaf) for leaf in leaves)
+        spec, value = _read_rows(leaves, path, dim) if has_rows else _read_whole(leaves, path)
+        specs.append(spec)
+        values.append(value)
+    signature = Signature((flats[0].structure,), tuple(specs), tuple(flats[0].paths))
+    return Batch(signature, values, counts)
+
+
+def flatten_batch(tree: Any, name: str) -> Flat:
+    return flatten(tree, name, is_leaf=lambda value: type(value) is Watched or _is_text(value))
+
+
+def scatter(tree: Any, name: str, parts: int, dim: int) -> list[Any]:
+    """Shares the rows of every array among that many trees. Text goes to each of them whole."""
+    flat = flatten_batch(tree, name)
+    count_rows(flat, name, dim)
+    chunks = deep_chunk([leaf if _has_rows(leaf) else None for leaf in flat.leaves], parts, dim)
+    return [
+        flat.structure.unflatten(
+            leaf if rows is None else rows for leaf, rows in zip(flat.leaves, chunk, strict=True)
+        )
+        for chunk in chunks
+    ]
+
+
+def without_rows(tree: Any) -> Any:
+    flat = flatten_batch(tree, "batch")
+    return flat.structure.unflatten(leaf[:0] if _has_rows(leaf) else leaf for leaf in flat.leaves)
+
+
+def count_rows(flat: Flat, name: str, dim: int) -> int:
+    """The length along `dim` that all arrays share."""
+    arrays = [
+        (leaf, path) for leaf, path in zip(flat.leaves, flat.paths, strict=True) if _has_rows(leaf)
+    ]
+    if not arrays:
+        raise ValueError(
+            f"`{name or 'The call'}` holds no array to split among the devices, only "
+            f"{', '.join(flat.paths[:5]) or 'empty containers'}. Pass NumPy, JAX or torch arrays "
+            "with one row for each example."
+        )
+    first, first_path = arrays[0]
+    for array, path in arrays:
+        if not -array.ndim <= dim < array.ndim:
+            raise ValueError(
+                f"`{path}` has shape {tuple(array.shape)}, so it cannot be split along dim={dim}. "
+                "Give every array its rows along that axis."
+            )
+        if array.shape[dim] != first.shape[dim]:
+            raise ValueError(
+                f"`{path}` has {array.shape[dim]} rows along axis {dim}, but `{first_path}` has "
+                f"{first.shape[dim]}. Every array is split, so all need the same length. Keep an "
+                "array that all rows share in the model, or close over it."
+            )
+    return first.shape[dim]
+
+
+def require_rows(batch: Batch) -> Batch:
+    if not batch.rows:
+        _, specs, paths = batch.signature
+        path = next(p for spec, p in zip(specs, paths, strict=True) if isinstance(spec, RowArray))
+        raise ValueError(f"`{path}` has zero rows. A batch needs at least one.")
+    return batch
+
+
+def _flatten_alike(parts: Sequence[Any], name: str) -> list[Flat]:
+    flats = [flatten_batch(part, name) for part in parts]
+    for number, flat in enumerate(flats):
+        if flat.structure != flats[0].structure:
+            odd = sorted(set(flat.paths) ^ set(flats[0].paths)) or [name]
+            raise ValueError(
+                f"Devices 0 and {number} of this call get differently structured values, at "
+                f"`{odd[0]}`. One program runs on all devices, so give them the same structure."
+            )
+    return flats
+
+
+def _has_rows(leaf: Any) -> bool:
+    return is_array(leaf) and leaf.ndim > 0
+
+
+def _is_text(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return bool(value) and all(isinstance(item, str | bytes | os.PathLike) for item in value)
+    if isinstance(value, np.ndarray):
+        return not is_array(value)
+    return isinstance(value, str | bytes | os.PathLike) and not isinstance(value, enum.Enum)
+
+
+def _read_rows(leaves: Sequence[Any], path: str, dim: int) -> tuple[Spec, Any]:
+    arrays = [_as_array(leaf, path) for leaf in leaves]
+    axis = dim % arrays[0].ndim
+    specs = [RowArray(axis, a.shape[:axis] + a.shape[axis + 1 :], a.dtype) for a in arrays]
+    _require_alike(specs, arrays, path)
+    return specs[0], _concatenate(arrays, axis)
+
+
+def _read_whole(leaves: Sequence[Any], path: str, may_change: bool = False) -> tuple[Spec, Any]:
+    """`may_change`: this is likely to be another value next time, so avoid compiling it in."""
+    first = leaves[0]
+    if all(is_array(leaf) for leaf in leaves):
+        arrays = [_as_array(leaf, path) for leaf in leaves]
+        specs = [DeviceArray(array.shape, array.dtype) for array in arrays]
+        _require_alike(specs, arrays, path)
+        return specs[0], arrays
+    agree = not any(map(is_array, leaves)) and all(
+        Fixed(leaf) == Fixed(first) for leaf in leaves[1:]
+    )
+    is_traceable = not agree or (may_change and type(first) is not bool)
+    if is_traceable and all(type(leaf) in _NUMBERS for leaf in leaves):
+        numbers = np.array(leaves)
+        dtype = jax.dtypes.canonicalize_dtype(numbers.dtype) if is_array(numbers) else None
+        if dtype is not None and (
+            dtype.kind not in "iu" or (numbers.astype(dtype) == numbers).all()
+        ):
+            return DeviceArray((), dtype, is_number=True), leaves
+    is_new_each_time = may_change and type(first).__eq__ is object.__eq__ and not callable(first)
+    if (
+        not agree
+        or _is_text(first)
+        or (is_new_each_time and not isinstance(first, enum.Enum | None))
+    ):
+        return Opaque(tuple(map(type, leaves))), leaves
+    return Fixed(first), leaves
+
+
+def _require_alike(specs: Sequence[Spec], arrays: Sequence[Array], path: str) -> None:
+    for number, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
+        if spec != specs[0]:
+            raise ValueError(
+                f"`{path}` is {arrays[0].dtype}{list(arrays[0].shape)} on device 0 of this call, "
+                f"but {array.dtype}{list(array.shape)} on device {number}. Devices may differ only "
+                "in their number of rows, so pad the other axes to one size."
+            )
+
+
+def _as_array(leaf: Any, path: str) -> Array:
+    """A JAX array as it is, any other as a NumPy array of a dtype that JAX holds."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = tensor_to_numpy(leaf) if is_tensor(leaf) else np.asarray(leaf)
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if narrow is not array and array.dtype.kind in "iu" and (lost := array[narrow != array]).size:
+        raise OverflowError(
+            f"`{path}` holds the {array.dtype} value {lost[0]}, which does not fit in "
+            f"{narrow.dtype}. Turn on 64-bit types with "
+            '`jax.config.update("jax_enable_x64", True)`.'
+        )
+    return narrow
+
+
+def _concatenate(arrays: Sequence[Array], axis: int) -> Array:
+    if len(arrays) == 1:
+        return arrays[0]
+    if all(isinstance(array, np.ndarray) for array in arrays):
+        return np.concatenate(arrays, axis)
+    placed = [a for a in arrays if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)]
+    if len({frozenset(array.devices()) for array in placed}) > 1 and not is_staging():
+        arrays = jax.device_put(arrays, min(placed[0].devices(), key=lambda device: device.id))
+    return jnp.concatenate(arrays, axis)

@@ -1,0 +1,58 @@
+"""The one place that calls `jax.pmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxsync._core import AXIS, Devices
+
+
+def parallelize(
+    function: Callable[..., tuple[Any, Any]], devices: Devices, is_outermost: bool
+) -> Callable[..., Any]:
+    """Maps `function(donated, (shared, arrays))` over the devices.
+
+    `arrays` have a first axis over the local devices. The other two arguments are replicated, and
+    the buffers of the first are given up. Of the two results, the first must be the same on all
+    devices, which JAX does not check, and the second gains a first axis over them.
+    """
+    mapped = jax.pmap(
+        function,
+        AXIS,
+        # Nested, since JAX mistakes flat axes for one per leaf when their numbers happen to agree.
+        in_axes=(None, (None, 0)),
+        out_axes=(None, 0),
+        devices=devices.all,
+        axis_size=len(devices),
+        donate_argnums=0,
+    )
+    if not (is_outermost and devices.are_local_cpus):
+        return mapped
+    # On CPU, temporaries are allocated at every call, and each fresh page faults. So order the
+    # program to need few, and keep donated buffers that it does not read, which XLA can borrow.
+    return jax.jit(mapped, donate_argnums=0, keep_unused=True, compiler_options=_cpu_options())
+
+
+def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:
+    """Traces without running. The call that follows finds the trace in JAX's cache."""
+    if hasattr(mapped, "trace"):
+        mapped.trace(*operands)
+    else:
+        mapped.lower(*operands)
+
+
+@functools.cache
+def _cpu_options() -> dict[str, Any]:
+    options = {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        # Else the optimizer's state is copied before it is updated in place.
+        "xla_cpu_copy_insertion_use_region_analysis": True,
+    }
+    try:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go
+        return {}
+    return options

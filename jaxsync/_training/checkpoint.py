@@ -1,0 +1,154 @@
+"""What a checkpoint holds, and which checkpoints a run keeps."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxsync._core import require_int
+from jaxsync._model import dotted, key_data, like_keys
+from jaxsync._training import checkpoint_store as store
+from jaxsync._training.checkpoint_store import CheckpointError
+from jaxsync._training.engine import Engine
+from jaxsync._training.position import Position
+from jaxsync._training.update import Counters
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Where and how often `fit` saves. It always saves at the end of an epoch.
+
+    Attributes:
+        directory: Shared by all hosts.
+        every_steps: Also save each time that the trainer's steps are a multiple of this.
+        keep: How many of the newest to keep. Those made by `Trainer.save` are never removed.
+        monitor: The figure of an epoch by which one more, the best, is kept. By default
+            `"val_loss"`, or `"loss"` without a validation loader.
+        mode: Whether the best has the `"min"` or the `"max"` of that figure.
+    """
+
+    directory: str | os.PathLike[str]
+    _: KW_ONLY
+    every_steps: int | None = None
+    keep: int = 3
+    monitor: str | None = None
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        require_int(self.keep, "keep", least=1)
+        if self.every_steps is not None:
+            require_int(self.every_steps, "every_steps", least=1)
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"`mode` must be 'min' or 'max', but is {self.mode!r}.")
+
+    def best(self) -> Path:
+        """The best checkpoint's path, for `Trainer.restore`."""
+        if (best := _best(self, _made_by_fit(Path(self.directory)))) is None:
+            raise FileNotFoundError(f"No finished epoch is saved in {str(self.directory)!r}.")
+        return best
+
+
+def save(directory: Path, engine: Engine, figures: Mapping[str, float] | None = None) -> None:
+    """`figures` marks a checkpoint as one of `fit`'s. They are empty in the middle of an epoch."""
+    engine.take_edits()
+    engine.pending.settle()
+    details = {
+        "counters": engine.counters()._asdict(),
+        "position": engine.position.to_json(),
+        "figures": figures,
+    }
+
+    def write() -> None:
+        arrays = {name: np.asarray(array) for name, array in _named_arrays(engine).items()}
+        store.write(directory, arrays, details)
+
+    engine.hosts.on_first(write, "to save")
+
+
+def restore(directory: Path, engine: Engine) -> None:
+    engine.take_edits()
+    own = _named_arrays(engine)
+
+    def read() -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        path = store.newest(directory)
+        manifest = store.read_manifest(path)
+        _check_match(path, manifest["arrays"], own)
+        return manifest, store.read_arrays(path, manifest["arrays"])
+
+    manifest, stored = engine.hosts.together(read, "to restore")
+    if len({str(counters) for counters in engine.hosts.gather(manifest["counters"])}) > 1:
+        raise CheckpointError(
+            f"The hosts see different checkpoints in {str(directory)!r}. Share it."
+        )
+    arrays, split = [stored[name] for name in own], len(engine.state.model)
+    position = Position.from_json(manifest["position"])
+    optimizer = list(map(like_keys, arrays[split:], engine.state.optimizer))
+    engine.load(arrays[:split], optimizer, Counters(**manifest["counters"]), position)
+
+
+def saved_steps(directory: Path) -> int | None:
+    """The steps of the newest checkpoint, if there is one."""
+    found = store.checkpoints_in(directory)
+    return store.read_manifest(found[-1])["counters"]["steps"] if found else None
+
+
+def prune(checkpoints: Checkpoints) -> None:
+    saved = _made_by_fit(Path(checkpoints.directory))
+    best = _best(checkpoints, saved)
+    for path in list(saved)[: -checkpoints.keep]:
+        if path != best:
+            store.remove(path)
+
+
+def _made_by_fit(directory: Path) -> dict[Path, dict[str, float]]:
+    saved = {}
+    for path in store.checkpoints_in(directory):
+        try:
+            figures = store.read_manifest(path)["figures"]
+        except CheckpointError:
+            continue  # what cannot be read is not ours to remove
+        if figures is not None:
+            saved[path] = figures
+    return saved
+
+
+def _best(checkpoints: Checkpoints, saved: Mapping[Path, Mapping[str, float]]) -> Path | None:
+    scores = {}
+    for path, figures in saved.items():
+        name = checkpoints.monitor or ("val_loss" if "val_loss" in figures else "loss")
+        if figures and name not in figures:
+            raise ValueError(f"`monitor` is {name!r}, but an epoch's figures are {list(figures)}.")
+        if math.isfinite(figures.get(name, math.nan)):
+            scores[path] = figures[name] if checkpoints.mode == "min" else -figures[name]
+    return min(scores, key=scores.__getitem__, default=None)
+
+
+def _named_arrays(engine: Engine) -> dict[str, jax.Array]:
+    names = [f"model.{dotted(slot.path)}" for slot in engine.skeleton.slots]
+    names += [f"optimizer.{path}" for path in engine.update.state_paths]
+    arrays: dict[str, jax.Array] = {}
+    for name, array in zip(names, [*engine.state.model, *engine.state.optimizer], strict=True):
+        while name in arrays:  # a variable that holds several arrays
+            name += "+"
+        arrays[name] = key_data(array)
+    return arrays
+
+
+def _check_match(path: Path, stored: Mapping[str, Any], own: Mapping[str, jax.Array]) -> None:
+    problems = [f"it lacks `{name}`" for name in own if name not in stored]
+    for name, (dtype, shape, _) in stored.items():
+        if name not in own:
+            problems.append(f"the trainer has no `{name}`")
+        elif (dtype, shape) != (ours := (own[name].dtype.name, list(own[name].shape))):
+            problems.append(f"`{name}` is {dtype}{shape} there and {ours[0]}{ours[1]} here")
+    if problems:
+        more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise CheckpointError(
+            f"The checkpoint {str(path)!r} does not fit this trainer: {'; '.join(problems[:5])}"
+            f"{more}. Build the trainer with the model, optimizer and frozen paths that were saved."
+        )

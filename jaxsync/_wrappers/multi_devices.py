@@ -1,0 +1,213 @@
+"""A training step in which each device draws from a loader of its own."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from jaxsync._core import DeviceLike, Devices, TorchMirror, as_nnx, is_torch_module, moved_like
+from jaxsync._model import ModelState, Parameters, assign
+from jaxsync._parallel import (
+    DeviceCall,
+    LossFn,
+    Programs,
+    count_rows,
+    flatten_batch,
+    gradients,
+    read_batch,
+    with_named_terms,
+    without_rows,
+)
+from jaxsync._wrappers.apply import state_lock
+
+
+class Progress(NamedTuple):
+    """Rows so far from this set of iterators, and their datasets' rows, if all have a length."""
+
+    items_processed: int
+    items_total: int | None
+
+
+class DeviceOutput(NamedTuple):
+    """What one device made of its batch."""
+
+    device_id: int
+    #: The mean over this device's rows, as is each metric. A scalar is the whole batch's.
+    loss: jax.Array
+    metrics: dict[str, jax.Array]
+    items: int
+    #: Shaped as `nnx.grad`'s. Those of all devices add up to the gradient of the mean loss.
+    grads: nnx.State
+
+
+class MultiDeviceStepError(RuntimeError):
+    """The loader of the device `device_id` failed. `__cause__` is its error."""
+
+    def __init__(self, message: str, device_id: int) -> None:
+        super().__init__(message, device_id)
+        self.device_id = device_id
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+@dataclass(eq=False)
+class _Source:
+    """One device's loader, and the batch drawn from it that no step has used yet."""
+
+    iterator: Iterator[Any]
+    batch: Any = None
+    rows: int = 0
+
+
+@dataclass
+class _Epoch:
+    sources: list[_Source]
+    rows_done: int = 0
+
+
+# Sets of iterators may take turns. Older ones are forgotten, which lets their workers end.
+_REMEMBERED_EPOCHS = 4
+
+
+class MultiDevicesTrainStep:
+    """Computes gradients from one loader per device, with batch norm synchronized across them.
+
+    Loaders may differ in length and in batch size. A device whose loader has run out joins each
+    collective with no weight.
+
+    Args:
+        loss_fn: As for `Trainer`.
+        devices: JAX devices or their ids. By default all of this host's.
+    """
+
+    def __init__(self, loss_fn: LossFn, devices: Iterable[DeviceLike] | None = None) -> None:
+        self._programs = Programs(with_named_terms(loss_fn), gathers=False)
+        self._devices = Devices.choose_local(devices, "devices")
+        self._epochs: list[_Epoch] = []  # the latest first
+        self._mirror = TorchMirror()
+        self._body = functools.cache(lambda slots: functools.partial(_device_gradients, slots))
+
+    def step(
+        self, dataloaders: Sequence[Iterable[Any]], model: Any
+    ) -> tuple[list[DeviceOutput], Progress]:
+        """Draws a batch for each device, and updates the model's statistics, not its parameters.
+
+        Args:
+            dataloaders: One iterator for each device. Pass the same ones until the epoch is over.
+            model: An NNX module, or a torch module, whose buffers are then updated.
+
+        Returns:
+            An output for each device that had a batch, which is none once the epoch is over, and
+            the progress.
+
+        Raises:
+            MultiDeviceStepError: If a loader fails. Batches drawn from the others are kept for the
+                next call.
+        """
+        with state_lock:
+            epoch = self._epoch_of(list(dataloaders))
+            self._draw(epoch.sources)
+            outputs = []
+            if any(source.rows for source in epoch.sources):
+                is_torch = is_torch_module(model)
+                outputs = self._run(
+                    epoch.sources, self._mirror.read(model) if is_torch else as_nnx(model, "model")
+                )
+                if is_torch:
+                    self._mirror.write_buffers()
+            for source in epoch.sources:
+                epoch.rows_done += source.rows
+                source.batch, source.rows = None, 0
+        return outputs, Progress(epoch.rows_done, _dataset_rows(epoch.sources))
+
+    def _epoch_of(self, iterators: list[Any]) -> _Epoch:
+        if len(iterators) != len(self._devices):
+            raise ValueError(
+                f"There are {len(iterators)} loaders for {len(self._devices)} devices. Pass one "
+                "for each device, or choose fewer `devices`."
+            )
+        sources = []
+        for position, iterator in enumerate(iterators):
+            if not hasattr(iterator, "__next__"):
+                raise TypeError(
+                    f"`dataloaders[{position}]` is a {type(iterator).__name__}, which would start "
+                    "over at every step. Pass iterators, made once for each epoch: "
+                    "`[iter(loader) for loader in loaders]`."
+                )
+            # Also from another set, so that replacing a failed loader loses no other's batch.
+            known = (epoch.sources[position] for epoch in self._epochs)
+            sources.append(next((s for s in known if s.iterator is iterator), _Source(iterator)))
+        epoch = next((epoch for epoch in self._epochs if epoch.sources == sources), _Epoch(sources))
+        self._epochs = [epoch, *(e for e in self._epochs if e is not epoch)][:_REMEMBERED_EPOCHS]
+        return epoch
+
+    def _draw(self, sources: list[_Source]) -> None:
+        for source, device in zip(sources, self._devices.all, strict=True):
+            try:
+                while not source.rows:
+                    batch = next(source.iterator)
+                    source.rows = count_rows(flatten_batch(batch, "batch"), "batch", 0)
+                    source.batch = batch
+            except StopIteration:
+                continue
+            except Exception as error:
+                message = (
+                    f"The loader of device {device.id} failed: {type(error).__name__}: {error}"
+                )
+                raise MultiDeviceStepError(message, device.id) from error
+
+    def _run(self, sources: list[_Source], model: nnx.Module) -> list[DeviceOutput]:
+        nothing = without_rows(next(source.batch for source in sources if source.rows))
+        batch = read_batch(
+            [source.batch if source.rows else nothing for source in sources], "batch"
+        )
+        state = ModelState.of(model)
+        parameters, arrays = Parameters.of(state), state.plain_arrays()
+        program = self._programs.find(state.skeleton, batch, self._devices)
+        result = program.run(
+            self._body(parameters.slots),
+            batch,
+            batch.counts,
+            shared=self._devices.replicate(arrays),
+            may_resplit=False,
+        )
+        changed = result.replicated
+        state.write(
+            model, {slot: moved_like(array, arrays[slot]) for slot, array in changed.items()}
+        )
+        assign(model, program.assigned)
+
+        # All on one device, so that they can be added as they are.
+        grads, losses, metrics = jax.device_put(result.per_device, self._devices.all[0])
+        return [
+            DeviceOutput(
+                device.id,
+                losses[i],
+                {name: values[i] for name, values in metrics.items()},
+                source.rows,
+                parameters.tree(grad[i] for grad in grads),
+            )
+            for i, (source, device) in enumerate(zip(sources, self._devices.all, strict=True))
+            if source.rows
+        ]
+
+
+def _device_gradients(
+    trained: tuple[int, ...], call: DeviceCall, _: Any, state: Any
+) -> tuple[Any, Any]:
+    grads, terms, changed = gradients(call, state, trained, salt=())
+    metrics = {name: mean.value for name, mean in terms.means().items()}
+    return changed, (grads, metrics.pop("loss"), metrics)
+
+
+def _dataset_rows(sources: list[_Source]) -> int | None:
+    # A DataLoader's iterator keeps its dataset under the second name.
+    datasets = [
+        getattr(s.iterator, "dataset", getattr(s.iterator, "_dataset", None)) for s in sources
+    ]
+    sized = [dataset for dataset in datasets if isinstance(dataset, Sized)]
+    return sum(map(len, sized)) if len(sized) == len(datasets) else None

@@ -1,0 +1,79 @@
+"""Lowerings must leave the batch axis recognisable, or padded batches could not be trusted."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import torch.nn.functional as F
+from bridge.op_harness import Call, Calls
+
+import torch_bridge
+from jaxsync._rows.flow import RowFlow
+from jaxsync._rows.kinds import Mixed, Rows, Total
+
+ROWS = 43
+
+
+def assigned(x, where, value):
+    x[where] = value
+    return x
+
+
+def kinds(function):
+    """What the results are to the rows, for a batch of 4x4 matrices and a label each."""
+    model = torch_bridge.convert(Calls([Call(function, (torch.zeros(1), torch.zeros(1).long()))]))
+    program = jax.make_jaxpr(lambda *args: model([list(args)]))(
+        jax.ShapeDtypeStruct((ROWS, 4, 4), jnp.float32), jax.ShapeDtypeStruct((ROWS,), jnp.int32)
+    )
+    return RowFlow(ROWS, may_count_rows=False).follow(program, [Rows(1), Rows(1)])
+
+
+ROW_BY_ROW = {
+    "arithmetic": lambda x, i: [x / 3, x**x, x.clamp(x.mT, x + 1), x // 2, x.digamma()],
+    "pick": lambda x, i: x[torch.arange(len(x)), i],
+    "pick by column": lambda x, i: x[torch.arange(len(x))[:, None], x[:, 0].long()],
+    "put": lambda x, i: assigned(x, (torch.arange(len(x)), i), 1.0),
+    "put under mask": lambda x, i: [assigned(x, x > 0, 0.0), assigned(x, i > 0, 0.0)],
+    "put in slice": lambda x, i: assigned(x, (slice(None), slice(0, 4, 2)), x[:, :2] + 1),
+    "gather": lambda x, i: [x.gather(1, x.long()), x.gather(2, x[:, :2].long())],
+    "table": lambda x, i: [torch.eye(4)[i], F.one_hot(i, 4), torch.eye(4).index_select(0, i)],
+    "scatter": lambda x, i: [x.scatter(1, x.long(), 1.0), x.scatter_add(2, x.long(), x)],
+    "scatter_reduce": lambda x, i: [x.scatter_reduce(1, x.long(), x, r) for r in ("mean", "prod")],
+    "index_add": lambda x, i: x.index_add(1, torch.arange(4), x).index_fill(2, torch.arange(2), 0),
+    "order": lambda x, i: [x.sort(), x.topk(2, 1), x.median(1), x.max(2), x.cummax(1), x.mode()],
+    "search": lambda x, i: [torch.bucketize(x, torch.arange(n)) for n in (3, 100)],
+    "search in rows": lambda x, i: torch.searchsorted(x, x),
+    "statistics": lambda x, i: [x.std((1, 2)), x.norm(dim=1), x.logsumexp(1), x.prod(1)],
+    "windows": lambda x, i: [x.unfold(1, 2, 1), x.as_strided((len(x), 3, 6), (16, 5, 1))],
+    "diagonals": lambda x, i: [x.diagonal(0, 1, 2), x.diag_embed(), x.tril(), x.roll(1, 2)],
+    "repeats": lambda x, i: [x.repeat(1, 2, 1), x.repeat(2, 1, 1), x.repeat_interleave(2, 0)],
+    "products": lambda x, i: [x @ x, torch.einsum("bij,bkj->bik", x, x), torch.cdist(x, x)],
+    "solvers": lambda x, i: [x.inverse(), x.det(), torch.linalg.solve(x, x), x.slogdet()],
+    "factorizations": lambda x, i: [torch.linalg.svd(x), torch.linalg.eigh(x), torch.linalg.qr(x)],
+    "spectra": lambda x, i: torch.fft.irfft2(torch.fft.rfft2(x)),
+    "spectrogram": lambda x, i: torch.istft(
+        torch.stft(x.flatten(1), 8, window=torch.ones(8), return_complex=True),
+        8,
+        None,
+        8,
+        torch.ones(8),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROW_BY_ROW)
+def test_rows_stay_apart(name):
+    assert [kind for kind in kinds(ROW_BY_ROW[name]) if type(kind) is not Rows] == []
+
+
+def test_means_over_the_batch_stay_recognisable():
+    found = kinds(lambda x, i: [x.mean(), x.mean() / 3, x.sum() / len(x), 0.5 * x.mean() + 1])
+    assert [type(kind) for kind in found] == [Total] * 4
+
+
+def test_mixing_rows_stays_visible():
+    def mixing(x, i):
+        across = x.as_strided((len(x), 4), (8, 1))
+        return [x.roll(1, 0), x.flip(0), x[i], x.cumsum(0), x.masked_scatter(x > 0, x), across]
+
+    assert {type(kind) for kind in kinds(mixing)} == {Mixed}

@@ -1,0 +1,22 @@
+"""What every other folder builds on: errors, copies between tensors and arrays, and the table of
+lowerings.
+"""
+
+from torch_bridge._base.context import OpContext, current_op
+from torch_bridge._base.errors import (
+    CaptureError,
+    Place,
+    UnsupportedOpError,
+    data_dependent,
+    unsupported,
+)
+from torch_bridge._base.precision import autocast, autocast_dtype
+from torch_bridge._base.registry import (
+    LoweringT,
+    find_lowering,
+    mark_built_in,
+    register_op,
+    revision,
+)
+from torch_bridge._base.tensors import jax_dtype, to_jax, to_numpy, to_torch, torch_dtype
+from torch_bridge._base.trees import Tree, flatten, is_array, map_arrays

@@ -1,0 +1,23 @@
+"""The captured graph of torch operators, without mutation, and the JAX function that replays it."""
+
+from torch_bridge._graph.constants import evaluate
+from torch_bridge._graph.graph import (
+    Graph,
+    Source,
+    Value,
+    calls_behind,
+    digest,
+    find_nested,
+    map_nested,
+)
+from torch_bridge._graph.mutation import (
+    bind,
+    cast,
+    inverse_of,
+    overwrite,
+    pure_variant,
+    written_arguments,
+)
+from torch_bridge._graph.program import Program
+from torch_bridge._graph.shapes import SameAs, ShapeDependsOnData, infer, meta_like
+from torch_bridge._graph.traced import Slot, Traced, View

@@ -1,0 +1,157 @@
+"""The captured graph: calls of operators on immutable values.
+
+Equal calls are stored once, so two values are the same object exactly when they are computed in
+the same way. That is how capture tells whether two runs of a module did the same thing.
+"""
+
+import enum
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torch_bridge._base import Place
+
+
+class Source(enum.IntFlag):
+    """What a value is computed from. With none of these it is a constant."""
+
+    ARGUMENT = 1
+    STATE = 2
+    CHANCE = 4
+    COTANGENT = 8
+    #: A parameter, by a route that gradients take: torch's `requires_grad`.
+    PARAMETER = 16
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    sources: int = 0
+    call: "Call | None" = None
+    constant: torch.Tensor | None = None
+    #: The path of the weight or attribute that this is.
+    name: str = ""
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Call:
+    #: A torch operator, or one of the bridge's own JAX functions.
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: Place
+    #: The operator that the module called, of whose decomposition this is a part.
+    origin: Any
+    stops_gradient: bool
+    strides: tuple[tuple[int, ...], int] | None
+    order: int
+    #: A value, or a sequence of them.
+    results: Any = None
+    inputs: list[Value] = field(default_factory=list)
+
+
+def map_nested(kind: Any, function: Callable[[Any], Any], nested: Any) -> Any:
+    """Applies `function` to each `kind` in an operator's arguments or results."""
+    if isinstance(nested, kind):
+        return function(nested)
+    if isinstance(nested, list):
+        return [map_nested(kind, function, item) for item in nested]
+    if isinstance(nested, tuple):
+        return tuple([map_nested(kind, function, item) for item in nested])
+    if isinstance(nested, dict):
+        return {name: map_nested(kind, function, item) for name, item in nested.items()}
+    return nested
+
+
+def find_nested(kind: Any, nested: Any) -> Iterator[Any]:
+    if isinstance(nested, kind):
+        yield nested
+    elif isinstance(nested, list | tuple | dict):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from find_nested(kind, item)
+
+
+def as_key(nested: Any) -> Hashable:
+    """A hashable stand-in for arguments, which tells 1 from 1.0 and 0.0 from -0.0."""
+    if isinstance(nested, list | tuple):
+        return tuple([as_key(item) for item in nested])
+    if isinstance(nested, dict):
+        return tuple([(name, as_key(item)) for name, item in nested.items()])
+    if isinstance(nested, torch.Tensor):
+        return nested.shape, nested.stride(), nested.storage_offset(), nested.dtype
+    return repr(nested) if isinstance(nested, bool | float | complex) else nested
+
+
+def digest(tensor: torch.Tensor) -> Hashable:
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    data = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    return tuple(tensor.shape), tensor.dtype, hashlib.blake2b(data.data).digest()
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, Call] = {}
+        self._leaves: dict[Hashable, Value] = {}
+
+    def placeholder(self, key: Hashable, like: torch.Tensor, source: Source) -> Value:
+        return self._leaves.setdefault(key, Value(tuple(like.shape), like.dtype, source))
+
+    def constant(self, tensor: torch.Tensor) -> Value:
+        key = digest(tensor)
+        if key not in self._leaves:
+            copy = tensor.detach().to("cpu", copy=True)
+            self._leaves[key] = Value(tuple(tensor.shape), tensor.dtype, constant=copy)
+        return self._leaves[key]
+
+    def call(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        like: Any,
+        place: Place,
+        *,
+        origin: Any = None,
+        stops_gradient: bool = False,
+        strides: tuple[tuple[int, ...], int] | None = None,
+        draw: int | None = None,
+    ) -> Any:
+        """Adds a call whose results have the shapes and dtypes in `like`, and returns them.
+
+        `draw` numbers the calls that are random, which differ even if their arguments do not.
+        """
+        key = op, as_key(args), as_key(kwargs), stops_gradient, strides, draw
+        if (known := self._calls.get(key)) is not None:
+            return known.results
+        call = Call(
+            op, args, kwargs, place, origin or op, stops_gradient, strides, len(self._calls)
+        )
+        call.inputs = list(find_nested(Value, (args, kwargs)))
+        sources = 0 if draw is None else int(Source.CHANCE)
+        for value in call.inputs:
+            sources |= int(value.sources)
+        if stops_gradient:
+            sources &= ~int(Source.PARAMETER)
+        call.results = map_nested(
+            (torch.Tensor, Value), lambda x: Value(tuple(x.shape), x.dtype, sources, call), like
+        )
+        self._calls[key] = call
+        return call.results
+
+
+def calls_behind(
+    outputs: Iterable[Value], is_given: Callable[[Value], bool] = lambda _: False
+) -> list[Call]:
+    """The calls that `outputs` need, in the order in which they were made."""
+    found: set[Call] = set()
+    pending = list(outputs)
+    while pending:
+        value = pending.pop()
+        if value.call is not None and value.call not in found and not is_given(value):
+            found.add(value.call)
+            pending += value.call.inputs
+    return sorted(found, key=lambda call: call.order)

@@ -1,0 +1,5 @@
+"""The converted module: `convert`, and the call that captures a graph or runs a known one."""
+
+from torch_bridge._module.adaptor import ForwardAdaptor
+from torch_bridge._module.converter import convert
+from torch_bridge._module.module import TorchModule

@@ -1,0 +1,244 @@
+"""Runs a method of a module once without values, and turns what it did into a program."""
+
+import itertools
+import sys
+import types
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from torch_bridge._base import CaptureError, Place, Tree, flatten
+from torch_bridge._graph import Program, Slot, Source, Traced, Value
+from torch_bridge._record import Cumulative, Recorder, recording
+from torch_bridge._state import (
+    Change,
+    Copier,
+    Replica,
+    Survey,
+    Weight,
+    changed_trainability,
+    changes_since,
+    check_same_submodules,
+    host_random_state,
+    join,
+    path_of,
+    snapshot,
+)
+
+
+class ArraySpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Submodule(NamedTuple):
+    """A result that is one of the modules themselves, by its position in the survey."""
+
+    node: int
+
+
+@dataclass
+class Capture:
+    #: From the weights and then the arguments, to the results and then the updated weights.
+    program: Program
+    #: The leaves of the result, with a `Value` for each array, and its containers.
+    leaves: list[Any]
+    tree: Tree
+    #: Positions among the survey's weights.
+    updated: list[int]
+    flipped: list[int]
+    assigned: list[Change]
+    #: False for a call with no arrays in or out, such as `train()`: plain Python, run each time.
+    is_reusable: bool
+
+
+class _Run(NamedTuple):
+    leaves: list[Any]
+    tree: Tree
+    updates: dict[int, Value]
+
+    def values(self) -> list[Value]:
+        return [*(x for x in self.leaves if isinstance(x, Value)), *self.updates.values()]
+
+
+def capture(survey: Survey, method: str, leaves: list[Any], tree: Tree) -> Capture:
+    """`leaves` and `tree` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
+    tracer = _Tracer(survey, method, leaves, tree)
+    replica = tracer.replica
+    before, draws = snapshot(replica), host_random_state()
+    run = tracer.run()
+    check_same_submodules(replica)
+    assigned = tracer.lasting(list(changes_since(before, replica)))
+    flipped = changed_trainability(replica)
+    has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
+    if has_arrays:
+        tracer.check_repeatable(run, draws)
+    run.tree.register_with_jax()
+    program = Program(tracer.inputs, run.values(), survey.nodes[0]._origin.axis_name)
+    return Capture(program, run.leaves, run.tree, list(run.updates), flipped, assigned, has_arrays)
+
+
+class _Tracer:
+    def __init__(self, survey: Survey, method: str, leaves: list[Any], tree: Tree) -> None:
+        self.survey, self.method, self.leaves, self.tree = survey, method, leaves, tree
+        self.recorder = Recorder(self._locate)
+        self.state = [
+            Value(weight.array.shape, weight.dtype, _source(weight), name=weight.path)
+            for weight in survey.weights
+        ]
+        arguments = [
+            Value(*leaf, Source.ARGUMENT) for leaf in leaves if isinstance(leaf, ArraySpec)
+        ]
+        self.inputs = self.state + arguments
+        self.replica = Replica(survey, list(map(_traced, self.state)), self.recorder.adopt)
+        self._numbers = {id(module): i for i, module in enumerate(self.replica.modules)}
+        for module in self.replica.modules:
+            if isinstance(module, _BatchNorm) and module.momentum is None:
+                module.momentum = Cumulative(module)
+
+    def run(self) -> _Run:
+        self.recorder.draws = itertools.count()
+        arrays = map(_traced, self.inputs[len(self.state) :])
+        copier = Copier(self.recorder.adopt)
+        args, kwargs = self.tree.fill(
+            next(arrays) if isinstance(x, ArraySpec) else x if callable(x) else copier(x)
+            for x in self.leaves
+        )
+        with recording(self.recorder):
+            result = getattr(self.replica.root, self.method)(*args, **kwargs)
+            if isinstance(result, Iterator | KeysView | ValuesView | ItemsView):
+                result = list(result)
+        leaves, tree = flatten(result, "result")
+        return _Run([self._result(leaf) for leaf in leaves.values()], tree, self._take_updates())
+
+    def _result(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.Module) and id(leaf) in self._numbers:
+            return Submodule(self._numbers[id(leaf)])
+        if isinstance(leaf, torch.nn.Module):
+            raise CaptureError(
+                f"`{self.method}` returns a new {type(leaf).__name__}, which would have no "
+                "weights. Call it on the torch module, and convert the result."
+            )
+        return self.recorder.adopt(leaf).slot.read() if isinstance(leaf, torch.Tensor) else leaf
+
+    def _take_updates(self) -> dict[int, Value]:
+        """The weights' new values. Puts the old ones back, ready for another run."""
+        tensors = self.replica.tensors
+        final = dict(enumerate(tensors))
+        attributes = self.replica.attributes()
+        for module, held, positions in zip(
+            self.replica.modules, attributes, self.survey.positions, strict=True
+        ):
+            for name, position in positions.items():
+                new, old = held.get(name), self.state[position]
+                if new is tensors[position] or not isinstance(new, torch.Tensor):
+                    continue
+                if tuple(new.shape) == old.shape:  # assigned, as in `self.n = self.n + 1`
+                    final[position] = self.recorder.adopt(new)
+                    tables = module._parameters, module._buffers, vars(module)
+                    next(table for table in tables if name in table)[name] = tensors[position]
+        values = {position: tensor.slot.read() for position, tensor in final.items()}
+        for tensor, value, weight in zip(tensors, self.state, self.survey.weights, strict=True):
+            if tuple(tensor.shape) != value.shape:
+                raise CaptureError(f"The call resizes `{weight.path}`. Weights keep their shapes.")
+            tensor.slot = Slot(value)
+        return {i: value for i, value in values.items() if value is not self.state[i]}
+
+    def lasting(self, changes: list[Change]) -> list[Change]:
+        """The assignments that reach the converted module. A tensor may only be a cache."""
+        caching = set()
+        scratch = self.survey.nodes[0]._origin.scratch
+        changes = [change for change in changes if change.name not in scratch]
+        for change in changes:
+            tensors = _tensors_in(change.value)
+            if not tensors and not _holds_module(change.value):
+                continue
+            caching.add(change.node)
+            module = self.replica.modules[change.node]
+            saved = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+            if change.name in saved:
+                raise CaptureError(
+                    f"The call creates or resizes `{path_of(change, self.survey)}`. "
+                    "Weights keep their shapes, so make that call before `convert`."
+                )
+            varying = Source.ARGUMENT | Source.CHANCE
+            if any(isinstance(x, Traced) and x.slot.read().sources & varying for x in tensors):
+                raise CaptureError(
+                    f"The call stores a tensor in `{path_of(change, self.survey)}`, "
+                    "where it would be lost. Return it, or keep it in a buffer of a fixed shape. "
+                    f"If no one reads it afterwards, convert with `scratch=[{change.name!r}]`."
+                )
+        # Such a module's other attributes describe its cache, and are dropped along with it.
+        return [c for c in changes if c.node not in caching or c.name == "training"]
+
+    def check_repeatable(self, first: _Run, draws: dict[str, Any]) -> None:
+        """Raises unless a second call does what the first did, as the program's calls will."""
+        for _ in range(3):  # another thread may have drawn a number meanwhile
+            state, drawn = snapshot(self.replica), draws != host_random_state()
+            draws = host_random_state()
+            second = self.run()
+            used = [name for name, now in host_random_state().items() if now != draws[name]]
+            if not (drawn and used):
+                break
+        else:
+            raise CaptureError(
+                f"{self._title()} draws from `{used[0]}`, and the graph would keep the first draw "
+                "for ever. Draw with torch (`torch.rand(())`) and choose with `torch.where`, or "
+                "switch that option off."
+            )
+        scratch = self.survey.nodes[0]._origin.scratch
+        for change in changes_since(state, self.replica):
+            if change.name not in scratch:
+                raise CaptureError(
+                    f"`{path_of(change, self.survey)}` changes on every call, but Python "
+                    "code runs only while the graph is captured. Keep such state in a buffer "
+                    "(`register_buffer`), and draw random numbers with torch. If the result does "
+                    f"not depend on it, convert with `scratch=[{change.name!r}]`."
+                )
+        if first.values() != second.values() or list(first.updates) != list(second.updates):
+            raise CaptureError(
+                f"{self._title()} computes something else on its second call than on its first, "
+                "so it depends on Python state: a flag, a counter, the time, or a random generator "
+                "that is not torch's. Keep state in buffers. If the first call only initializes "
+                "the module, make that call before `convert`."
+            )
+
+    def _title(self) -> str:
+        method = "forward" if self.method == "__call__" else self.method
+        return f"`{type(self.replica.root).__name__}.{method}`"
+
+    def _locate(self) -> Place:
+        """The module and the line that are running, from the Python stack."""
+        number, line = None, ""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not _Tracer.run.__code__:
+            code = frame.f_code
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if not line and package not in ("torch", "torch_bridge", "contextlib"):
+                line = f"{code.co_filename}:{frame.f_lineno}"
+            if number is None and package != "torch_bridge" and code.co_varnames[:1] == ("self",):
+                number = self._numbers.get(id(frame.f_locals.get("self")))
+            if line and number is not None:
+                break
+            frame = frame.f_back
+        return Place(join(self.survey.nodes[0]._origin.path, self.survey.paths[number or 0]), line)
+
+
+def _source(weight: Weight) -> Source:
+    return Source.STATE | Source.PARAMETER if weight.is_trained else Source.STATE
+
+
+def _traced(value: Value) -> Traced:
+    return Traced(Slot(value), torch.empty(value.shape, dtype=value.dtype, device="meta"))
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    return [x for x in flatten(value, "attribute")[0].values() if isinstance(x, torch.Tensor)]
+
+
+def _holds_module(value: Any) -> bool:
+    leaves = flatten(value, "attribute")[0].values()
+    return any(isinstance(x, torch.nn.Module | types.MethodType) for x in leaves)

@@ -1,0 +1,298 @@
+"""Records the operators that a module calls as a graph without mutation."""
+
+import functools
+import itertools
+import operator
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_bridge._base import CaptureError, Place, data_dependent, find_lowering, unsupported
+from torch_bridge._graph import (
+    Graph,
+    SameAs,
+    ShapeDependsOnData,
+    Slot,
+    Source,
+    Traced,
+    Value,
+    View,
+    bind,
+    calls_behind,
+    cast,
+    evaluate,
+    find_nested,
+    infer,
+    inverse_of,
+    map_nested,
+    meta_like,
+    overwrite,
+    pure_variant,
+    written_arguments,
+)
+
+aten = torch.ops.aten
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+#: Operators that capture treats itself. Each takes the recorder and the arguments by name.
+SPECIAL_OPS: dict[Any, Callable[["Recorder", dict[str, Any]], Any]] = {}
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps an operator whole if it has a lowering, and lets torch decompose it otherwise."""
+
+    def __init__(self, locate: Callable[[], Place]) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.locate = locate
+        self.draws = itertools.count()
+        self._decomposing: list[Any] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for name in written_arguments(op):
+            if not all(
+                isinstance(x, Traced)
+                for x in find_nested(torch.Tensor, bind(op, args, kwargs)[name])
+            ):
+                raise CaptureError(
+                    f"In {self.locate()}, {op} changes a tensor that does not belong to the "
+                    "module. Make it a buffer, with `register_buffer`."
+                )
+        args, kwargs = map_nested(torch.Tensor, self.adopt, (args, kwargs))
+        return self.dispatch(op, args, kwargs)
+
+    def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        if special := SPECIAL_OPS.get(op.overloadpacket):
+            return special(self, bind(op, args, kwargs))
+        if op in (aten.lift_fresh.default, aten.lift.default):
+            return args[0]
+        if op is aten._local_scalar_dense.default:
+            return self.concrete(args[0], "a Python number or branch").item()
+        if op.name().startswith("aten::_foreach_") and not find_lowering(op):
+            return self._for_each(op, args, kwargs)
+        if op._schema.is_mutable:
+            return self._mutate(op, args, kwargs)
+        if op is aten.index.Tensor:
+            args = args[0], [i for index in args[1] for i in self._positions(index)]
+        # Whether `reshape` or `to` copies shows only in its decomposition.
+        if (
+            not _returns_tensors(op)
+            or (_is_view(op) and _is_composite(op))
+            or not find_lowering(op)
+        ):
+            results = self._decompose(op, args, kwargs)
+            if results is not NotImplemented:
+                return results
+        return self._record(op, args, kwargs)
+
+    def adopt(self, tensor: torch.Tensor) -> Traced:
+        """Makes a constant of a tensor that has values."""
+        if isinstance(tensor, Traced):
+            return tensor
+        if tensor.is_meta or tensor.requires_grad:
+            raise CaptureError(
+                f"In {self.locate()}, a parameter of shape {tuple(tensor.shape)} is used that does "
+                "not belong to the module being called, so it could not be trained. Register it, "
+                "or the layer that owns it, as an attribute of that module."
+            )
+        value = self.graph.constant(tensor)
+        return Traced(Slot(value), meta_like(typing.cast(torch.Tensor, value.constant)))
+
+    def concrete(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
+        """The values of a tensor that is the same on every call."""
+        known = evaluate(tensor.slot.read()) if isinstance(tensor, Traced) else tensor
+        if known is None:
+            value = tensor.slot.read()  # type: ignore[attr-defined]
+            behind = [value, *(x for call in calls_behind([value]) for x in call.inputs)]
+            is_state = not value.sources & (Source.ARGUMENT | Source.CHANCE)
+            names = [x.name for x in behind if x.name and is_state]
+            raise data_dependent(what, self.locate(), names)
+        return known
+
+    def apply(self, function: Any, args: Args, like: Any) -> Any:
+        """Records one of the bridge's own JAX functions, and returns its values."""
+        args = map_nested(Traced, _read, args)
+        return self.graph.call(function, args, {}, like, self.locate())
+
+    def write(self, tensor: Traced, value: Value) -> None:
+        old = tensor.slot.read()
+        if value.dtype != old.dtype:
+            value = self.apply(cast, (value,), old)
+        if not torch.is_grad_enabled():
+            value = self.apply(overwrite, (old, value), old)
+        tensor.slot.write(value)
+
+    def _positions(self, index: Traced | None) -> list[Traced | None]:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            return [index]
+        mask = self.concrete(index, "the size of a selection by mask")
+        return [self.adopt(positions) for positions in mask.nonzero(as_tuple=True)]
+
+    def _for_each(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        single = getattr(aten, op.overloadpacket.__name__.removeprefix("_foreach_"), None)
+        if single is None:
+            raise unsupported([(str(op), self.locate())])
+        # These two take their factor by keyword.
+        if single.__name__.startswith(("addcmul", "addcdiv")) and len(args) == 4:
+            kwargs = {"value": args[3]}
+            args = args[:3]
+        results = []
+        with self:
+            for i in range(len(args[0])):
+                pick = functools.partial(map_nested, list, operator.itemgetter(i))
+                results.append(single(*pick(args), **pick(kwargs)))
+        return results if op._schema.returns else None
+
+    def _decompose(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        rule = op.decompose if _is_composite(op) else _decompositions().get(op)
+        # Some composites, such as `where`, call themselves with other arguments.
+        if rule is None or self._decomposing.count(op) > _is_composite(op):
+            return NotImplemented
+        self._decomposing.append(op)
+        try:
+            with self:
+                return rule(*args, **kwargs)
+        finally:
+            self._decomposing.pop()
+
+    def _record(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        if not op._schema.returns:
+            return None  # a check, or a hint to a compiler
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if not _returns_tensors(op):
+            return self._run_on_constants(op, args, kwargs, f"the result of {op}")
+        try:
+            metas = self._infer(op, args, kwargs)
+        except ShapeDependsOnData:
+            return self._run_on_constants(op, args, kwargs, f"the shape of the result of {op}")
+        if isinstance(metas, SameAs):  # such as dropout that is switched off
+            if not _is_view(op) and _is_composite(op):
+                return args[metas]
+            metas = args[metas].meta
+        first = args[0].meta if args and isinstance(args[0], Traced) else None
+        record = functools.partial(
+            self.graph.call,
+            op,
+            like=metas,
+            place=self.locate(),
+            origin=self._decomposing[0] if self._decomposing else op,
+            stops_gradient=not torch.is_grad_enabled() or op is aten.detach.default,
+            strides=None if first is None else (first.stride(), int(first.storage_offset())),
+            draw=next(self.draws) if _is_random(op, args, kwargs) else None,
+        )
+        values = record(*map_nested(Traced, _read, (args, kwargs)))
+        slots = [Slot(value) for value in find_nested(Value, values)]
+        if _is_view(op):
+            for index, slot in enumerate(slots):
+                slot.view = self._view(args[0].slot, slot.value, index, record)
+        remaining = iter(slots)
+        return map_nested(torch.Tensor, lambda meta: Traced(next(remaining), meta), metas)
+
+    def _infer(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = map_nested(Traced, lambda tensor: tensor.meta, (args, kwargs))
+        try:
+            return infer(op, args, kwargs)
+        except (RuntimeError, ValueError):
+            if op not in (aten.view.default, aten._unsafe_view.default):
+                raise
+        # A meta kernel may order its result's memory differently from the real one.
+        return args[0].reshape(args[1])
+
+    def _run_on_constants(self, op: Any, args: Args, kwargs: Kwargs, what: str) -> Any:
+        args, kwargs = map_nested(Traced, lambda x: self.concrete(x, what), (args, kwargs))
+        return map_nested(torch.Tensor, self.adopt, op(*args, **kwargs))
+
+    def _view(self, parent: Slot, value: Value, index: int, record: Callable[..., Any]) -> View:
+        call = value.call
+        if call is None:
+            raise ValueError("A view is always the result of a call.")
+
+        def refresh(parent: Value, old: Value) -> Value:
+            new = list(find_nested(Value, record((parent, *call.args[1:]), call.kwargs)))[index]
+            return self.apply(overwrite, (old, new), old) if call.stops_gradient else new
+
+        def write_back(parent: Value, new: Value) -> Value:
+            if (inverse := inverse_of(call, index)) is None:
+                reason = ": its result cannot be changed in place; `.clone()` it first"
+                raise unsupported([(str(call.op), self.locate())], reason)
+            written = self.apply(inverse[0], (parent, new, *inverse[1]), parent)
+            return (
+                self.apply(overwrite, (parent, written), parent) if call.stops_gradient else written
+            )
+
+        return View(parent, parent.value, refresh, write_back)
+
+    def _mutate(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        pure, names = pure_variant(op), written_arguments(op)
+        given = bind(op, args, kwargs)
+        is_out = names[0] in kwargs
+        if pure is None or not (is_out or names == [op._schema.arguments[0].name]):
+            results = self._decompose(op, args, kwargs)
+            if results is NotImplemented:
+                reason = ": it works in place, so call an operator that returns its result instead"
+                raise unsupported([(str(op), self.locate())], reason)
+            return results
+        targets = list(find_nested(Traced, [given[name] for name in names]))
+        kwargs = {name: value for name, value in kwargs.items() if name not in names}
+        if torch.Tag.inplace_view in op.tags:
+            twin = Traced(targets[0].slot, targets[0].meta)
+            targets[0].become(self.dispatch(pure, (twin, *args[1:]), kwargs))
+            return targets[0]
+        results = list(find_nested(Traced, self.dispatch(pure, args, kwargs)))
+        for target, result in zip(targets, results, strict=True):
+            if is_out and target.shape != result.shape:
+                target.become(result)
+            elif target.shape != result.shape or not torch.can_cast(result.dtype, target.dtype):
+                raise RuntimeError(
+                    f"{op} cannot write a {result.dtype} result of shape {tuple(result.shape)} to "
+                    f"a {target.dtype} tensor of shape {tuple(target.shape)}."
+                )
+            elif result is not target:
+                self.write(target, result.slot.read())
+        returned = len(op._schema.returns)
+        return None if returned == 0 else targets[0] if returned == 1 else tuple(targets)
+
+
+def _read(tensor: Traced) -> Value:
+    return tensor.slot.read()
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    return {**decomposition_table, **core_aten_decompositions()}
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
+
+
+@functools.cache
+def _is_view(op: Any) -> bool:
+    return any(result.alias_info is not None for result in op._schema.returns)
+
+
+@functools.cache
+def _returns_tensors(op: Any) -> bool:
+    return all("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+def _is_random(op: Any, args: Args, kwargs: Kwargs) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = bind(op, args, kwargs)
+    return given.get("train") is not False and given.get("dropout_p", given.get("dropout")) != 0

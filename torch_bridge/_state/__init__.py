@@ -1,0 +1,16 @@
+"""What a converted module stores, and the throwaway torch modules that are built from it."""
+
+from torch_bridge._state.changes import (
+    Change,
+    changed_trainability,
+    changes_since,
+    check_same_submodules,
+    flip_trainability,
+    host_random_state,
+    path_of,
+    snapshot,
+)
+from torch_bridge._state.copying import Copier, Wrapper, copy_module
+from torch_bridge._state.fingerprint import Fingerprints, fingerprint, is_immutable
+from torch_bridge._state.node import Buffer, Frozen, Node, Origin, contents, join, walk
+from torch_bridge._state.replica import Replica, Survey, Weight, argument_dtype

@@ -1,0 +1,85 @@
+"""What running a module did to its own attributes."""
+
+import random
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from torch_bridge._base import CaptureError
+from torch_bridge._state.fingerprint import Fingerprints, fingerprint
+from torch_bridge._state.node import Frozen, Node, join
+from torch_bridge._state.replica import Replica, Survey
+
+Snapshot = list[dict[str, Hashable]]
+
+
+class Change(NamedTuple):
+    """An attribute's new value. `node` is a position in the survey."""
+
+    node: int
+    name: str
+    value: Any
+
+
+def snapshot(replica: Replica) -> Snapshot:
+    summarize = Fingerprints()
+    return [{name: summarize(x) for name, x in held.items()} for held in replica.attributes()]
+
+
+def changes_since(before: Snapshot, replica: Replica) -> Iterator[Change]:
+    attributes, after = replica.attributes(), snapshot(replica)
+    for number, held in enumerate(attributes):
+        for name, value in held.items():
+            if before[number].get(name) != after[number][name]:
+                yield Change(number, name, value)
+
+
+def path_of(change: Change, survey: Survey) -> str:
+    return join(survey.nodes[0]._origin.path, join(survey.paths[change.node], change.name))
+
+
+def check_same_submodules(replica: Replica) -> None:
+    survey = replica.survey
+    numbers = {id(node): number for number, node in enumerate(survey.nodes)}
+    for number, (module, held) in enumerate(zip(replica.modules, survey.contents, strict=True)):
+        before = {
+            name: replica.modules[numbers[id(child)]]
+            for name, child in held.items()
+            if isinstance(child, Node)
+        }
+        for name in {*before, *module._modules}:
+            if before.get(name) is not module._modules.get(name):
+                path = path_of(Change(number, name, None), survey)
+                raise CaptureError(
+                    f"The call replaces the submodule `{path}`. "
+                    "Do that before `convert`, or assign a torch module to the converted one."
+                )
+
+
+def changed_trainability(replica: Replica) -> list[int]:
+    """The positions of the parameters whose `requires_grad` has flipped."""
+    pairs = enumerate(zip(replica.survey.weights, replica.tensors, strict=True))
+    return [
+        position
+        for position, (weight, tensor) in pairs
+        if isinstance(weight.holder, nnx.Param | Frozen)
+        and tensor.requires_grad != weight.is_trained
+    ]
+
+
+def flip_trainability(survey: Survey, positions: list[int]) -> None:
+    flipped = {}
+    for position in positions:
+        weight = survey.weights[position]
+        kind = Frozen if isinstance(weight.holder, nnx.Param) else nnx.Param
+        flipped[position] = kind(weight.array)
+    for node, held in zip(survey.nodes, survey.positions, strict=True):
+        for name, position in held.items():
+            if position in flipped:
+                setattr(node, name, flipped[position])
+
+
+def host_random_state() -> dict[str, Hashable]:
+    return {"random": random.getstate(), "numpy.random": fingerprint(np.random.get_state())}

@@ -1,0 +1,149 @@
+"""Copies torch modules, including those that `copy.deepcopy` refuses or copies by half."""
+
+import copy
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_bridge._record import is_thread_based
+from torch_bridge._state.fingerprint import IMMUTABLE
+
+
+class Wrapper(nn.Module):
+    """Stands in for `DataParallel` or `torch.compile`: the same keys, and a plain call."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        (wrapped,) = self.children()
+        return wrapped(*args, **kwargs)
+
+
+class Copier:
+    """A deep copy in which `replace` decides what becomes of each tensor.
+
+    What cannot be copied, such as a lock, is shared. Closures follow the modules they refer to.
+    """
+
+    def __init__(self, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._replace = replace
+        #: Copies by the `id` of their originals.
+        self.memo: dict[int, Any] = {}
+        self._originals: list[Any] = []
+
+    def __call__(self, value: Any) -> Any:
+        if id(value) in self.memo:
+            return self.memo[id(value)]
+        if isinstance(value, types.FunctionType) and value.__closure__:
+            return self._function(value)
+        if isinstance(value, IMMUTABLE):
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._keep(value, self._replace(value))
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if type(value) in (dict, OrderedDict):
+            mapping = self._keep(value, type(value)())
+            mapping.update((key, self(item)) for key, item in value.items())
+            return mapping
+        if type(value) is list:
+            items = self._keep(value, [])
+            items.extend(map(self, value))
+            return items
+        if type(value) in (tuple, set):
+            return type(value)(map(self, value))
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self(value.__self__))
+        if type(value) is functools.partial:
+            return functools.partial(self(value.func), *self(value.args), **self(value.keywords))
+        return self._object(value)
+
+    def _keep(self, original: Any, made: Any) -> Any:
+        self.memo[id(original)] = made
+        self._originals.append(original)  # so that its id is not used again
+        return made
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        if _is_wrapper(module):
+            wrapper = self._keep(module, Wrapper().train(module.training))
+            name = "_orig_mod" if "_orig_mod" in module._modules else "module"
+            wrapper.add_module(name, self(module._modules[name]))
+            return wrapper
+        made = self._keep(module, object.__new__(type(module)))
+        attributes = vars(module) | {"_compiled_call_impl": None}
+        if is_thread_based(module):  # told that it is alone, it calls plain `F.batch_norm`
+            attributes |= {"_sync_master": None, "_slave_pipe": None, "_is_parallel": False}
+        vars(made).update((name, self(value)) for name, value in attributes.items())
+        return made
+
+    def _function(self, function: Any) -> Any:
+        cells = list(function.__closure__)
+        bound = [i for i, cell in enumerate(cells) if self._belongs_to_model(cell)]
+        if not bound:
+            return function
+        for i in bound:
+            cells[i] = types.CellType()
+        made = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
+        )
+        made.__kwdefaults__ = function.__kwdefaults__
+        self._keep(function, functools.update_wrapper(made, function))
+        for i in bound:
+            cells[i].cell_contents = self(function.__closure__[i].cell_contents)
+        return made
+
+    def _belongs_to_model(self, cell: types.CellType) -> bool:
+        try:
+            content = cell.cell_contents
+        except ValueError:  # not assigned yet
+            return False
+        if isinstance(content, types.MethodType):
+            content = content.__self__
+        return isinstance(content, nn.Module | torch.Tensor)
+
+    def _object(self, value: Any) -> Any:
+        known = len(self.memo)
+        try:
+            if _is_just_attributes(value):
+                made = self._keep(value, object.__new__(type(value)))
+                vars(made).update((name, self(item)) for name, item in vars(value).items())
+                return made
+            return copy.deepcopy(value, self.memo)
+        except Exception:
+            for unfinished in list(self.memo)[known:]:
+                del self.memo[unfinished]
+            return self._keep(value, value)
+
+
+def _is_just_attributes(value: Any) -> bool:
+    kind = type(value)
+    return (
+        kind.__new__ is object.__new__
+        and hasattr(value, "__dict__")
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and not any(
+            hasattr(kind, name) for name in ("__deepcopy__", "__setstate__", "__slots__", "__del__")
+        )
+    )
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    if type(module).__name__ == "OptimizedModule":
+        return "_orig_mod" in module._modules
+    return isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+
+
+def copy_module(module: nn.Module) -> nn.Module:
+    """An independent copy on the CPU, with the same values."""
+
+    def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        made = tensor.detach().to("cpu", copy=True)
+        return (
+            nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
+        )
+
+    return Copier(copy_tensor)(module)

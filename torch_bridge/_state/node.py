@@ -1,0 +1,145 @@
+"""What a converted module stores: its weights, its mode, and where it came from."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from flax import nnx
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from torch_bridge._base import to_jax
+from torch_bridge._state.fingerprint import fingerprint, is_immutable
+
+_BOXED = "_boxed_"
+_MODES = ("deterministic", "use_running_average")
+_OWN = {"_origin", "_rngs", *_MODES}
+
+
+class Frozen(nnx.Variable):
+    """A parameter with `requires_grad=False`. It is no `nnx.Param`, so optimizers leave it be."""
+
+
+class Buffer(nnx.Variable):
+    """A buffer of any layer but batch norm, whose buffers are `nnx.BatchStat`s."""
+
+
+class Origin:
+    """A torch module without its weights. Every copy of a converted module shares the same one."""
+
+    def __init__(
+        self, module: torch.nn.Module, path: str, axis_name: str | None, scratch: frozenset[str]
+    ) -> None:
+        self.module, self.path, self.axis_name, self.scratch = module, path, axis_name, scratch
+        #: The attribute through which Flax switches such a layer to eval mode.
+        self.mode_name = _MODES[isinstance(module, _BatchNorm)]
+        #: The fingerprints that mutable attributes had when they were first handed out.
+        self.handed_out: dict[str, Hashable] = {}
+        self.captures: dict[Hashable, Any] = {}
+
+    def __deepcopy__(self, memo: Any) -> "Origin":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (self.module, self.path, self.axis_name, self.scratch)
+
+    def __repr__(self) -> str:
+        return f"Origin({type(self.module).__name__}, {self.path!r})"
+
+
+class Boxed:
+    """Makes a list or any other mutable value fit for a graph definition, which is hashed."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Boxed) and fingerprint(self.value) == fingerprint(other.value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Node(nnx.Module):
+    """Holds submodules, variables, and the plain attributes assigned since the conversion."""
+
+    def __init__(self, origin: Origin, contents: dict[str, Any]) -> None:
+        self._origin = origin
+        self.training = origin.module.training
+        for name, value in contents.items():
+            self._put(name, value)
+
+    @property
+    def training(self) -> bool:
+        return not vars(self)[self._origin.mode_name]
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        nnx.Module.__setattr__(self, self._origin.mode_name, not mode)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training":
+            object.__setattr__(self, name, value)
+        elif name in _OWN or name.startswith(("_pytree__", "__", _BOXED)):
+            nnx.Module.__setattr__(self, name, value)
+        else:
+            self._put(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(_BOXED + name if _BOXED + name in vars(self) else name)
+
+    def _put(self, name: str, value: Any) -> None:
+        if isinstance(value, dataclasses.Field):  # `nnx.data` or `nnx.static`
+            value = value.metadata["nnx_value"]
+        if isinstance(value, torch.nn.Parameter):
+            value = (nnx.Param if value.requires_grad else Frozen)(to_jax(value, f"`{name}`"))
+        elif isinstance(value, torch.Tensor | np.ndarray):
+            value = to_jax(value, f"`{name}`")
+        if isinstance(value, jax.Array) and isinstance(old := vars(self).get(name), nnx.Variable):
+            old.set_value(value)
+            return
+        self._check_valid_context(lambda: f"Cannot set `{name}` inside this transformation.")
+        if name in vars(self) or _BOXED + name in vars(self):
+            delattr(self, name)
+        if isinstance(value, Node | nnx.Variable | nnx.RngStream | jax.Array) or is_immutable(
+            value
+        ):
+            nnx.Module.__setattr__(self, name, value)
+        else:
+            nnx.Module.__setattr__(self, _BOXED + name, Boxed(value))
+
+
+def contents(node: Node) -> dict[str, Any]:
+    """What the node holds for its torch module, by the module's names and in its order."""
+    held = {
+        name.removeprefix(_BOXED): value.value if isinstance(value, Boxed) else value
+        for name, value in vars(node).items()
+        if name not in _OWN and not name.startswith(("_pytree__", "__"))
+    }
+    module = node._origin.module
+    known = (*module._parameters, *module._buffers, *module._modules)
+    ordered = {name: held.pop(name) for name in known if name in held}
+    return ordered | dict(sorted(held.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def walk(root: Node) -> Iterator[tuple[str, Node, dict[str, Any]]]:
+    """Each node once, parents first, with its torch path from `root` and its contents."""
+    seen: set[int] = set()
+    pending = [("", root)]
+    while pending:
+        path, node = pending.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            held = contents(node)
+            yield path, node, held
+            children = [(join(path, key), x) for key, x in held.items() if isinstance(x, Node)]
+            pending += reversed(children)
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name

@@ -1,0 +1,181 @@
+"""Builds a throwaway torch module in the present state of a converted one."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import torch
+from flax import nnx
+
+from torch_bridge._base import jax_dtype, to_torch, torch_dtype
+from torch_bridge._state.copying import Copier
+from torch_bridge._state.fingerprint import Fingerprints
+from torch_bridge._state.node import Node, join, walk
+
+_MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
+
+
+class Weight(NamedTuple):
+    """A variable, or an attribute that is a JAX array."""
+
+    holder: nnx.Variable | jax.Array
+    path: str
+    #: Wider than the array's own if the source had 64 bits and x64 is off.
+    dtype: torch.dtype
+
+    @property
+    def array(self) -> jax.Array:
+        return self.holder[...] if isinstance(self.holder, nnx.Variable) else self.holder
+
+    @property
+    def is_trained(self) -> bool:
+        is_inexact = self.dtype.is_floating_point or self.dtype.is_complex
+        return is_inexact and isinstance(self.holder, nnx.Param)
+
+
+class Survey:
+    """All that can set one converted module's graph apart from another's, short of its inputs."""
+
+    def __init__(self, root: Node) -> None:
+        self.paths, self.nodes, self.contents = zip(*walk(root), strict=True)
+        self.weights: list[Weight] = []
+        #: For each node, the positions in `weights` of those that it holds.
+        self.positions: list[dict[str, int]] = []
+        tied: dict[int, int] = {}
+        for path, node, held in zip(self.paths, self.nodes, self.contents, strict=True):
+            self.positions.append({})
+            for name, value in held.items():
+                if not isinstance(value, nnx.Variable | jax.Array):
+                    continue
+                if id(value) not in tied or isinstance(value, jax.Array):
+                    tied[id(value)] = len(self.weights)
+                    self.weights.append(Weight(value, join(path, name), _dtype(node, name, value)))
+                self.positions[-1][name] = tied[id(value)]
+
+    def key(self) -> Hashable:
+        fingerprint = Fingerprints()
+        numbers = {id(node): number for number, node in enumerate(self.nodes)}
+        key: list[Hashable] = [
+            (weight.is_trained, weight.array.shape, weight.dtype) for weight in self.weights
+        ]
+        for node, held, positions in zip(self.nodes, self.contents, self.positions, strict=True):
+            origin = node._origin
+            key += origin, node.training, *positions.items()
+            for name, value in held.items():
+                if name not in positions:
+                    key += (
+                        name,
+                        numbers[id(value)] if isinstance(value, Node) else fingerprint(value),
+                    )
+            for name, before in list(origin.handed_out.items()):
+                if (now := fingerprint(vars(origin.module)[name])) != before:
+                    key += name, now
+        return tuple(key)
+
+
+class Replica:
+    """Torch modules of the source's classes, one for each node, around the given tensors."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        tensors: list[Any],
+        constant: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.clone,
+    ) -> None:
+        self.survey, self.tensors = survey, tensors
+        self.modules = [object.__new__(type(node._origin.module)) for node in survey.nodes]
+        self.root = self.modules[0]
+        copier = Copier(lambda tensor: tensor if tensor.is_meta else constant(tensor))
+        for tensor, weight in zip(tensors, survey.weights, strict=True):
+            if weight.is_trained:
+                tensor.requires_grad_()
+        for number in range(len(self.modules)):
+            self._announce(number, copier)
+        by_node = {
+            id(node): module for node, module in zip(survey.nodes, self.modules, strict=True)
+        }
+        for number in range(len(self.modules)):
+            self._announce(number, copier)  # again, since two nodes may have the same origin
+            self._fill(number, copier, by_node)
+
+    @classmethod
+    def with_values(cls, root: Node) -> "Replica":
+        survey = Survey(root)
+        return cls(survey, [to_torch(weight.array).to(weight.dtype) for weight in survey.weights])
+
+    @classmethod
+    def without_values(cls, root: Node) -> "Replica":
+        survey = Survey(root)
+        like = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in survey.weights]
+        return cls(survey, like)
+
+    def attributes(self) -> list[dict[str, Any]]:
+        """For each module, all that it holds but submodules, and torch's own bookkeeping."""
+        return [
+            {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
+            | module._parameters
+            | module._buffers
+            | {"training": module.training}
+            for module in self.modules
+        ]
+
+    def _announce(self, number: int, copier: Copier) -> None:
+        """Points every reference to the weightless module or its tensors at the replica's."""
+        source = self.survey.nodes[number]._origin.module
+        copier.memo[id(source)] = self.modules[number]
+        for name, position in self.survey.positions[number].items():
+            if (placeholder := _placeholder(source, name)) is not None:
+                copier.memo[id(placeholder)] = self.tensors[position]
+
+    def _fill(self, number: int, copier: Copier, by_node: dict[int, torch.nn.Module]) -> None:
+        node, module = self.survey.nodes[number], self.modules[number]
+        source, positions = node._origin.module, self.survey.positions[number]
+        tables: dict[str, dict[str, Any]] = {
+            table: {
+                name: None
+                for name, value in vars(source)[table].items()
+                if value is None or name in self.survey.contents[number]
+            }
+            for table in ("_parameters", "_buffers", "_modules")
+        }
+        plain = {name: copier(value) for name, value in vars(source).items() if name not in tables}
+        for name, value in self.survey.contents[number].items():
+            table = next((table for table in tables.values() if name in table), None)
+            if isinstance(value, Node):
+                plain.pop(name, None)
+                tables["_modules"][name] = by_node[id(value)]
+            elif name not in positions:
+                (plain if table is None else table)[name] = copier(value)
+            else:
+                if table is None and isinstance(value, nnx.Variable):
+                    plain.pop(name, None)
+                    table = tables["_parameters" if isinstance(value, nnx.Param) else "_buffers"]
+                (plain if table is None else table)[name] = self.tensors[positions[name]]
+        for parameter in tables["_parameters"].values():
+            if parameter is not None:
+                _mark_as_parameter(parameter)
+        vars(module).update(plain, **tables, training=node.training)
+
+
+def _mark_as_parameter(tensor: Any) -> None:
+    if type(tensor) is torch.Tensor:
+        tensor.__class__ = torch.nn.Parameter
+    else:
+        tensor._is_param = True
+
+
+def _placeholder(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    return module._parameters.get(name, module._buffers.get(name))
+
+
+def _dtype(node: Node, name: str, holder: nnx.Variable | jax.Array) -> torch.dtype:
+    dtype = holder.dtype
+    placeholder = _placeholder(node._origin.module, name)
+    if placeholder is not None and dtype == jax_dtype(placeholder.dtype):
+        return placeholder.dtype
+    return argument_dtype(dtype)
+
+
+def argument_dtype(dtype: Any) -> torch.dtype:
+    """JAX's default integer type becomes torch's, which labels and indices must have."""
+    return torch.int64 if dtype == jax_dtype(torch.int64) else torch_dtype(dtype)

@@ -1,0 +1,204 @@
+"""Finds a model's weights inside a checkpoint, and pairs their keys with the model's."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from torch_bridge._weights.checkpoint_files import CheckpointError
+
+MAX_DEPTH = 16
+MAX_LISTED = 8
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+_ARRAYS = (torch.Tensor, jax.Array, np.ndarray, np.generic)
+_WRAPPER_NAMES = ("module", "_orig_mod", "model")
+_AVERAGED = re.compile(r"(?i:(?<![a-z])(ema|swa|avg|averaged?)(?![a-z]))|(?<=[a-z])(EMA|Ema)")
+# Each takes one spelling of a key to another that means the same.
+_RESPELLINGS = [
+    (re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module)\."), ""),
+    (re.compile(r"^(model\.)+"), ""),
+    (re.compile(r"parametrizations\.(\w+)\.original0$"), r"\1_g"),
+    (re.compile(r"parametrizations\.(\w+)\.original1$"), r"\1_v"),
+    (re.compile(r"LayerNorm\.gamma$"), "LayerNorm.weight"),
+    (re.compile(r"LayerNorm\.beta$"), "LayerNorm.bias"),
+]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a model takes."""
+
+    shapes: Shapes
+    #: Keys that are neither needed nor unexpected.
+    ignored: Collection[str]
+    #: A last try for a key that matches nothing. None makes it one to ignore.
+    translate: Callable[[str], str | None]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.shapes or key in self.ignored
+
+    @cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        return _by_plain_spelling([*self.shapes, *self.ignored])
+
+
+@dataclass(frozen=True)
+class Match:
+    """One state dict in a checkpoint, paired with a model."""
+
+    #: Where it lies, written as indexing: `['trainer']['model']`.
+    place: str
+    #: Its arrays that the model has a key for, under the model's keys.
+    weights: dict[str, Any]
+    #: Its other keys.
+    unexpected: list[str]
+
+
+def find_weights(checkpoint: Any, wanted: Wanted, origin: str) -> Match:
+    """Returns the state dict in `checkpoint` that fits best. Errors call the file `origin`."""
+    shapes = wanted.shapes
+    matches = [_match(place, arrays, wanted) for place, arrays in _state_dicts(checkpoint)]
+    if not matches:
+        raise CheckpointError(
+            f"{origin} holds no state dict: no mapping from names to tensors within {MAX_DEPTH} "
+            "levels of nesting. Save `model.state_dict()`, not the module or a bare tensor."
+        )
+    paired = [match for match in matches if match.weights]
+    if not paired:
+        keys = max((match.unexpected for match in matches), key=len)
+        raise CheckpointError(
+            f"{origin} has no key that matches the model. It has {list_keys(keys)}; "
+            f"the model has {list_keys(shapes)}. {rename_hint(shapes, keys)}"
+        )
+
+    def merit(match: Match) -> tuple[int, bool, int, int]:
+        fitting = sum(fits(array, shapes[key]) for key, array in match.weights.items())
+        is_original = not _AVERAGED.search(match.place)
+        return fitting, is_original, len(match.weights), -len(match.unexpected)
+
+    best_merit = max(map(merit, paired))
+    best, *rivals = (match for match in paired if merit(match) == best_merit)
+    if rivals:
+        raise CheckpointError(
+            f"{origin} is ambiguous: the candidates {best.place or 'at its top level'} and "
+            f"{rivals[0].place} fit the model equally well. Pass the one you want, such as "
+            f"`torch.load(path, weights_only=True){rivals[0].place}`."
+        )
+    return best
+
+
+def fits(array: Any, shape: tuple[int, ...]) -> bool:
+    # Like torch, take one value for a scalar: early releases had no 0-d tensors.
+    return tuple(array.shape) == shape or (tuple(array.shape), shape) == ((1,), ())
+
+
+def _state_dicts(checkpoint: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the arrays of each mapping that has some, with the mapping's place."""
+    visits: Counter[int] = Counter()
+
+    def walk(node: Any, place: str, parents: tuple[int, ...]) -> Iterator[tuple[str, dict]]:
+        visits[id(node)] += 1
+        # Two visits show that a shared state dict is ambiguous; more could take exponential time.
+        if id(node) in parents or visits[id(node)] > 2 or len(parents) > MAX_DEPTH:
+            return
+        items = list(node.items() if isinstance(node, Mapping) else enumerate(node))
+        if arrays := {key: value for key, value in items if _is_state(key, value)}:
+            yield place, arrays
+        for key, child in items:
+            if isinstance(child, Mapping | list | tuple):
+                yield from walk(child, f"{place}[{key!r}]", (*parents, id(node)))
+
+    if isinstance(checkpoint, Mapping | list | tuple):
+        yield from walk(checkpoint, "", ())
+
+
+def _is_state(key: Any, value: Any) -> bool:
+    # A module's extra state cannot be loaded, so it must be reported, unlike an epoch number.
+    return isinstance(key, str) and (isinstance(value, _ARRAYS) or key.endswith("_extra_state"))
+
+
+def _match(place: str, arrays: dict[str, Any], wanted: Wanted) -> Match:
+    """Takes time only for `arrays`, since an optimizer's state has a mapping for each weight."""
+    # One prefix for all comes first, because a model's own keys can start with "model." too.
+    prefix = _common_prefix(arrays, wanted.shapes)
+    exact = (key for key in arrays if key.startswith(prefix) and key[len(prefix) :] in wanted)
+    spare = dict(arrays)
+    found = {key[len(prefix) :]: spare.pop(key) for key in exact}
+
+    for spelling, keys in _by_plain_spelling(spare).items():
+        names = [name for name in wanted.spellings.get(spelling, ()) if name not in found]
+        if len(keys) == len(names) == 1:
+            found[names[0]] = spare.pop(keys[0])
+
+    unexpected = []
+    for key, array in spare.items():
+        if (name := wanted.translate(key.removeprefix(prefix))) is None:
+            continue
+        if name in wanted and name not in found:
+            found[name] = array
+        else:
+            unexpected.append(key.removeprefix(prefix))
+    return Match(place, {name: found[name] for name in found if name in wanted.shapes}, unexpected)
+
+
+def _common_prefix(keys: Collection[str], shapes: Shapes) -> str:
+    """The run of wrapper names that leaves the most keys of the model; the shortest on a tie."""
+    hits = Counter({"": 0})
+    for key in keys:
+        parts = key.split(".", MAX_DEPTH)
+        for count, part in enumerate(parts):
+            prefix = "".join(f"{name}." for name in parts[:count])
+            hits[prefix] += key.removeprefix(prefix) in shapes
+            if part not in _WRAPPER_NAMES:
+                break
+
+    def merit(prefix: str) -> tuple[int, int]:
+        return hits[prefix], -prefix.count(".")
+
+    best, *others = sorted(hits, key=merit, reverse=True)
+    if others and merit(others[0]) == merit(best):
+        rival = others[0]
+        # Two prefixes may also divide one state dict between them.
+        if any(best + key in keys and rival + key in keys for key in shapes):
+            raise CheckpointError(
+                f"The checkpoint is ambiguous: its keys under {best!r} and under {rival!r} fit "
+                f"the model equally well. Choose with `rename={{'': {best[:-1]!r}}}`."
+            )
+    return best
+
+
+def _by_plain_spelling(keys: Collection[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for key in keys:
+        spelling = key
+        for pattern, replacement in _RESPELLINGS:
+            spelling = pattern.sub(replacement, spelling)
+        groups.setdefault(spelling, []).append(key)
+    return groups
+
+
+def list_keys(keys: Collection[str]) -> str:
+    shown = ", ".join(repr(key) for key in list(keys)[:MAX_LISTED]) or "no keys"
+    return shown if len(keys) <= MAX_LISTED else f"{shown} and {len(keys) - MAX_LISTED} more"
+
+
+def rename_hint(missing: Collection[str], unexpected: Collection[str]) -> str:
+    """Suggests the `rename` that would pair these keys, if one prefix is all that parts them."""
+
+    def prefixes(long: Collection[str], short: set[str]) -> Counter[str]:
+        cuts = ((key, dot.start()) for key in long for dot in re.finditer(r"\.", key))
+        return Counter(key[:at] for key, at in cuts if key[at + 1 :] in short)
+
+    for prefix, _ in prefixes(unexpected, set(missing)).most_common(1):
+        return f"If the model is the checkpoint's {prefix!r}, pass `rename={{'': {prefix!r}}}`."
+    for prefix, _ in prefixes(missing, set(unexpected)).most_common(1):
+        return f"If the checkpoint is the model's {prefix!r}, pass `rename={{{prefix!r}: ''}}`."
+    return "If only the names differ, pass `rename={model_name: checkpoint_name}`."
