@@ -66,7 +66,7 @@ def main() -> None:
             Loader(), epochs, val_loader=validation, on_epoch=on_epoch, checkpoints=directory
         )
 
-    state = trainer._engine.state
+    state = trainer._store.arrays
     copies = ([np.asarray(s.data) for s in a.addressable_shards] for a in jax.tree.leaves(state))
     differing = sum(
         any(not np.array_equal(first, copy) for copy in rest) for first, *rest in copies

@@ -13,14 +13,8 @@ from jaxsync._norm import (
     batch_norm,
 )
 from jaxsync._parallel import RecompilationWarning, RowMixingWarning, Weighted
-from jaxsync._training import (
-    CheckpointError,
-    Checkpoints,
-    History,
-    NonFiniteWarning,
-    StepResult,
-    Trainer,
-)
+from jaxsync._run import CheckpointError, Checkpoints, History, NonFiniteWarning, StepResult
+from jaxsync._training import Trainer
 from jaxsync._wrappers import (
     CallbackContext,
     DataParallel,

@@ -47,3 +47,4 @@ from jaxsync._core.torch_seam import (
     tensor_to_numpy,
 )
 from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array
+from jaxsync._core.user_warnings import warn_user

@@ -2,7 +2,8 @@
 
 import fnmatch
 from collections.abc import Iterable, Iterator
-from typing import Any
+
+from flax import nnx
 
 from jaxsync._model.model_state import ModelState
 from jaxsync._model.snapshot import Path, dotted, put, walk
@@ -13,7 +14,7 @@ class Freezing:
         self._patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
         self._batch_norm = batch_norm
 
-    def frozen_paths(self, model: Any, state: ModelState) -> set[Path]:
+    def frozen_paths(self, model: nnx.Module, state: ModelState) -> set[Path]:
         paths = {slot.path for slot in state.skeleton.slots}
         frozen: set[Path] = set()
         for pattern in self._patterns:
@@ -27,17 +28,17 @@ class Freezing:
         layers = {dotted(path) for path, _ in self._layers(model)}
         return frozen | {path for path in paths if dotted(path[:-1]) in layers}
 
-    def hold_statistics(self, model: Any) -> None:
-        """Puts frozen batch norms into eval mode. Done in every trace, it outlasts `train()`."""
+    def hold_statistics(self, model: nnx.Module) -> None:
+        """Puts frozen batch norms in eval mode. Every trace does, so `train()` cannot undo it."""
         for _, layer in self._layers(model):
             put(layer, "use_running_average", True)
 
-    def _layers(self, model: Any) -> Iterator[tuple[Path, Any]]:
+    def _layers(self, model: nnx.Module) -> Iterator[tuple[Path, nnx.Pytree]]:
         nodes = walk(model) if self._batch_norm else ()
         return ((path, node) for path, node in nodes if _is_batch_norm(node))
 
 
-def _is_batch_norm(node: Any) -> bool:
+def _is_batch_norm(node: nnx.Pytree) -> bool:
     return "use_running_average" in vars(node) and hasattr(node, "num_features")
 
 

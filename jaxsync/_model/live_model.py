@@ -1,7 +1,6 @@
 """Keeps a module that the user may read and edit in step with its replicas on the devices."""
 
 import operator
-from typing import Any
 
 import jax
 from flax import nnx
@@ -20,7 +19,7 @@ class LiveModel:
         self.is_stale = False
         self._is_handed_out = False
         state = ModelState.of(self.module)
-        # NumPy arrays become JAX arrays, whose edits show in their identity.
+        # Edits are found by identity, so NumPy arrays, which can change in place, become JAX's.
         state.write(self.module, dict(enumerate(state.plain_arrays())))
         self._remember(ModelState.of(self.module))
         self.skeleton = self.state.skeleton
@@ -49,11 +48,12 @@ class LiveModel:
 
     def with_edits(
         self, replicas: list[jax.Array], devices: Devices
-    ) -> tuple[ModelState, list[Any]]:
+    ) -> tuple[ModelState, list[jax.Array]]:
         """The edited module's state, and its replicas: the old ones wherever it was not edited."""
         old = zip(self.state.skeleton.slots, self.state.arrays, replicas, strict=True)
         kept = {(slot.path, id(array)): replica for slot, array, replica in old}
-        # An array that moved, as when a layer is wrapped or frozen, is as stale as it was.
+        # Wrapping or freezing a layer moves its arrays to other paths. The module's copies may
+        # be out of date, so their values come from the replicas.
         moved = {array: replica for (_, array), replica in kept.items()}
         state = ModelState.of(self.module)
         edited = []

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxsync._core import bridge, is_converted
@@ -20,8 +20,8 @@ def check_compute_dtype(dtype: DTypeLike | None) -> None:
 
 
 @contextlib.contextmanager
-def computing_in_bfloat16(model: Any) -> Iterator[None]:
-    """Each library's own way: `dtype` on the Flax layers that have none, autocast for torch."""
+def computing_in_bfloat16(model: nnx.Module) -> Iterator[None]:
+    """Sets `dtype` on the Flax layers that have none, and turns on autocast for torch's."""
     nodes = [node for _, node in walk(model)]
     layers = [
         node for node in nodes if "param_dtype" in vars(node) and vars(node).get("dtype", 0) is None

@@ -1,176 +1,141 @@
-"""Holds the training state on the devices, and moves it forward one step at a time."""
+"""Moves the training state forward, one step at a time. It is the `Learner` that `fit` drives."""
 
-import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
 
 import jax
-import numpy as np
-import optax
-from flax import nnx
 
-from jaxsync._core import Devices, chunk_sizes
-from jaxsync._model import Freezing, LiveModel, ModelState, Parameters, Skeleton, is_in_eval_mode
-from jaxsync._parallel import Batch, Body, Program, Programs, Result
-from jaxsync._training.hosts import Hosts
-from jaxsync._training.interrupts import interruptible_until_donated
-from jaxsync._training.position import Position
-from jaxsync._training.step_result import LAG, Averages, PendingSteps, StepResult
-from jaxsync._training.update import Counters, TrainState, Update
+from jaxsync._core import Devices, chunk_sizes, warn_user
+from jaxsync._model import Skeleton, is_in_eval_mode
+from jaxsync._parallel import Body, Program, Programs, Result
+from jaxsync._run import (
+    LAG,
+    ArrayTypes,
+    Averages,
+    HostBatch,
+    Hosts,
+    Json,
+    LearnerState,
+    PendingSteps,
+    StepResult,
+    interruptible_until_donated,
+    type_mismatches,
+)
+from jaxsync._training.state import StateStore
+from jaxsync._training.update import Counters
 from jaxsync._training.workspace import Workspace, new_workspace
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What a step does."""
-
-    losses: Programs
-    optimizer: optax.GradientTransformation
-    freezing: Freezing
-    micro_batches: int
-    remat: bool
 
 
 class Engine:
     def __init__(
-        self, model: nnx.Module, recipe: Recipe, devices: Devices, seed: int, max_skipped_steps: int
+        self,
+        store: StateStore,
+        losses: Programs,
+        hosts: Hosts,
+        devices: Devices,
+        micro_batches: int,
+        max_skipped_steps: int,
     ) -> None:
-        self.recipe, self.devices, self.hosts = recipe, devices, Hosts(devices)
-        self._live = LiveModel(model)
-        self.update = Update(recipe.optimizer, self._parameters(self._live.state), recipe.remat)
-        # Processes that build the model themselves may each have drawn other initial weights.
-        arrays = self.hosts.from_first(self._live.state.plain_arrays())
-        self._live.is_stale = self.hosts.are_several
-        counters = np.array(Counters(seed, 0, 0, 0), np.uint32)
-        copies = devices.own_copy((arrays, self.update.initial_state(arrays), counters))
-        self.state = TrainState._make([*copies, Workspace()])
-        self._workspace_is_for: Any = None
+        self._store, self._losses, self._hosts, self._devices = store, losses, hosts, devices
+        self._parts = micro_batches
+        self._pending = PendingSteps(max_skipped_steps)
+        self._eval_mode_warning = _EvalModeWarning()
+        self._workspace_is_for: Hashable = None
         self.steps = 0
-        self.position = Position()
-        self.pending = PendingSteps(max_skipped_steps)
-        self._mode_checked_for: Skeleton | None = None
-        self._has_warned = False
 
-    @property
-    def skeleton(self) -> Skeleton:
-        return self._live.skeleton
-
-    def counters(self) -> Counters:
-        return Counters(*np.array(self.state.counters).tolist())
-
-    def model(self) -> nnx.Module:
-        self.take_edits()
-        return self._live.read(self.state.model)
-
-    def eval_skeleton(self) -> Skeleton:
-        self.take_edits()
-        return self._live.eval_skeleton()
-
-    def load(
-        self, model: list[Any], optimizer: list[Any], counters: Counters, position: Position
-    ) -> None:
-        copies = self.devices.own_copy((model, optimizer, np.array(counters, np.uint32)))
-        self.state = TrainState._make([*copies, self.state.workspace])
-        self.steps, self.position, self._live.is_stale = counters.steps, position, True
-        self.pending.clear()
-
-    def take_edits(self) -> None:
-        """Brings what the user changed in the module to the devices."""
-        if not self._live.is_edited():
-            return
-        edited, replicas = self._live.with_edits(self.state.model, self.devices)
-        state, update = self.state._replace(model=replicas), self.update
-        if (parameters := self._parameters(edited)) != update.parameters:
-            # Parameters came or went. Those that stayed keep their optimizer state.
-            update = Update(self.recipe.optimizer, parameters, self.recipe.remat)
-            old = dict(zip(self.update.state_paths, state.optimizer, strict=True))
-            new = zip(update.state_paths, update.initial_state(replicas), strict=True)
-            optimizer = [
-                old[path] if _is_like(old.get(path), fresh) else self.devices.own_copy(fresh)
-                for path, fresh in new
-            ]
-            state = state._replace(optimizer=optimizer)
-        self.state, self.update = state, update
-        self._live.accept(edited)
-
-    def step(self, batch: Batch, rows: list[int], averages: Averages | None = None) -> StepResult:
-        """One update, on the batch of which this host has `batch`, and each host its `rows`."""
-        self.take_edits()
-        self._check_mode()
-        program = self.recipe.losses.find(self.skeleton, batch, self.devices)
-        *first, last = self._micro_batches(batch, rows, self.recipe.micro_batches)
+    def step(self, batch: HostBatch, averages: Averages | None = None) -> StepResult:
+        store = self._store
+        store.take_edits()
+        self._eval_mode_warning.check(store)
+        program = self._losses.find(store.skeleton, batch.own, self._devices)
+        *first, last = self._micro_batches(batch)
         earlier = None
         for part in first:
-            state = self.state._replace(workspace=Workspace())
-            earlier = self.run(program, self.update.accumulate, *part, earlier, state).replicated
-        self._fit_workspace(program, last[1])
-        with interruptible_until_donated(self.state.counters):
-            self.state, report = self.run(
-                program, self.update.step, *last, self.state, earlier
+            state = store.arrays._replace(workspace=Workspace())
+            earlier = self._run(program, store.update.accumulate, part, earlier, state).replicated
+        self._fit_workspace(program, last.rows_by_host)
+        with interruptible_until_donated(store.arrays.counters):
+            arrays, report = self._run(
+                program, store.update.step, last, store.arrays, earlier
             ).replicated
+            store.advance(arrays)
             self.steps += 1
-            self._live.is_stale = True
             result = StepResult(self.steps, report)
-            self.pending.add(result, averages)
-        self._live.assign(program.assigned)
-        self.pending.settle(leaving=LAG)
+            self._pending.add(result, averages)
+        store.live.assign(program.assigned)
+        self._pending.settle(leaving=LAG)
         return result
 
-    def _check_mode(self) -> None:
-        if self._has_warned or self._mode_checked_for is self.skeleton:
-            return
-        self._mode_checked_for = self.skeleton
-        if is_in_eval_mode(self._live.module):
-            self._has_warned = True
-            warnings.warn(
-                "The whole model is in eval mode, so batch norm and dropout do not train. "
-                "Call `trainer.model.train()` unless that is intended.",
-                stacklevel=4,
-            )
+    def settle(self) -> None:
+        self._pending.settle()
 
-    def run(
-        self, program: Program, body: Body, batch: Batch, rows: list[int], donated: Any, shared: Any
+    def learning_rates(self) -> dict[str, float]:
+        return {}
+
+    def export_state(self) -> LearnerState:
+        return LearnerState(self._store.named_arrays(), self._store.counters()._asdict(), {})
+
+    def mismatches(self, arrays: ArrayTypes, extras: Mapping[str, Json]) -> list[str]:
+        own = self._store.named_arrays().items()
+        return type_mismatches(arrays, {n: jax.ShapeDtypeStruct(a.shape, a.dtype) for n, a in own})
+
+    def load_state(self, state: LearnerState) -> None:
+        self._store.load(state.arrays, Counters(**state.counters))
+        self.steps = state.counters["steps"]
+        self._pending.clear()
+
+    def _run(
+        self, program: Program, body: Body, batch: HostBatch, donated: object, shared: object
     ) -> Result:
         return program.run(
             body,
-            batch,
-            self.hosts.counts(rows),
+            batch.own,
+            self._hosts.counts(batch.rows_by_host),
             donated=donated,
             shared=shared,
-            may_resplit=not self.hosts.are_several,
+            may_resplit=not self._hosts.are_several,
         )
 
-    def _micro_batches(
-        self, batch: Batch, rows: list[int], parts: int
-    ) -> Iterator[tuple[Batch, list[int]]]:
-        if parts == 1:
-            yield batch, rows
+    def _micro_batches(self, batch: HostBatch) -> Iterator[HostBatch]:
+        if self._parts == 1:
+            yield batch
             return
         start = 0
-        for sizes in zip(*(chunk_sizes(count, parts) for count in rows), strict=True):
-            own = sizes[self.hosts.index]
+        for sizes in zip(*(chunk_sizes(n, self._parts) for n in batch.rows_by_host), strict=True):
+            own = sizes[self._hosts.index]
             if any(sizes):
-                yield batch.take(start, start + own) if own else batch, list(sizes)
+                part = batch.own.take(start, start + own) if own else batch.own
+                yield HostBatch(part, list(sizes))
             start += own
 
-    def _parameters(self, state: ModelState) -> Parameters:
-        return Parameters.of(state, self.recipe.freezing.frozen_paths(self._live.module, state))
-
-    def _fit_workspace(self, program: Program, rows: list[int]) -> None:
-        if not self.devices.are_local_cpus:
+    def _fit_workspace(self, program: Program, rows_by_host: list[int]) -> None:
+        if not self._devices.are_local_cpus:
             return
-        plan = program.plan(self.hosts.counts(rows))
-        need = program, self.update, plan.devices, plan.split.rows
+        store, plan = self._store, program.plan(self._hosts.counts(rows_by_host))
+        need = program, store.update, plan.devices, plan.split.rows
         if need == self._workspace_is_for:
             return
-        self._workspace_is_for, self.state = None, self.state._replace(workspace=Workspace())
-        if plan.devices == self.devices and not self.recipe.remat:
+        self._workspace_is_for, store.arrays = None, store.arrays._replace(workspace=Workspace())
+        if plan.devices == self._devices and not store.update.remat:
             products = [size * plan.split.rows for size in program.survey.product_bytes]
-            workspace = new_workspace(self.update.parameters.plain, products, self.devices)
-            self.state = self.state._replace(workspace=workspace)
+            workspace = new_workspace(store.update.parameters.plain, products, self._devices)
+            store.arrays = store.arrays._replace(workspace=workspace)
         self._workspace_is_for = need
 
 
-def _is_like(old: jax.Array | None, new: jax.Array) -> bool:
-    return old is not None and (old.shape, old.dtype) == (new.shape, new.dtype)
+class _EvalModeWarning:
+    """Warns once if a step is taken with every layer in eval mode."""
+
+    def __init__(self) -> None:
+        self._checked: Skeleton | None = None
+        self._is_given = False
+
+    def check(self, store: StateStore) -> None:
+        if self._is_given or self._checked is store.skeleton:
+            return
+        self._checked = store.skeleton
+        if is_in_eval_mode(store.live.module):
+            self._is_given = True
+            warn_user(
+                "The whole model is in eval mode, so batch norm and dropout do not train. "
+                "Call `trainer.model.train()` unless that is intended."
+            )

@@ -2,39 +2,33 @@
 
 import contextlib
 import functools
-import inspect
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import optax
+from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxsync._core import DeviceLike, Devices, as_nnx, require_int
 from jaxsync._model import Freezing, check_compute_dtype, computing_in_bfloat16
-from jaxsync._parallel import (
-    Batch,
-    Body,
-    LossFn,
-    Outputs,
-    Program,
-    Programs,
-    Result,
-    gather,
-    run_forward,
-    unpad,
-    with_named_terms,
+from jaxsync._parallel import LossFn, Programs, with_named_terms
+from jaxsync._run import (
+    Checkpoints,
+    Fit,
+    History,
+    Hosts,
+    Run,
+    StepResult,
+    require_loader,
+    restore,
+    save,
 )
-from jaxsync._training import checkpoint, update
-from jaxsync._training.checkpoint import Checkpoints
-from jaxsync._training.engine import Engine, Recipe
-from jaxsync._training.fit import Fit, require_loader
-from jaxsync._training.history import History
-from jaxsync._training.step_result import LAG, Averages, StepResult
+from jaxsync._training.engine import Engine
+from jaxsync._training.inference import Inference, call_model
+from jaxsync._training.state import StateStore
 
 
 class Trainer:
@@ -66,7 +60,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: Any,
+        model: object,
         optimizer: optax.GradientTransformation,
         loss_fn: LossFn,
         *,
@@ -87,69 +81,69 @@ class Trainer:
         check_compute_dtype(compute_dtype)
         freezing = Freezing(freeze, freeze_batch_norm)
 
-        def prepared(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-            def call(model: Any, batch: Any) -> Any:
+        def prepared(function: LossFn) -> LossFn:
+            def call(model: nnx.Module, batch: object) -> object:
                 freezing.hold_statistics(model)
                 with computing_in_bfloat16(model) if compute_dtype else contextlib.nullcontext():
                     return function(model, batch)
 
             return call
 
-        recipe = Recipe(
-            Programs(prepared(with_named_terms(loss_fn)), gathers=False, is_outermost=True),
-            optimizer,
-            freezing,
-            require_int(micro_batches, "micro_batches", least=1),
-            remat,
+        self._losses = Programs(
+            prepared(with_named_terms(loss_fn)), gathers=False, is_outermost=True
         )
-        self._predictions = Programs(prepared(_call_model), gathers=True, is_outermost=True)
-        self._engine = Engine(
-            as_nnx(model, "model"),
-            recipe,
-            Devices.choose(devices, "devices"),
-            require_int(seed, "seed", least=0, most=2**32 - 1),
-            require_int(max_skipped_steps, "max_skipped_steps", least=1),
+        self._predictions = Programs(prepared(call_model), gathers=True, is_outermost=True)
+        micro_batches = require_int(micro_batches, "micro_batches", least=1)
+        seed = require_int(seed, "seed", least=0, most=2**32 - 1)
+        max_skipped_steps = require_int(max_skipped_steps, "max_skipped_steps", least=1)
+        self._devices = chosen = Devices.choose(devices, "devices")
+        hosts = Hosts(chosen)
+        self._store = StateStore(
+            as_nnx(model, "model"), optimizer, freezing, hosts, chosen, seed, remat
         )
+        engine = Engine(self._store, self._losses, hosts, chosen, micro_batches, max_skipped_steps)
+        self._run = Run(engine, hosts)
+        self._inference = Inference(self._store, hosts, chosen)
 
     @property
     def model(self) -> Any:
         """The model, brought up to date at each read. Edits to it apply from the next step."""
-        return self._engine.model()
+        return self._store.model()
 
     @property
     def devices(self) -> list[jax.Device]:
-        return list(self._engine.devices.all)
+        return list(self._devices.all)
 
     @property
     def steps(self) -> int:
         """The steps taken so far, skipped ones included."""
-        return self._engine.steps
+        return self._run.learner.steps
 
     @property
     def skipped_steps(self) -> int:
         """The steps that changed nothing, because a value was not finite."""
-        return self._engine.counters().skipped
+        return self._store.counters().skipped
 
     @property
     def epochs(self) -> int:
         """The epochs that `fit` has finished."""
-        return self._engine.position.history.epochs
+        return self._run.position.history.epochs
 
-    def step(self, batch: Any) -> StepResult:
+    def step(self, batch: object) -> StepResult:
         """One update on a whole batch: any tree of NumPy, JAX or torch arrays with rows first.
 
         It returns without waiting for the devices. On several hosts, each passes its own rows.
         """
-        for shared in self._engine.hosts.batches([batch]):
-            return self._engine.step(*shared)
+        for shared in self._run.hosts.batches([batch]):
+            return self._run.learner.step(shared)
         raise ValueError("`batch` has zero rows on every host. A batch needs at least one.")
 
     def fit(
         self,
-        loader: Iterable[Any],
+        loader: Iterable[object],
         epochs: int = 1,
         *,
-        val_loader: Iterable[Any] | None = None,
+        val_loader: Iterable[object] | None = None,
         progress: bool = True,
         on_step: Callable[["Trainer", StepResult], bool | None] | None = None,
         on_epoch: Callable[["Trainer", dict[str, float]], bool | None] | None = None,
@@ -173,90 +167,40 @@ class Trainer:
         if val_loader is not None:
             require_loader(val_loader, "val_loader", epochs)
         return Fit(
-            self._engine,
+            self._run,
             loader,
             None if val_loader is None else functools.partial(self.evaluate, val_loader),
             on_step and functools.partial(on_step, self),
             on_epoch and functools.partial(on_epoch, self),
             checkpoints,
-        ).run(epochs, progress)
+        ).until(epochs, progress)
 
-    def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
+    def evaluate(self, loader: Iterable[object]) -> dict[str, float]:
         """The loss and each metric over every row of `loader`, in eval mode."""
-        averages, losses = Averages(), self._engine.recipe.losses
-        for _, result, _ in self._run_in_eval_mode(losses, update.evaluate, loader):
-            averages.add(result.replicated)
-        return averages.values()
+        return self._inference.averages(self._losses, loader)
 
-    def predict(self, loader: Iterable[Any]) -> Any:
+    def predict(self, loader: Iterable[object]) -> Any:
         """The model's outputs in eval mode for all batches, joined in order, as NumPy arrays.
 
         A batch that is a tuple or a list gives the model's positional arguments, and a mapping its
         keywords if it takes them. On several hosts, each gets the outputs for its own rows.
         """
-        joined = Outputs()
-        for program, result, batch in self._run_in_eval_mode(
-            self._predictions, run_forward, loader
-        ):
-            outputs = unpad(program, result, batch, jax.device_get)
-            joined += outputs
-            joined.layouts = outputs.layouts
-        return gather(joined, 0) if joined else None
+        return self._inference.outputs(self._predictions, loader)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Adds a checkpoint of the whole training state to `directory`, beside any earlier ones."""
-        checkpoint.save(Path(directory), self._engine)
+        save(Path(directory), self._run)
 
     def restore(self, directory: str | os.PathLike[str]) -> None:
         """Continues from the newest complete checkpoint in `directory`, on any number of devices.
 
         `directory` may also be one checkpoint in it. If anything is wrong, nothing is changed.
         """
-        checkpoint.restore(Path(directory), self._engine)
+        restore(Path(directory), self._run)
 
     def __repr__(self) -> str:
-        engine = self._engine
-        values = sum(array.size for array in engine.update.parameters.plain)
+        values = sum(array.size for array in self._store.update.parameters.plain)
         return (
-            f"Trainer({values:,} trained values on {len(engine.devices)} "
-            f"{engine.devices.all[0].platform} device(s), {self.steps} steps, {self.epochs} epochs)"
+            f"Trainer({values:,} trained values on {len(self.devices)} "
+            f"{self.devices[0].platform} device(s), {self.steps} steps, {self.epochs} epochs)"
         )
-
-    def _run_in_eval_mode(
-        self, programs: Programs, body: Body, loader: Iterable[Any]
-    ) -> Iterator[tuple[Program, Result, Batch]]:
-        """Yields each batch's result a few batches late, so that the devices stay busy."""
-        require_loader(loader, "loader")
-        engine = self._engine
-        skeleton, seed = engine.eval_skeleton(), engine.counters().seed
-        running: deque[tuple[Program, Result, Batch]] = deque()
-        for number, (batch, rows) in enumerate(engine.hosts.batches(loader)):
-            program = programs.find(skeleton, batch, engine.devices)
-            inputs = engine.state.model, [np.uint32(seed), np.uint32(number)]
-            running.append((program, engine.run(program, body, batch, rows, None, inputs), batch))
-            if len(running) > LAG:
-                yield running.popleft()
-        if not running:
-            raise ValueError("The loader has no batches. If it is an iterator, it may be used up.")
-        yield from running
-
-
-def _call_model(model: Any, batch: Any) -> Any:
-    if type(batch) not in (tuple, list):
-        return model(**batch) if _takes_keywords(model, batch) else model(batch)
-    try:
-        return model(*batch)
-    except TypeError as error:
-        error.add_note(
-            f"`predict` gave the model all {len(batch)} parts of a batch. If some are labels, pass "
-            "`(inputs for inputs, _ in loader)`."
-        )
-        raise
-
-
-def _takes_keywords(model: Any, batch: Any) -> bool:
-    try:
-        inspect.signature(model).bind(**batch)
-    except TypeError:  # also if the batch is no mapping
-        return False
-    return True

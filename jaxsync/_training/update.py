@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,21 @@ from jax import lax
 
 from jaxsync._core import AXIS, divide_or_zero
 from jaxsync._model import Parameters
-from jaxsync._parallel import DeviceCall, Mean, gradients, objective, replaced
+from jaxsync._parallel import DeviceCall, Mean, gradients, replaced
+from jaxsync._run import StepReport
 from jaxsync._training.workspace import Workspace
 
 _SMALL_ARRAY = 4096
 
 
-class Counters(NamedTuple):
-    seed: Any
-    steps: Any
-    skipped: Any
-    skipped_in_a_row: Any
+Count = TypeVar("Count", int, jax.Array)
+
+
+class Counters(NamedTuple, Generic[Count]):
+    seed: Count
+    steps: Count
+    skipped: Count
+    skipped_in_a_row: Count
 
 
 class TrainState(NamedTuple):
@@ -32,11 +36,6 @@ class TrainState(NamedTuple):
     optimizer: list[jax.Array]
     counters: jax.Array  # `Counters`, as one array
     workspace: Workspace
-
-
-class Report(NamedTuple):
-    means: dict[str, Mean]
-    skipped_in_a_row: jax.Array
 
 
 class Accumulated(NamedTuple):
@@ -54,7 +53,7 @@ class Update:
     def __init__(
         self, optimizer: optax.GradientTransformation, parameters: Parameters, remat: bool
     ) -> None:
-        self.parameters, self._remat = parameters, remat
+        self.parameters, self.remat = parameters, remat
         self._optimizer = optax.with_extra_args_support(optimizer)
         self._initial = jax.jit(lambda arrays: optimizer.init(parameters.tree(arrays)))
         leaves, self._treedef = jax.tree.flatten_with_path(
@@ -74,7 +73,7 @@ class Update:
 
     def step(
         self, call: DeviceCall, state: TrainState, earlier: Accumulated | None
-    ) -> tuple[tuple[TrainState, Report], None]:
+    ) -> tuple[tuple[TrainState, StepReport], None]:
         own_grads, grads, means, changed = self._gradients(call, state, earlier)
         step_grads = [*own_grads, *grads]
         if earlier is not None:
@@ -104,7 +103,7 @@ class Update:
             jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
             state.workspace.returned(step_grads, is_finite),
         )
-        return (state, Report(means, in_a_row)), None
+        return (state, StepReport(means, in_a_row)), None
 
     def _gradients(
         self, call: DeviceCall, state: TrainState, earlier: Accumulated | None
@@ -112,7 +111,7 @@ class Update:
         counters = Counters(*state.counters)
         salt = [counters.seed, counters.steps, *([earlier.micro_batches] if earlier else [])]
         model = replaced(state.model, earlier.changed if earlier else {})
-        own_grads, terms, changed = gradients(call, model, self.parameters.slots, salt, self._remat)
+        own_grads, terms, changed = gradients(call, model, self.parameters.slots, salt, self.remat)
         return own_grads, lax.psum(own_grads, AXIS), terms.summed().means(), changed
 
     def _apply(
@@ -142,7 +141,7 @@ def _are_finite(arrays: list[jax.Array]) -> jax.Array:
     return jnp.isfinite(jnp.stack([(array - array).sum() for array in joined]).sum())
 
 
-def _dotted(path: tuple[Any, ...]) -> str:
+def _dotted(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
 
 
@@ -158,10 +157,3 @@ def _add(
         return Accumulated(grads, totals, changed, jnp.uint32(1))
     grads, totals = jax.tree.map(jnp.add, (earlier.grads, earlier.totals), (grads, totals))
     return Accumulated(grads, totals, earlier.changed | changed, earlier.micro_batches + 1)
-
-
-def evaluate(
-    call: DeviceCall, _: None, inputs: tuple[list[jax.Array], Any]
-) -> tuple[dict[str, Mean], None]:
-    terms = objective(call, call.forward(*inputs))[1]
-    return terms.summed().means(), None

@@ -243,6 +243,6 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
 def test_a_broken_install_is_not_blamed_on_the_checkpoint(tmp_path, monkeypatch):
     trainer = new_trainer()
     trainer.save(tmp_path)
-    monkeypatch.setitem(sys.modules, "jaxsync._training.orbax", None)
+    monkeypatch.setitem(sys.modules, "jaxsync._run.orbax", None)
     with pytest.raises(ImportError):
         trainer.restore(tmp_path)

@@ -36,8 +36,11 @@ def test_a_step_with_a_nan_on_one_device_is_skipped(backend, micro_batches):
     )
     bad = rows(8, 2)
     bad[0][-1, 0] = np.nan
-    with pytest.warns(NonFiniteWarning, match="Step 2 was skipped, because the loss was nan"):
+    with pytest.warns(
+        NonFiniteWarning, match="Step 2 was skipped, because the loss was nan"
+    ) as caught:
         history = hit.fit([rows(8), bad, rows(8, 1)])
+    assert caught[0].filename == __file__
     assert history == clean.fit([rows(8), rows(8, 1)])
     assert (hit.steps, hit.skipped_steps) == (3, 1)
     assert_identical(hit.model, clean.model)

@@ -215,7 +215,7 @@ def test_a_model_in_eval_mode_warns_once(backend):
     trainer.model.eval()
     with pytest.warns(UserWarning, match="eval mode") as caught:
         trainer.fit([rows(2)] * 2, progress=False)
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_loader_may_reuse_its_buffer():

@@ -175,7 +175,7 @@ def test_a_model_large_enough_to_keep_its_workspace_equals_pytorch():
     data = [rows(9), rows(5), rows(12)]
     for batch in data:
         trainer.step(batch)
-        assert all(trainer._engine.state.workspace)
+        assert all(trainer._store.arrays.workspace)
     torch_steps(net, data)
     for key, tensor in torch_bridge.state_dict(trainer.model).items():
         assert_close(tensor.numpy(), net.state_dict()[key], 1e-7)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsync._training.history import History
-from jaxsync._training.step_result import Averages
+from jaxsync._run.history import History
+from jaxsync._run.step_result import Averages
 
 
 @dataclass
@@ -29,14 +29,14 @@ class Position:
         return cls(history, data["epoch_start"], averages, data["shuffling"])
 
 
-def shuffling_state(loader: Any) -> dict[str, Any]:
+def shuffling_state(loader: object) -> dict[str, Any]:
     """The states of the random generators that a loader is likely to draw from."""
     name, keys, *rest = np.random.get_state()
     state = {"python": random.getstate(), "numpy": [name, np.asarray(keys).tolist(), *rest]}
     return state | {name: g.get_state().tolist() for name, g in _torch_generators(loader).items()}
 
 
-def set_shuffling_state(loader: Any, state: dict[str, Any]) -> None:
+def set_shuffling_state(loader: object, state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
     np.random.set_state(tuple(state["numpy"]))
@@ -45,20 +45,20 @@ def set_shuffling_state(loader: Any, state: dict[str, Any]) -> None:
             generator.set_state(generator.get_state().new_tensor(state[name]))
 
 
-def set_epoch(loader: Any, epoch: int) -> None:
+def set_epoch(loader: object, epoch: int) -> None:
     """A `DistributedSampler` repeats its order unless it is told the epoch."""
     for source in (loader, *_samplers(loader)):
         if hasattr(source, "set_epoch"):
             source.set_epoch(epoch)
 
 
-def _samplers(loader: Any) -> list[Any]:
+def _samplers(loader: object) -> list[Any]:
     batched = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     sampler = getattr(loader, "sampler", None)
     return [sampler] if batched is sampler else [sampler, batched]
 
 
-def _torch_generators(loader: Any) -> dict[str, Any]:
+def _torch_generators(loader: object) -> dict[str, Any]:
     if (torch := sys.modules.get("torch")) is None:
         return {}
     owners = enumerate([loader, *_samplers(loader)])

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back for the moment in which it would lose the training state."""
+"""Defers Ctrl-C while the old training state is donated and the new one is not yet stored."""
 
 import contextlib
 import signal

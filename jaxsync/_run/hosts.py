@@ -3,7 +3,7 @@
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +15,13 @@ from jaxsync._parallel import Batch, read_batch, require_rows
 T = TypeVar("T")
 
 _FAILED = -1
+
+
+class HostBatch(NamedTuple):
+    """This host's part of a batch. If it has no rows of it, `own` serves only as padding."""
+
+    own: Batch
+    rows_by_host: list[int]
 
 
 class Hosts:
@@ -30,7 +37,7 @@ class Hosts:
                 "Choose devices of every process, or of this one only."
             )
 
-    def batches(self, loader: Iterable[Any]) -> Iterator[tuple[Batch, list[int]]]:
+    def batches(self, loader: Iterable[object]) -> Iterator[HostBatch]:
         """This host's batches, each with every host's number of rows, until no host has any."""
         trees = iter(loader)
 
@@ -43,14 +50,14 @@ class Hosts:
         while shared := self._share(read):
             yield shared
 
-    def _share(self, read: Callable[[], Batch | None]) -> tuple[Batch, list[int]] | None:
+    def _share(self, read: Callable[[], Batch | None]) -> HostBatch | None:
         """Reads this host's batch, and learns every host's number of rows. None if no host has any.
 
         A host without rows gets a batch to use as padding. If one host fails, all of them raise.
         """
         if not self.are_several:
             batch = read()
-            return None if batch is None else (batch, [batch.rows])
+            return None if batch is None else HostBatch(batch, [batch.rows])
         try:
             batch = read()
         except Exception:
@@ -66,7 +73,7 @@ class Hosts:
         if len(set(shapes)) > 1:
             batch = self._reconcile(batch if rows else None)
         self._filler = batch
-        return batch, rows_by_host  # type: ignore[return-value]
+        return HostBatch(batch, rows_by_host)  # type: ignore[arg-type]
 
     def _reconcile(self, batch: Batch | None) -> Batch:
         samples = self.gather(None if batch is None else batch.sample())
@@ -96,7 +103,7 @@ class Hosts:
         padded = np.pad(data, (0, _allgather([data.size]).max() - data.size))
         return [pickle.loads(row.tobytes()) for row in process_allgather(padded)]
 
-    def from_first(self, arrays: list[jax.Array]) -> list[Any]:
+    def from_first(self, arrays: list[jax.Array]) -> list[jax.Array]:
         return broadcast_one_to_all(arrays) if self.are_several and arrays else arrays
 
     def on_first(self, action: Callable[[], None], doing: str) -> None:
@@ -116,7 +123,7 @@ class Hosts:
         return result
 
 
-def _allgather(numbers: Any) -> np.ndarray:
+def _allgather(numbers: list[int]) -> np.ndarray:
     return np.asarray(process_allgather(np.array(numbers, np.int32)))
 
 

@@ -5,18 +5,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsync._core import require_int
-from jaxsync._model import dotted, key_data, like_keys
-from jaxsync._training import checkpoint_store as store
-from jaxsync._training.checkpoint_store import CheckpointError
-from jaxsync._training.engine import Engine
-from jaxsync._training.position import Position
-from jaxsync._training.update import Counters
+from jaxsync._run import checkpoint_store as store
+from jaxsync._run.checkpoint_store import CheckpointError
+from jaxsync._run.learner import LearnerState, Run
+from jaxsync._run.position import Position
 
 
 @dataclass(frozen=True)
@@ -53,42 +52,43 @@ class Checkpoints:
         return best
 
 
-def save(directory: Path, engine: Engine, figures: Mapping[str, float] | None = None) -> None:
+def save(directory: Path, run: Run, figures: Mapping[str, float] | None = None) -> None:
     """`figures` marks a checkpoint as one of `fit`'s. They are empty in the middle of an epoch."""
-    engine.take_edits()
-    engine.pending.settle()
+    run.learner.settle()
+    state = run.learner.export_state()
     details = {
-        "counters": engine.counters()._asdict(),
-        "position": engine.position.to_json(),
+        "counters": state.counters,
+        "position": run.position.to_json(),
         "figures": figures,
+        **({"extras": state.extras} if state.extras else {}),
     }
 
     def write() -> None:
-        arrays = {name: np.asarray(array) for name, array in _named_arrays(engine).items()}
-        store.write(directory, arrays, details)
+        store.write(directory, {name: np.asarray(a) for name, a in state.arrays.items()}, details)
 
-    engine.hosts.on_first(write, "to save")
+    run.hosts.on_first(write, "to save")
 
 
-def restore(directory: Path, engine: Engine) -> None:
-    engine.take_edits()
-    own = _named_arrays(engine)
-
-    def read() -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def restore(directory: Path, run: Run) -> None:
+    def read() -> tuple[LearnerState, Position]:
         path = store.newest(directory)
         manifest = store.read_manifest(path)
-        _check_match(path, manifest["arrays"], own)
-        return manifest, store.read_arrays(path, manifest["arrays"])
+        table, extras = manifest["arrays"], manifest.get("extras", {})
+        types = {
+            name: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+            for name, (dtype, shape, _) in table.items()
+        }
+        _refuse_mismatches(path, run.learner.mismatches(types, extras))
+        state = LearnerState(store.read_arrays(path, table), manifest["counters"], extras)
+        return state, Position.from_json(manifest["position"])
 
-    manifest, stored = engine.hosts.together(read, "to restore")
-    if len({str(counters) for counters in engine.hosts.gather(manifest["counters"])}) > 1:
+    state, position = run.hosts.together(read, "to restore")
+    if len({str(counters) for counters in run.hosts.gather(state.counters)}) > 1:
         raise CheckpointError(
             f"The hosts see different checkpoints in {str(directory)!r}. Share it."
         )
-    arrays, split = [stored[name] for name in own], len(engine.state.model)
-    position = Position.from_json(manifest["position"])
-    optimizer = list(map(like_keys, arrays[split:], engine.state.optimizer))
-    engine.load(arrays[:split], optimizer, Counters(**manifest["counters"]), position)
+    run.learner.load_state(state)
+    run.position = position
 
 
 def saved_steps(directory: Path) -> int | None:
@@ -111,7 +111,7 @@ def _made_by_fit(directory: Path) -> dict[Path, dict[str, float]]:
         try:
             figures = store.read_manifest(path)["figures"]
         except CheckpointError:
-            continue  # what cannot be read is not ours to remove
+            continue  # a damaged checkpoint is left for the user to inspect
         if figures is not None:
             saved[path] = figures
     return saved
@@ -128,24 +128,7 @@ def _best(checkpoints: Checkpoints, saved: Mapping[Path, Mapping[str, float]]) -
     return min(scores, key=scores.__getitem__, default=None)
 
 
-def _named_arrays(engine: Engine) -> dict[str, jax.Array]:
-    names = [f"model.{dotted(slot.path)}" for slot in engine.skeleton.slots]
-    names += [f"optimizer.{path}" for path in engine.update.state_paths]
-    arrays: dict[str, jax.Array] = {}
-    for name, array in zip(names, [*engine.state.model, *engine.state.optimizer], strict=True):
-        while name in arrays:  # a variable that holds several arrays
-            name += "+"
-        arrays[name] = key_data(array)
-    return arrays
-
-
-def _check_match(path: Path, stored: Mapping[str, Any], own: Mapping[str, jax.Array]) -> None:
-    problems = [f"it lacks `{name}`" for name in own if name not in stored]
-    for name, (dtype, shape, _) in stored.items():
-        if name not in own:
-            problems.append(f"the trainer has no `{name}`")
-        elif (dtype, shape) != (ours := (own[name].dtype.name, list(own[name].shape))):
-            problems.append(f"`{name}` is {dtype}{shape} there and {ours[0]}{ours[1]} here")
+def _refuse_mismatches(path: Path, problems: list[str]) -> None:
     if problems:
         more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise CheckpointError(

@@ -1,14 +1,13 @@
 """The results of training steps, read a few steps late so that no step waits for the device."""
 
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 
-from jaxsync._core import first_copy
+from jaxsync._core import first_copy, warn_user
 from jaxsync._parallel import Mean
-from jaxsync._training.update import Report
 
 #: How many steps may be under way before the oldest is waited for and checked.
 LAG = 4
@@ -18,10 +17,21 @@ class NonFiniteWarning(RuntimeWarning):
     """A step was skipped, since its loss, gradients or statistics held a NaN or an infinity."""
 
 
-class StepResult:
-    """The loss and metrics of one whole batch, as JAX scalars that may still be on their way."""
+class StepReport(NamedTuple):
+    """What the devices return from a step, beside the new state."""
 
-    def __init__(self, step: int, report: Report) -> None:
+    means: dict[str, Mean]
+    skipped_in_a_row: jax.Array
+
+
+class StepResult:
+    """The loss and metrics of one whole batch, as JAX scalars that may still be being computed.
+
+    They are those of the weights before the update. `float(result.loss)` waits for the devices, so
+    a loop that does this at every step cannot load its next batch meanwhile.
+    """
+
+    def __init__(self, step: int, report: StepReport) -> None:
         #: The number of steps that the trainer has taken with this one.
         self.step = step
         self._report = report
@@ -88,7 +98,7 @@ class PendingSteps:
             if jax.numpy.isfinite(result.loss):
                 cause = "a gradient or a batch statistic was not finite"
             if in_a_row >= self._limit:
-                # The steps behind this one belong to the same run, and need not raise again.
+                # Later skipped steps continue this streak, so they must not raise a second time.
                 self._pending = deque(entry for entry in self._pending if not entry[0].skipped)
                 raise FloatingPointError(
                     f"{in_a_row} steps in a row were skipped, up to step {result.step}, where "
@@ -96,5 +106,4 @@ class PendingSteps:
                     "lower the learning rate."
                 )
             if in_a_row == 1:
-                message = f"Step {result.step} was skipped, because {cause}."
-                warnings.warn(message, NonFiniteWarning, stacklevel=4)
+                warn_user(f"Step {result.step} was skipped, because {cause}.", NonFiniteWarning)

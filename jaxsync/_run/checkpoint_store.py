@@ -106,7 +106,7 @@ def remove(path: Path) -> None:
 
 
 def _orbax() -> Any:
-    from jaxsync._training.orbax import checkpointer  # slow to import, and many programs never save
+    from jaxsync._run.orbax import checkpointer  # slow to import, and many programs never save
 
     return checkpointer()
 
