@@ -1,6 +1,6 @@
 """Synchronized batch norm and data-parallel training for JAX, Flax and PyTorch models."""
 
-from jaxsync import linen
+from jaxsync import extend, linen
 from jaxsync._conv import conv_general_dilated
 from jaxsync._core import batch_mask, batch_mean, batch_sum, use_cpu_devices
 from jaxsync._deep import deep_chunk, deep_detach, deep_to
@@ -63,8 +63,11 @@ __all__ = [
     "deep_detach",
     "deep_to",
     "execute_replication_callbacks",
+    "extend",
     "linen",
     "patch_replication_callback",
     "patch_sync_batchnorm",
     "use_cpu_devices",
 ]
+
+extend.publish(__name__)

@@ -1,5 +1,6 @@
 """The code in the README, the manual and the docstrings runs."""
 
+import ast
 import doctest
 import importlib
 import pkgutil
@@ -49,13 +50,18 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("package", [jaxsync, torch_bridge], ids=lambda p: p.__name__)
 def test_docstrings(package):
-    results = []
+    runner = doctest.DocTestRunner()
     for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        results.append(
-            doctest.testmod(importlib.import_module(found.name), extraglobs={"nnx": nnx})
-        )
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
+        module = importlib.import_module(found.name)
+        # From the source, since `doctest` skips what names another module as its own.
+        for node in ast.walk(ast.parse(Path(module.__file__).read_text())):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and (
+                text := ast.get_docstring(node)
+            ):
+                names = {"nnx": nnx, **vars(module)}
+                runner.run(doctest.DocTestParser().get_doctest(text, names, node.name, None, 0))
+    assert runner.tries > 0
+    assert runner.failures == 0
 
 
 def test_links_lead_somewhere():

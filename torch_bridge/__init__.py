@@ -9,6 +9,7 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
+from jaxsync.extend import publish as _publish
 from torch_bridge import ops  # noqa: F401
 from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, register_op
 from torch_bridge._base import mark_built_in as _mark_built_in
@@ -31,3 +32,5 @@ __all__ = [
     "state_dict",
     "verify",
 ]
+
+_publish(__name__)

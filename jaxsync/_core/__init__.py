@@ -23,6 +23,8 @@ from jaxsync._core.devices import (
 )
 from jaxsync._core.jaxprs import evaluate, variables
 from jaxsync._core.mixins import extend
+from jaxsync._core.narrowing import narrow
+from jaxsync._core.pickle_paths import publish
 from jaxsync._core.scope import (
     AXIS,
     AxisName,
@@ -42,9 +44,10 @@ from jaxsync._core.torch_seam import (
     bridge,
     is_converted,
     is_tensor,
+    is_torch,
     is_torch_module,
     is_torch_wrapper,
     tensor_to_numpy,
 )
-from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array
+from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array, reachable
 from jaxsync._core.user_warnings import warn_user

@@ -9,9 +9,14 @@ import numpy as np
 from flax import nnx
 
 
-def is_tensor(value: Any) -> bool:
+def is_torch(value: Any, kind: str) -> bool:
+    """Whether `value` is an instance of `torch.<kind>`."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return torch is not None and isinstance(value, getattr(torch, kind))
+
+
+def is_tensor(value: Any) -> bool:
+    return is_torch(value, "Tensor")
 
 
 def is_torch_module(value: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxsync._core import find_device, is_array, is_tensor
+from jaxsync._core import find_device, is_array, is_tensor, is_torch
 
 _DEVICE_NAME = re.compile(r"(cpu|cuda|gpu|tpu|rocm|mps|xpu|meta)(?::([0-9]+))?")
 
@@ -62,17 +62,12 @@ def _device_of(array: Any) -> Any:
     return None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
 
 
-def _is_torch(value: Any, kind: str) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, getattr(torch, kind))
-
-
 def _is_dtype(value: Any) -> bool:
-    return isinstance(value, np.dtype | type) or _is_torch(value, "dtype")
+    return isinstance(value, np.dtype | type) or is_torch(value, "dtype")
 
 
 def _parse_device(device: Any) -> Any:
-    if _is_torch(device, "device"):
+    if is_torch(device, "device"):
         return str(device)
     is_name = isinstance(device, str) and _DEVICE_NAME.fullmatch(device)
     is_id = type(device) is int and device >= 0
@@ -88,9 +83,7 @@ def _parse_dtype(dtype: Any) -> np.dtype | None:
     if dtype is None:
         return None
     try:
-        parsed = jnp.dtype(
-            str(dtype).removeprefix("torch.") if _is_torch(dtype, "dtype") else dtype
-        )
+        parsed = jnp.dtype(str(dtype).removeprefix("torch.") if is_torch(dtype, "dtype") else dtype)
     except TypeError:
         parsed = np.dtype(object)
     if parsed != np.bool_ and not jnp.issubdtype(parsed, jnp.number):
@@ -131,6 +124,6 @@ def torch_device(device: str | int | jax.Device | Sharding) -> str:
 
 def torch_dtype(dtype: np.dtype) -> Any:
     found = getattr(sys.modules["torch"], dtype.name, None)
-    if not _is_torch(found, "dtype"):
+    if not is_torch(found, "dtype"):
         raise TypeError(f"torch has no dtype {dtype}. Choose another.")
     return found

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxsync._core import flatten, is_array, is_tensor, is_torch_module
+from jaxsync._core import flatten, is_array, is_tensor, is_torch_module, narrow
 from jaxsync._deep.target import Target, jax_device, parse_target, torch_device, torch_dtype
 
 
@@ -82,7 +82,8 @@ def _array_to(array: Any, target: Target, floating_only: bool) -> Any:
     device = jax_device(target.device)
     if array.ndim == 0 and isinstance(device, NamedSharding):
         device = device.update(spec=PartitionSpec())  # A scalar has no axis to divide.
-    return jax.device_put(array if isinstance(array, jax.Array) else _narrow(array), device)
+    # JAX could share the memory of a NumPy array, which its owner may go on to change.
+    return jax.device_put(array if isinstance(array, jax.Array) else narrow(array.copy()), device)
 
 
 def _may_cast(array: Any, dtype: np.dtype, floating_only: bool) -> bool:
@@ -94,18 +95,6 @@ def _may_cast(array: Any, dtype: np.dtype, floating_only: bool) -> bool:
         is_floating = jnp.issubdtype(array.dtype, jnp.floating)
         is_complex = jnp.issubdtype(array.dtype, jnp.complexfloating)
     return not floating_only or is_floating or (is_complex and dtype.kind == "c")
-
-
-def _narrow(array: np.ndarray) -> np.ndarray:
-    """A copy in the dtype that JAX will hold. JAX itself could share the memory, and would wrap."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-    narrow = np.array(array).astype(dtype, copy=False)
-    if dtype.kind in "iu" and dtype != array.dtype and (changed := narrow != array).any():
-        raise OverflowError(
-            f"The {array.dtype} value {np.asarray(array)[changed][0]} does not fit in {dtype}. "
-            'Turn on 64-bit types with `jax.config.update("jax_enable_x64", True)`.'
-        )
-    return narrow
 
 
 def _torch_options(target: Target) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from jaxsync._core import (
     is_array,
     is_staging,
     is_tensor,
+    narrow,
     tensor_to_numpy,
 )
 from jaxsync._deep import deep_chunk
@@ -313,15 +314,7 @@ def _as_array(leaf: Any, path: str) -> Array:
     """A JAX array as it is, any other as a NumPy array of a dtype that JAX holds."""
     if isinstance(leaf, jax.Array):
         return leaf
-    array = tensor_to_numpy(leaf) if is_tensor(leaf) else np.asarray(leaf)
-    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-    if narrow is not array and array.dtype.kind in "iu" and (lost := array[narrow != array]).size:
-        raise OverflowError(
-            f"`{path}` holds the {array.dtype} value {lost[0]}, which does not fit in "
-            f"{narrow.dtype}. Turn on 64-bit types with "
-            '`jax.config.update("jax_enable_x64", True)`.'
-        )
-    return narrow
+    return narrow(tensor_to_numpy(leaf) if is_tensor(leaf) else leaf, f"`{path}`")
 
 
 def _concatenate(arrays: Sequence[Array], axis: int) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from jaxsync._core.trees import flatten
+from jaxsync._core.trees import flatten, reachable
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -63,3 +63,24 @@ def test_a_tree_that_doubles_at_each_level_is_refused_quickly():
         tree = [tree, tree]
     with pytest.raises(ValueError, match="more than 250,000 entries"):
         flatten(tree)
+
+
+class Padded:
+    def __init__(self, values, parent=None):
+        self.values, self.parent = values, parent
+
+
+def test_objects_are_opened_on_request_if_they_hold_arrays():
+    settings = Padded(1.0)
+    settings.parent = settings
+    tree = [Padded(np.ones(2), settings)]
+    assert flatten(tree).leaves == tree
+    leaves, paths, structure = flatten(tree, objects=True)
+    assert paths == ["input[0].values", "input[0].parent"] and leaves[1] is settings
+    assert vars(structure.unflatten([3, 4])[0]) == {"values": 3, "parent": 4}
+
+
+def test_reachable_takes_cycles_and_any_size():
+    tree = [Padded(list(range(300_000)))]
+    tree[0].parent = tree
+    assert sum(1 for _ in reachable(tree)) == 300_000

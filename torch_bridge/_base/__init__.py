@@ -2,10 +2,11 @@
 lowerings.
 """
 
+from torch_bridge._base.arguments import flatten, flatten_call, leaves_in, map_arrays
 from torch_bridge._base.context import OpContext, current_op
 from torch_bridge._base.errors import (
+    CallSite,
     CaptureError,
-    Place,
     UnsupportedOpError,
     data_dependent,
     unsupported,
@@ -16,7 +17,6 @@ from torch_bridge._base.registry import (
     find_lowering,
     mark_built_in,
     register_op,
-    revision,
+    registry_revision,
 )
 from torch_bridge._base.tensors import jax_dtype, to_jax, to_numpy, to_torch, torch_dtype
-from torch_bridge._base.trees import Tree, flatten, is_array, map_arrays

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class CallSite(NamedTuple):
     """Where an operator was called."""
 
     module_path: str
@@ -31,8 +31,8 @@ class UnsupportedOpError(NotImplementedError):
         self.ops = ops or {}
 
 
-def unsupported(calls: Iterable[tuple[str, Place]], reason: str = "") -> UnsupportedOpError:
-    places: dict[str, dict[Place, None]] = {}
+def unsupported(calls: Iterable[tuple[str, CallSite]], reason: str = "") -> UnsupportedOpError:
+    places: dict[str, dict[CallSite, None]] = {}
     for op, place in calls:
         places.setdefault(op, {})[place] = None
     lines = []
@@ -46,7 +46,7 @@ def unsupported(calls: Iterable[tuple[str, Place]], reason: str = "") -> Unsuppo
     )
 
 
-def data_dependent(what: str, place: Place, names: list[str]) -> CaptureError:
+def data_dependent(what: str, place: CallSite, names: list[str]) -> CaptureError:
     source = f"`{names[0]}`" if len(set(names)) == 1 else "a tensor"
     return CaptureError(
         f"In {place}, {what} depends on the values in {source}, which are not known when the graph "

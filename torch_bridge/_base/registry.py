@@ -50,7 +50,7 @@ def find_lowering(op: torch._ops.OpOverload) -> Lowering | None:
     return _lowerings.get(str(op)) or _lowerings.get(str(op.overloadpacket))
 
 
-def revision() -> int:
+def registry_revision() -> int:
     """Changes with each registration, which outdates the graphs captured before it."""
     return _revision
 

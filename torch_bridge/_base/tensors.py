@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from jax.typing import DTypeLike
 
+from jaxsync.extend import narrow
+
 # NumPy lacks these, so their bits cross over as integers of the same width.
 _BITS = {
     "bfloat16": "int16",
@@ -40,20 +42,11 @@ def to_jax(tensor: torch.Tensor | np.ndarray | np.generic, name: str = "A tensor
 def to_numpy(tensor: torch.Tensor | np.ndarray | np.generic, name: str = "A tensor") -> np.ndarray:
     """A copy in JAX's dtype, aligned so that JAX can adopt it without copying it again."""
     array = _numpy_view(tensor, name) if isinstance(tensor, torch.Tensor) else np.asarray(tensor)
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if dtype != array.dtype and dtype.kind in "iu" and array.size:
-        for value in (int(array.min()), int(array.max())):
-            if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-                raise OverflowError(
-                    f"{name} holds the {array.dtype} value {value}, which does not fit in {dtype}. "
-                    'Turn on 64-bit types with `jax.config.update("jax_enable_x64", True)`.'
-                )
-    size = array.size * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
+    array = narrow(array, name)
+    memory = np.empty(array.nbytes + 64, np.uint8)
     start = -memory.ctypes.data % 64
-    copy = memory[start : start + size].view(dtype).reshape(array.shape)
-    with np.errstate(over="ignore"):
-        copy[...] = array
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
     return copy
 
 

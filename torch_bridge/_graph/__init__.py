@@ -10,6 +10,7 @@ from torch_bridge._graph.graph import (
     find_nested,
     map_nested,
 )
+from torch_bridge._graph.lowered import LoweredGraph
 from torch_bridge._graph.mutation import (
     bind,
     cast,
@@ -18,6 +19,5 @@ from torch_bridge._graph.mutation import (
     pure_variant,
     written_arguments,
 )
-from torch_bridge._graph.program import Program
 from torch_bridge._graph.shapes import SameAs, ShapeDependsOnData, infer, meta_like
-from torch_bridge._graph.traced import Slot, Traced, View
+from torch_bridge._graph.traced import Cell, Traced, View

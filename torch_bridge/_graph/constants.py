@@ -18,7 +18,7 @@ aten = torch.ops.aten
 def evaluate(value: Value) -> torch.Tensor | None:
     """The tensor that `value` stands for, or None if it varies from call to call."""
     if value.sources:
-        return _foregone(value)
+        return _known_outcome(value)
     known: dict[Value, torch.Tensor] = {}
 
     def look_up(value: Value) -> torch.Tensor:
@@ -45,7 +45,7 @@ def _run_in_jax(function: Any, args: tuple[Any, ...]) -> Any:
         return map_nested(jax.Array, to_torch, results)
 
 
-def _foregone(value: Value) -> torch.Tensor | None:
+def _known_outcome(value: Value) -> torch.Tensor | None:
     """The outcome of two tests that look at varying data, yet always come out the same."""
     call = value.call
     if call is None:

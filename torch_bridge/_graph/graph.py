@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge._base import Place
+from torch_bridge._base import CallSite
 
 
 class Source(enum.IntFlag):
@@ -20,7 +20,7 @@ class Source(enum.IntFlag):
 
     ARGUMENT = 1
     STATE = 2
-    CHANCE = 4
+    RANDOM = 4
     COTANGENT = 8
     #: A parameter, by a route that gradients take: torch's `requires_grad`.
     PARAMETER = 16
@@ -43,7 +43,7 @@ class Call:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    place: Place
+    place: CallSite
     #: The operator that the module called, of whose decomposition this is a part.
     origin: Any
     stops_gradient: bool
@@ -113,7 +113,7 @@ class Graph:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         like: Any,
-        place: Place,
+        place: CallSite,
         *,
         origin: Any = None,
         stops_gradient: bool = False,
@@ -131,7 +131,7 @@ class Graph:
             op, args, kwargs, place, origin or op, stops_gradient, strides, len(self._calls)
         )
         call.inputs = list(find_nested(Value, (args, kwargs)))
-        sources = 0 if draw is None else int(Source.CHANCE)
+        sources = 0 if draw is None else int(Source.RANDOM)
         for value in call.inputs:
             sources |= int(value.sources)
         if stops_gradient:

@@ -14,7 +14,7 @@ from torch_bridge._graph.graph import Value
 class View:
     """How a tensor's elements relate to those of the tensor that it is a view of."""
 
-    parent: "Slot"
+    parent: "Cell"
     #: The parent's value when this view was last brought up to date.
     seen: Value
     #: From the parent's new value and the view's old one, the view's new one.
@@ -24,7 +24,7 @@ class View:
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Cell:
     """The value that a tensor holds now. In-place operators replace it."""
 
     value: Value
@@ -45,12 +45,12 @@ class Slot:
 class Traced(torch.Tensor):
     """What a module computes with during capture. It passes for a CPU tensor."""
 
-    slot: Slot
+    cell: Cell
     meta: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, slot: Slot, meta: torch.Tensor) -> "Traced":
+    def __new__(cls: Any, cell: Cell, meta: torch.Tensor) -> "Traced":
         traced = torch.Tensor._make_wrapper_subclass(
             cls,
             meta.shape,
@@ -59,13 +59,13 @@ class Traced(torch.Tensor):
             dtype=meta.dtype,
             device=torch.device("cpu"),
         )
-        traced.slot, traced.meta = slot, meta
+        traced.cell, traced.meta = cell, meta
         return traced
 
     def become(self, other: "Traced") -> None:
         """Takes over the shape and the value of `other`."""
         torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self.slot, self.meta = other.slot, other.meta
+        self.cell, self.meta = other.cell, other.meta
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced(shape={tuple(self.meta.shape)}, dtype={self.meta.dtype})"

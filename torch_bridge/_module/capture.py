@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from torch_bridge._base import CaptureError, Place, Tree, flatten
-from torch_bridge._graph import Program, Slot, Source, Traced, Value
-from torch_bridge._record import Cumulative, Recorder, recording
+from jaxsync.extend import Structure
+from torch_bridge._base import CallSite, CaptureError, flatten, leaves_in
+from torch_bridge._graph import Cell, LoweredGraph, Source, Traced, Value
+from torch_bridge._record import CumulativeMomentum, Recorder, recording
 from torch_bridge._state import (
     Change,
     Copier,
+    FlatModel,
     Replica,
-    Survey,
     Weight,
     changed_trainability,
     changes_since,
@@ -35,7 +36,7 @@ class ArraySpec(NamedTuple):
 
 
 class Submodule(NamedTuple):
-    """A result that is one of the modules themselves, by its position in the survey."""
+    """A result that is one of the modules themselves, by its position in the `FlatModel`."""
 
     node: int
 
@@ -43,11 +44,11 @@ class Submodule(NamedTuple):
 @dataclass
 class Capture:
     #: From the weights and then the arguments, to the results and then the updated weights.
-    program: Program
+    lowered: LoweredGraph
     #: The leaves of the result, with a `Value` for each array, and its containers.
     leaves: list[Any]
-    tree: Tree
-    #: Positions among the survey's weights.
+    structure: Structure
+    #: Positions among the model's weights.
     updated: list[int]
     flipped: list[int]
     assigned: list[Change]
@@ -57,53 +58,57 @@ class Capture:
 
 class _Run(NamedTuple):
     leaves: list[Any]
-    tree: Tree
+    structure: Structure
     updates: dict[int, Value]
 
     def values(self) -> list[Value]:
         return [*(x for x in self.leaves if isinstance(x, Value)), *self.updates.values()]
 
 
-def capture(survey: Survey, method: str, leaves: list[Any], tree: Tree) -> Capture:
-    """`leaves` and `tree` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
-    tracer = _Tracer(survey, method, leaves, tree)
+def capture(flat: FlatModel, method: str, leaves: list[Any], structure: Structure) -> Capture:
+    """`leaves` and `structure` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
+    tracer = _Tracer(flat, method, leaves, structure)
     replica = tracer.replica
     before, draws = snapshot(replica), host_random_state()
     run = tracer.run()
     check_same_submodules(replica)
-    assigned = tracer.lasting(list(changes_since(before, replica)))
+    assigned = tracer.kept_changes(list(changes_since(before, replica)))
     flipped = changed_trainability(replica)
     has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
     if has_arrays:
         tracer.check_repeatable(run, draws)
-    run.tree.register_with_jax()
-    program = Program(tracer.inputs, run.values(), survey.nodes[0]._origin.axis_name)
-    return Capture(program, run.leaves, run.tree, list(run.updates), flipped, assigned, has_arrays)
+    run.structure.register_with_jax()
+    lowered = LoweredGraph(tracer.inputs, run.values(), flat.nodes[0]._origin.axis_name)
+    return Capture(
+        lowered, run.leaves, run.structure, list(run.updates), flipped, assigned, has_arrays
+    )
 
 
 class _Tracer:
-    def __init__(self, survey: Survey, method: str, leaves: list[Any], tree: Tree) -> None:
-        self.survey, self.method, self.leaves, self.tree = survey, method, leaves, tree
+    def __init__(
+        self, flat: FlatModel, method: str, leaves: list[Any], structure: Structure
+    ) -> None:
+        self.flat, self.method, self.leaves, self.structure = flat, method, leaves, structure
         self.recorder = Recorder(self._locate)
         self.state = [
             Value(weight.array.shape, weight.dtype, _source(weight), name=weight.path)
-            for weight in survey.weights
+            for weight in flat.weights
         ]
         arguments = [
             Value(*leaf, Source.ARGUMENT) for leaf in leaves if isinstance(leaf, ArraySpec)
         ]
         self.inputs = self.state + arguments
-        self.replica = Replica(survey, list(map(_traced, self.state)), self.recorder.adopt)
+        self.replica = Replica(flat, list(map(_traced, self.state)), self.recorder.adopt)
         self._numbers = {id(module): i for i, module in enumerate(self.replica.modules)}
         for module in self.replica.modules:
             if isinstance(module, _BatchNorm) and module.momentum is None:
-                module.momentum = Cumulative(module)
+                module.momentum = CumulativeMomentum(module)
 
     def run(self) -> _Run:
         self.recorder.draws = itertools.count()
         arrays = map(_traced, self.inputs[len(self.state) :])
         copier = Copier(self.recorder.adopt)
-        args, kwargs = self.tree.fill(
+        args, kwargs = self.structure.unflatten(
             next(arrays) if isinstance(x, ArraySpec) else x if callable(x) else copier(x)
             for x in self.leaves
         )
@@ -111,8 +116,8 @@ class _Tracer:
             result = getattr(self.replica.root, self.method)(*args, **kwargs)
             if isinstance(result, Iterator | KeysView | ValuesView | ItemsView):
                 result = list(result)
-        leaves, tree = flatten(result, "result")
-        return _Run([self._result(leaf) for leaf in leaves.values()], tree, self._take_updates())
+        leaves, _, structure = flatten(result, "result")
+        return _Run([self._result(leaf) for leaf in leaves], structure, self._take_updates())
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.Module) and id(leaf) in self._numbers:
@@ -122,7 +127,7 @@ class _Tracer:
                 f"`{self.method}` returns a new {type(leaf).__name__}, which would have no "
                 "weights. Call it on the torch module, and convert the result."
             )
-        return self.recorder.adopt(leaf).slot.read() if isinstance(leaf, torch.Tensor) else leaf
+        return self.recorder.adopt(leaf).cell.read() if isinstance(leaf, torch.Tensor) else leaf
 
     def _take_updates(self) -> dict[int, Value]:
         """The weights' new values. Puts the old ones back, ready for another run."""
@@ -130,7 +135,7 @@ class _Tracer:
         final = dict(enumerate(tensors))
         attributes = self.replica.attributes()
         for module, held, positions in zip(
-            self.replica.modules, attributes, self.survey.positions, strict=True
+            self.replica.modules, attributes, self.flat.positions, strict=True
         ):
             for name, position in positions.items():
                 new, old = held.get(name), self.state[position]
@@ -140,17 +145,17 @@ class _Tracer:
                     final[position] = self.recorder.adopt(new)
                     tables = module._parameters, module._buffers, vars(module)
                     next(table for table in tables if name in table)[name] = tensors[position]
-        values = {position: tensor.slot.read() for position, tensor in final.items()}
-        for tensor, value, weight in zip(tensors, self.state, self.survey.weights, strict=True):
+        values = {position: tensor.cell.read() for position, tensor in final.items()}
+        for tensor, value, weight in zip(tensors, self.state, self.flat.weights, strict=True):
             if tuple(tensor.shape) != value.shape:
                 raise CaptureError(f"The call resizes `{weight.path}`. Weights keep their shapes.")
-            tensor.slot = Slot(value)
+            tensor.cell = Cell(value)
         return {i: value for i, value in values.items() if value is not self.state[i]}
 
-    def lasting(self, changes: list[Change]) -> list[Change]:
+    def kept_changes(self, changes: list[Change]) -> list[Change]:
         """The assignments that reach the converted module. A tensor may only be a cache."""
         caching = set()
-        scratch = self.survey.nodes[0]._origin.scratch
+        scratch = self.flat.nodes[0]._origin.scratch
         changes = [change for change in changes if change.name not in scratch]
         for change in changes:
             tensors = _tensors_in(change.value)
@@ -161,13 +166,13 @@ class _Tracer:
             saved = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
             if change.name in saved:
                 raise CaptureError(
-                    f"The call creates or resizes `{path_of(change, self.survey)}`. "
+                    f"The call creates or resizes `{path_of(change, self.flat)}`. "
                     "Weights keep their shapes, so make that call before `convert`."
                 )
-            varying = Source.ARGUMENT | Source.CHANCE
-            if any(isinstance(x, Traced) and x.slot.read().sources & varying for x in tensors):
+            varying = Source.ARGUMENT | Source.RANDOM
+            if any(isinstance(x, Traced) and x.cell.read().sources & varying for x in tensors):
                 raise CaptureError(
-                    f"The call stores a tensor in `{path_of(change, self.survey)}`, "
+                    f"The call stores a tensor in `{path_of(change, self.flat)}`, "
                     "where it would be lost. Return it, or keep it in a buffer of a fixed shape. "
                     f"If no one reads it afterwards, convert with `scratch=[{change.name!r}]`."
                 )
@@ -189,11 +194,11 @@ class _Tracer:
                 "for ever. Draw with torch (`torch.rand(())`) and choose with `torch.where`, or "
                 "switch that option off."
             )
-        scratch = self.survey.nodes[0]._origin.scratch
+        scratch = self.flat.nodes[0]._origin.scratch
         for change in changes_since(state, self.replica):
             if change.name not in scratch:
                 raise CaptureError(
-                    f"`{path_of(change, self.survey)}` changes on every call, but Python "
+                    f"`{path_of(change, self.flat)}` changes on every call, but Python "
                     "code runs only while the graph is captured. Keep such state in a buffer "
                     "(`register_buffer`), and draw random numbers with torch. If the result does "
                     f"not depend on it, convert with `scratch=[{change.name!r}]`."
@@ -210,7 +215,7 @@ class _Tracer:
         method = "forward" if self.method == "__call__" else self.method
         return f"`{type(self.replica.root).__name__}.{method}`"
 
-    def _locate(self) -> Place:
+    def _locate(self) -> CallSite:
         """The module and the line that are running, from the Python stack."""
         number, line = None, ""
         frame: types.FrameType | None = sys._getframe(1)
@@ -224,7 +229,7 @@ class _Tracer:
             if line and number is not None:
                 break
             frame = frame.f_back
-        return Place(join(self.survey.nodes[0]._origin.path, self.survey.paths[number or 0]), line)
+        return CallSite(join(self.flat.nodes[0]._origin.path, self.flat.paths[number or 0]), line)
 
 
 def _source(weight: Weight) -> Source:
@@ -232,13 +237,12 @@ def _source(weight: Weight) -> Source:
 
 
 def _traced(value: Value) -> Traced:
-    return Traced(Slot(value), torch.empty(value.shape, dtype=value.dtype, device="meta"))
+    return Traced(Cell(value), torch.empty(value.shape, dtype=value.dtype, device="meta"))
 
 
 def _tensors_in(value: Any) -> list[Any]:
-    return [x for x in flatten(value, "attribute")[0].values() if isinstance(x, torch.Tensor)]
+    return [x for x in leaves_in(value) if isinstance(x, torch.Tensor)]
 
 
 def _holds_module(value: Any) -> bool:
-    leaves = flatten(value, "attribute")[0].values()
-    return any(isinstance(x, torch.nn.Module | types.MethodType) for x in leaves)
+    return any(isinstance(x, torch.nn.Module | types.MethodType) for x in leaves_in(value))

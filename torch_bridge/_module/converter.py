@@ -1,25 +1,13 @@
-"""Turns a torch module into a tree of NNX modules with the same shape."""
+"""`convert`, the way into the bridge."""
 
-import warnings
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import cast
 
-import jax
-import torch
 from flax import nnx
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from torch_bridge._base import jax_dtype, to_jax
-from torch_bridge._module.module import CONTAINERS, TorchContainer, TorchModule
-from torch_bridge._state import Buffer, Copier, Frozen, Origin, Wrapper, join
-
-MAX_DEPTH = 100
-
-_RANDOM_LAYERS = (
-    *(nn.modules.dropout._DropoutNd, nn.RReLU, nn.RNNBase, nn.MultiheadAttention),
-    *(nn.FractionalMaxPool2d, nn.FractionalMaxPool3d),
-)
+from torch_bridge._module.builder import Builder
+from torch_bridge._module.module import TorchModule, make_node
 
 
 def convert(
@@ -43,6 +31,7 @@ def convert(
             attention maps saved for plotting. These assignments are dropped, not refused.
 
     Examples:
+        >>> import torch
         >>> model = convert(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
         >>> model(torch.ones(4, 3)).shape, int(model[1].num_batches_tracked[...])
         ((4, 2), 1)
@@ -53,121 +42,12 @@ def convert(
         raise TypeError(f"`scratch` takes a list of names. Write `scratch=[{scratch!r}]`.")
     if not isinstance(axis_name, Hashable):
         raise TypeError(f"`axis_name` must be a name or None, but is {axis_name!r}.")
-    return _Converter(module, "", axis_name, frozenset(scratch), seed).result
+    return cast(
+        TorchModule, Builder(module, "", axis_name, frozenset(scratch), seed, make_node).root
+    )
 
 
-def convert_submodule(module: nn.Module, parent: Origin, name: str) -> TorchModule:
-    return _Converter(module, join(parent.path, name), parent.axis_name, parent.scratch, 0).result
-
-
-class _Converter:
-    def __init__(
-        self,
-        module: nn.Module,
-        path: str,
-        axis_name: str | None,
-        scratch: frozenset[str],
-        seed: int,
-    ) -> None:
-        _check(module, path, [], set())
-        self._axis_name, self._scratch = axis_name, scratch
-        self._rngs = nnx.RngStream(jax.random.key(seed), tag="dropout")
-        registered = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-        self._sources: dict[int, torch.Tensor] = {}
-
-        def strip(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) not in registered:
-                return tensor.detach().to("cpu", copy=True)
-            placeholder = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            self._sources[id(placeholder)] = tensor
-            return placeholder
-
-        self._variables: dict[Hashable, nnx.Variable] = {}
-        self._nodes: dict[int, TorchModule] = {}
-        self.result = self._node(Copier(strip)(module), path)
-        is_narrowed = jax_dtype(torch.float64).itemsize < 8
-        if is_narrowed and any(tensor.dtype == torch.float64 for tensor in module.parameters()):
-            warnings.warn(
-                "The module's float64 parameters were rounded to float32. To keep them, first "
-                'call `jax.config.update("jax_enable_x64", True)`.',
-                stacklevel=3,
-            )
-
-    def _node(self, module: nn.Module, path: str) -> TorchModule:
-        if id(module) in self._nodes:
-            return self._nodes[id(module)]
-        held: dict[str, Any] = {}
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                held[name] = self._variable(module, name, self._sources[id(tensor)], path)
-        for name, child in module._modules.items():
-            if child is not None:
-                held[name] = self._node(child, join(path, name))
-        if _may_be_random(module):
-            held["_rngs"] = self._rngs
-        kind = TorchContainer if isinstance(module, CONTAINERS) else TorchModule
-        node = self._nodes[id(module)] = kind(
-            Origin(module, path, self._axis_name, self._scratch), held
-        )
-        return node
-
-    def _variable(
-        self, module: nn.Module, name: str, tensor: torch.Tensor, path: str
-    ) -> nnx.Variable:
-        kind: type[nnx.Variable] = nnx.BatchStat if isinstance(module, _BatchNorm) else Buffer
-        if name in module._parameters:
-            kind = nnx.Param if tensor.requires_grad else Frozen
-        # Tensors are tied if they are the same object, or cover the same memory.
-        key: Hashable = id(tensor)
-        if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
-            key = (
-                kind,
-                tensor.device,
-                tensor.data_ptr(),
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-            )
-        if key not in self._variables:
-            self._variables[key] = kind(to_jax(tensor, f"`{join(path, name)}`"))
-        return self._variables[key]
-
-
-def _may_be_random(module: nn.Module) -> bool:
-    """Only torch's own layers are known not to be. They spare a model the state of a generator."""
-    is_torchs = type(module).__module__.startswith("torch.nn.modules.") or type(module) is Wrapper
-    is_patched = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return not is_torchs or bool(is_patched) or isinstance(module, _RANDOM_LAYERS)
-
-
-def _check(module: nn.Module, path: str, ancestors: list[nn.Module], seen: set[int]) -> None:
-    title = f"`{path}`" if path else "The module"
-    if any(module is ancestor for ancestor in ancestors):
-        raise ValueError(f"{title} contains itself. Remove the cycle among the submodules.")
-    if len(ancestors) > MAX_DEPTH:
-        raise ValueError(f"The module is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    if id(module) in seen:
-        return
-    seen.add(id(module))
-    if isinstance(module, torch.jit.ScriptModule):
-        raise TypeError(f"{title} is TorchScript. Convert the Python module that it was made from.")
-    tensors = (*module._parameters.values(), *module._buffers.values())
-    if any(tensor is not None and nn.parameter.is_lazy(tensor) for tensor in tensors):
-        raise ValueError(f"{title} is lazy and has no weights yet. Call it once, then convert it.")
-    if module._backward_hooks or module._backward_pre_hooks:
-        raise ValueError(
-            f"{title} has a backward hook, which JAX would never call. Remove it, or change "
-            "gradients with a `torch.autograd.Function`."
-        )
-    for name in ("deterministic", "use_running_average"):
-        if name in (*module._parameters, *module._buffers, *module._modules):
-            raise ValueError(f"Flax keeps a layer's mode in `{join(path, name)}`. Rename yours.")
-    for name, child in module._modules.items():
-        if child is not None:
-            _check(child, join(path, name), [*ancestors, module], seen)
-
-
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, type):
         return f"the class {value.__name__}. Create an instance of it first"
     if isinstance(value, nnx.Module):

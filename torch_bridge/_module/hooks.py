@@ -25,4 +25,4 @@ def run_hook(node: Node, ctx: Any, copy_id: int) -> None:
     for number, name, value in changes_since(before, replica):
         if isinstance(value, torch.Tensor):
             value = to_jax(value, f"`{name}`")
-        setattr(replica.survey.nodes[number], name, value)
+        setattr(replica.flat.nodes[number], name, value)

@@ -9,18 +9,20 @@ import torch
 from flax import nnx
 from torch import nn
 
-from torch_bridge._base import flatten, to_jax
+from torch_bridge._base import leaves_in, to_jax
+from torch_bridge._module.builder import Builder
 from torch_bridge._module.call import call
 from torch_bridge._module.hooks import HOOK, run_hook
 from torch_bridge._record import is_thread_based
 from torch_bridge._state import (
+    CallThrough,
     Node,
     Origin,
     Replica,
-    Wrapper,
     contents,
     fingerprint,
     is_immutable,
+    join,
     walk,
 )
 
@@ -83,9 +85,9 @@ class TorchModule(Node):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
-            from torch_bridge._module.converter import convert_submodule  # it imports this file
-
-            value = convert_submodule(value, self._origin, name)
+            origin = self._origin
+            path = join(origin.path, name)
+            value = Builder(value, path, origin.axis_name, origin.scratch, 0, make_node).root
         elif isinstance(value, nnx.Module) and not isinstance(value, Node):
             raise TypeError(
                 f"`{name}` is called from torch code, so it cannot be a Flax module. Assign a "
@@ -110,7 +112,7 @@ class TorchModule(Node):
         if name == HOOK and found is not _MISSING and not is_thread_based(module):
             return functools.partial(run_hook, self)
         if found is _MISSING or name == HOOK:
-            if isinstance(module, Wrapper) and name != HOOK:
+            if isinstance(module, CallThrough) and name != HOOK:
                 return getattr(next(iter(contents(self).values())), name)
             raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
         if callable(getattr(nn.Module, name, None)) and name not in _KEPT_METHODS:
@@ -129,7 +131,7 @@ class TorchModule(Node):
             return value
         if isinstance(value, torch.Tensor) and not value.is_meta:
             return to_jax(value)
-        if any(isinstance(x, torch.Tensor | nn.Module) for x in flatten(value, name)[0].values()):
+        if any(isinstance(x, torch.Tensor | nn.Module) for x in leaves_in(value)):
             return call(self, "__getattribute__", name)
         if name in vars(self._origin.module):  # so that a later edit in place is noticed
             self._origin.handed_out.setdefault(name, fingerprint(value))
@@ -141,7 +143,7 @@ class TorchModule(Node):
 
     def __repr__(self) -> str:
         replica = Replica.without_values(self)
-        trained = sum(weight.array.size for weight in replica.survey.weights if weight.is_trained)
+        trained = sum(weight.array.size for weight in replica.flat.weights if weight.is_trained)
         mode = "training" if self.training else "eval"
         return f"TorchModule: {trained:,} trainable values, {mode} mode\n{replica.root!r}"
 
@@ -195,6 +197,10 @@ class TorchContainer(TorchModule):
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MISSING = object()
+
+
+def make_node(origin: Origin, held: dict[str, object]) -> TorchModule:
+    return (TorchContainer if isinstance(origin.module, CONTAINERS) else TorchModule)(origin, held)
 
 
 def _overrides(node: Node, method: str) -> bool:

@@ -15,7 +15,7 @@ from torch.autograd.function import FunctionMeta
 from torch.utils.checkpoint import CheckpointFunction
 
 from torch_bridge._base import CaptureError, current_op
-from torch_bridge._graph import Program, Slot, Source, Traced, Value, calls_behind, map_nested
+from torch_bridge._graph import Cell, LoweredGraph, Source, Traced, Value, calls_behind, map_nested
 from torch_bridge._record.recorder import Recorder
 
 
@@ -67,7 +67,7 @@ class _Backward:
             if self.failure is not None:
                 raise self.failure
             wanted = [gradient for gradient in self.gradients if gradient is not None]
-            program = Program([*self.saved, *self.cotangents], wanted, axis_name)
+            program = LoweredGraph([*self.saved, *self.cotangents], wanted, axis_name)
             found = iter(program([*saved, *cotangents]))
             gradients = [
                 None if gradient is None else jnp.asarray(next(found), dtype)
@@ -119,10 +119,10 @@ def _takes_context(function: Any) -> bool:
 def _apply(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is CheckpointFunction:
         # `apply` would detach a result that is one of the arguments.
-        return map_nested(Traced, lambda x: Traced(x.slot, x.meta), args[0](*args[2:]))
+        return map_nested(Traced, lambda x: Traced(x.cell, x.meta), args[0](*args[2:]))
     context = _Context(args)
     inputs = [arg for arg in args if _is_differentiable(arg)]
-    before = [x.slot.read() for x in inputs]
+    before = [x.cell.read() for x in inputs]
     with torch.no_grad():
         if _takes_context(function):
             returned = function.forward(context, *args, **kwargs)
@@ -141,10 +141,10 @@ def _apply(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dic
     attached = {}
     for output, value in zip(outputs, values, strict=True):
         if _is_among(output, context.dirty):
-            output.slot.write(value)
-            attached[id(output)] = Traced(output.slot, output.meta)
+            output.cell.write(value)
+            attached[id(output)] = Traced(output.cell, output.meta)
         else:
-            attached[id(output)] = Traced(Slot(value), output.meta)
+            attached[id(output)] = Traced(Cell(value), output.meta)
     results = tuple(attached.get(id(x), x) for x in results)
     return results if isinstance(returned, tuple) else results[0]
 
@@ -158,11 +158,11 @@ def _capture_backward(
     outputs: list[Traced],
 ) -> _Backward:
     cotangents = [
-        recorder.graph.placeholder((function, i, x.slot.read()), x.meta, Source.COTANGENT)
+        recorder.graph.placeholder((function, i, x.cell.read()), x.meta, Source.COTANGENT)
         for i, x in enumerate(outputs)
     ]
     given = {
-        id(x): Traced(Slot(value), x.meta) for x, value in zip(outputs, cotangents, strict=True)
+        id(x): Traced(Cell(value), x.meta) for x, value in zip(outputs, cotangents, strict=True)
     }
     try:
         with torch.no_grad():
@@ -172,7 +172,7 @@ def _capture_backward(
             )
             found = found if isinstance(found, tuple) else (found,)
             gradients = tuple(
-                None if gradient is None else gradient.sum_to_size(arg.shape).slot.read()
+                None if gradient is None else gradient.sum_to_size(arg.shape).cell.read()
                 for arg, gradient in itertools.zip_longest(args, found)
                 if _is_differentiable(arg)
             )

@@ -9,18 +9,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 import jaxsync
 from torch_bridge._base import current_op
-from torch_bridge._graph import Slot, Source, Traced, Value
+from torch_bridge._graph import Cell, Source, Traced, Value
 from torch_bridge._record.recorder import SPECIAL_OPS, Recorder
 
 aten = torch.ops.aten
 
 
-class Cumulative(float):
+class CumulativeMomentum(float):
     """Stands in for `momentum=None`, for which layers would read their batch count in Python."""
 
     layer: _BatchNorm
 
-    def __new__(cls, layer: _BatchNorm) -> "Cumulative":
+    def __new__(cls, layer: _BatchNorm) -> "CumulativeMomentum":
         momentum = super().__new__(cls, 0.0)
         momentum.layer = layer
         return momentum
@@ -45,7 +45,9 @@ def functional_batch_norm(
     """Replaces `F.batch_norm`, which would count the values per channel on one device only."""
     tensors = input, weight, bias, running_mean, running_var
     adopted = [None if tensor is None else recorder.adopt(tensor) for tensor in tensors]
-    rate = momentum.layer.num_batches_tracked if isinstance(momentum, Cumulative) else momentum
+    rate = (
+        momentum.layer.num_batches_tracked if isinstance(momentum, CumulativeMomentum) else momentum
+    )
     return _record(recorder, adopted, training, rate, eps)[0]
 
 
@@ -74,7 +76,7 @@ def _record(
     if (mean is None) != (var is None) or (mean is None and not training):
         raise ValueError("Batch norm needs both running statistics, or in training mode neither.")
     # Weight standardization calls batch norm on a kernel, which has no rows to synchronize.
-    has_rows = mean is not None or bool(x.slot.read().sources & (Source.ARGUMENT | Source.CHANCE))
+    has_rows = mean is not None or bool(x.cell.read().sources & (Source.ARGUMENT | Source.RANDOM))
     saved = torch.empty(x.shape[1] if training else 0, dtype=x.dtype, device="meta")
     like = [torch.empty_like(x.meta), saved, saved]
     updates = [mean, var] if training and mean is not None else []
@@ -84,8 +86,8 @@ def _record(
         like + [running.meta for running in updates],
     )
     for running, value in zip(updates, values[3:], strict=True):
-        running.slot.write(value)
-    return tuple(Traced(Slot(value), meta) for value, meta in zip(values, like, strict=False))
+        running.cell.write(value)
+    return tuple(Traced(Cell(value), meta) for value, meta in zip(values, like, strict=False))
 
 
 def batch_norm(

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge._base import CaptureError, autocast_dtype
-from torch_bridge._graph import Slot, Source, Traced, find_nested
+from torch_bridge._graph import Cell, Source, Traced, find_nested
 from torch_bridge._record.autograd import custom_functions_captured
 from torch_bridge._record.batch_norm import functional_batch_norm
 from torch_bridge._record.recorder import Recorder
@@ -40,14 +40,14 @@ _AUTOGRAD = functools.reduce(
 )
 
 # Some of the settings below are global, so one thread records at a time.
-lock = threading.RLock()
+recording_lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     dtype = autocast_dtype()
     with (
-        lock,
+        recording_lock,
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=False),
@@ -120,10 +120,10 @@ class _PythonCalls(TorchFunctionMode):
 
     def _assign(self, target: Traced, source: Traced) -> None:
         if (target.shape, target.dtype) != (source.shape, source.dtype):
-            target.become(Traced(Slot(source.slot.read()), source.meta))
+            target.become(Traced(Cell(source.cell.read()), source.meta))
             return
         with torch.no_grad():
-            self._recorder.write(target, source.slot.read())
+            self._recorder.write(target, source.cell.read())
 
 
 def _on_cpu(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -144,7 +144,7 @@ def _stacked(data: Any) -> torch.Tensor:
 
 
 def _carries_gradient(tensor: Traced) -> bool:
-    value = tensor.slot.value
+    value = tensor.cell.value
     is_computed = value.call is not None and value.dtype.is_floating_point
     return is_computed and bool(value.sources & Source.PARAMETER)
 

@@ -11,12 +11,12 @@ import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_bridge._base import CaptureError, Place, data_dependent, find_lowering, unsupported
+from torch_bridge._base import CallSite, CaptureError, data_dependent, find_lowering, unsupported
 from torch_bridge._graph import (
+    Cell,
     Graph,
     SameAs,
     ShapeDependsOnData,
-    Slot,
     Source,
     Traced,
     Value,
@@ -46,7 +46,7 @@ SPECIAL_OPS: dict[Any, Callable[["Recorder", dict[str, Any]], Any]] = {}
 class Recorder(TorchDispatchMode):
     """Keeps an operator whole if it has a lowering, and lets torch decompose it otherwise."""
 
-    def __init__(self, locate: Callable[[], Place]) -> None:
+    def __init__(self, locate: Callable[[], CallSite]) -> None:
         super().__init__()
         self.graph = Graph()
         self.locate = locate
@@ -108,15 +108,15 @@ class Recorder(TorchDispatchMode):
                 "or the layer that owns it, as an attribute of that module."
             )
         value = self.graph.constant(tensor)
-        return Traced(Slot(value), meta_like(typing.cast(torch.Tensor, value.constant)))
+        return Traced(Cell(value), meta_like(typing.cast(torch.Tensor, value.constant)))
 
     def concrete(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The values of a tensor that is the same on every call."""
-        known = evaluate(tensor.slot.read()) if isinstance(tensor, Traced) else tensor
+        known = evaluate(tensor.cell.read()) if isinstance(tensor, Traced) else tensor
         if known is None:
-            value = tensor.slot.read()  # type: ignore[attr-defined]
+            value = tensor.cell.read()  # type: ignore[attr-defined]
             behind = [value, *(x for call in calls_behind([value]) for x in call.inputs)]
-            is_state = not value.sources & (Source.ARGUMENT | Source.CHANCE)
+            is_state = not value.sources & (Source.ARGUMENT | Source.RANDOM)
             names = [x.name for x in behind if x.name and is_state]
             raise data_dependent(what, self.locate(), names)
         return known
@@ -127,12 +127,12 @@ class Recorder(TorchDispatchMode):
         return self.graph.call(function, args, {}, like, self.locate())
 
     def write(self, tensor: Traced, value: Value) -> None:
-        old = tensor.slot.read()
+        old = tensor.cell.read()
         if value.dtype != old.dtype:
             value = self.apply(cast, (value,), old)
         if not torch.is_grad_enabled():
             value = self.apply(overwrite, (old, value), old)
-        tensor.slot.write(value)
+        tensor.cell.write(value)
 
     def _positions(self, index: Traced | None) -> list[Traced | None]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
@@ -194,11 +194,11 @@ class Recorder(TorchDispatchMode):
             draw=next(self.draws) if _is_random(op, args, kwargs) else None,
         )
         values = record(*map_nested(Traced, _read, (args, kwargs)))
-        slots = [Slot(value) for value in find_nested(Value, values)]
+        cells = [Cell(value) for value in find_nested(Value, values)]
         if _is_view(op):
-            for index, slot in enumerate(slots):
-                slot.view = self._view(args[0].slot, slot.value, index, record)
-        remaining = iter(slots)
+            for index, cell in enumerate(cells):
+                cell.view = self._view(args[0].cell, cell.value, index, record)
+        remaining = iter(cells)
         return map_nested(torch.Tensor, lambda meta: Traced(next(remaining), meta), metas)
 
     def _infer(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -215,7 +215,7 @@ class Recorder(TorchDispatchMode):
         args, kwargs = map_nested(Traced, lambda x: self.concrete(x, what), (args, kwargs))
         return map_nested(torch.Tensor, self.adopt, op(*args, **kwargs))
 
-    def _view(self, parent: Slot, value: Value, index: int, record: Callable[..., Any]) -> View:
+    def _view(self, parent: Cell, value: Value, index: int, record: Callable[..., Any]) -> View:
         call = value.call
         if call is None:
             raise ValueError("A view is always the result of a call.")
@@ -248,7 +248,7 @@ class Recorder(TorchDispatchMode):
         targets = list(find_nested(Traced, [given[name] for name in names]))
         kwargs = {name: value for name, value in kwargs.items() if name not in names}
         if torch.Tag.inplace_view in op.tags:
-            twin = Traced(targets[0].slot, targets[0].meta)
+            twin = Traced(targets[0].cell, targets[0].meta)
             targets[0].become(self.dispatch(pure, (twin, *args[1:]), kwargs))
             return targets[0]
         results = list(find_nested(Traced, self.dispatch(pure, args, kwargs)))
@@ -261,13 +261,13 @@ class Recorder(TorchDispatchMode):
                     f"a {target.dtype} tensor of shape {tuple(target.shape)}."
                 )
             elif result is not target:
-                self.write(target, result.slot.read())
+                self.write(target, result.cell.read())
         returned = len(op._schema.returns)
         return None if returned == 0 else targets[0] if returned == 1 else tuple(targets)
 
 
 def _read(tensor: Traced) -> Value:
-    return tensor.slot.read()
+    return tensor.cell.read()
 
 
 @functools.cache

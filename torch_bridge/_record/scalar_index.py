@@ -6,7 +6,7 @@ import torch
 from jax import lax
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_bridge._graph import Slot, Traced, Value, View
+from torch_bridge._graph import Cell, Traced, Value, View
 from torch_bridge._record.recorder import Recorder
 
 
@@ -27,7 +27,7 @@ def narrow_to_scalars(recorder: Recorder, tensor: Any, index: Any) -> tuple[Any,
 def _is_varying_scalar(item: Any) -> bool:
     if not isinstance(item, Traced) or item.dim() or item.dtype in (torch.bool, torch.uint8):
         return False
-    return not item.is_floating_point() and bool(item.slot.read().sources)
+    return not item.is_floating_point() and bool(item.cell.read().sources)
 
 
 def _axes_taken(item: Any) -> int:
@@ -37,7 +37,7 @@ def _axes_taken(item: Any) -> int:
 
 
 def _narrow(recorder: Recorder, tensor: Traced, index: Traced, dim: int) -> Traced:
-    meta, position, parent = tensor.meta.narrow(dim, 0, 1), index.slot.read(), tensor.slot.read()
+    meta, position, parent = tensor.meta.narrow(dim, 0, 1), index.cell.read(), tensor.cell.read()
 
     def take(parent: Value, _: Value | None = None) -> Value:
         return recorder.apply(lax.dynamic_index_in_dim, (parent, position, dim), meta)
@@ -45,4 +45,4 @@ def _narrow(recorder: Recorder, tensor: Traced, index: Traced, dim: int) -> Trac
     def put(parent: Value, new: Value) -> Value:
         return recorder.apply(lax.dynamic_update_index_in_dim, (parent, new, position, dim), parent)
 
-    return Traced(Slot(take(parent), View(tensor.slot, parent, take, put)), meta)
+    return Traced(Cell(take(parent), View(tensor.cell, parent, take, put)), meta)

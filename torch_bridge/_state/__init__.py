@@ -10,7 +10,7 @@ from torch_bridge._state.changes import (
     path_of,
     snapshot,
 )
-from torch_bridge._state.copying import Copier, Wrapper, copy_module
-from torch_bridge._state.fingerprint import Fingerprints, fingerprint, is_immutable
+from torch_bridge._state.copying import CallThrough, Copier, copy_module
+from torch_bridge._state.fingerprints import Fingerprints, fingerprint, is_immutable
 from torch_bridge._state.node import Buffer, Frozen, Node, Origin, contents, join, walk
-from torch_bridge._state.replica import Replica, Survey, Weight, argument_dtype
+from torch_bridge._state.replica import FlatModel, Replica, Weight, argument_dtype

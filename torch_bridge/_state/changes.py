@@ -8,15 +8,15 @@ import numpy as np
 from flax import nnx
 
 from torch_bridge._base import CaptureError
-from torch_bridge._state.fingerprint import Fingerprints, fingerprint
+from torch_bridge._state.fingerprints import Fingerprints, fingerprint
 from torch_bridge._state.node import Frozen, Node, join
-from torch_bridge._state.replica import Replica, Survey
+from torch_bridge._state.replica import FlatModel, Replica
 
 Snapshot = list[dict[str, Hashable]]
 
 
 class Change(NamedTuple):
-    """An attribute's new value. `node` is a position in the survey."""
+    """An attribute's new value. `node` is a position in the `FlatModel`."""
 
     node: int
     name: str
@@ -36,14 +36,14 @@ def changes_since(before: Snapshot, replica: Replica) -> Iterator[Change]:
                 yield Change(number, name, value)
 
 
-def path_of(change: Change, survey: Survey) -> str:
-    return join(survey.nodes[0]._origin.path, join(survey.paths[change.node], change.name))
+def path_of(change: Change, flat: FlatModel) -> str:
+    return join(flat.nodes[0]._origin.path, join(flat.paths[change.node], change.name))
 
 
 def check_same_submodules(replica: Replica) -> None:
-    survey = replica.survey
-    numbers = {id(node): number for number, node in enumerate(survey.nodes)}
-    for number, (module, held) in enumerate(zip(replica.modules, survey.contents, strict=True)):
+    flat = replica.flat
+    numbers = {id(node): number for number, node in enumerate(flat.nodes)}
+    for number, (module, held) in enumerate(zip(replica.modules, flat.contents, strict=True)):
         before = {
             name: replica.modules[numbers[id(child)]]
             for name, child in held.items()
@@ -51,7 +51,7 @@ def check_same_submodules(replica: Replica) -> None:
         }
         for name in {*before, *module._modules}:
             if before.get(name) is not module._modules.get(name):
-                path = path_of(Change(number, name, None), survey)
+                path = path_of(Change(number, name, None), flat)
                 raise CaptureError(
                     f"The call replaces the submodule `{path}`. "
                     "Do that before `convert`, or assign a torch module to the converted one."
@@ -60,7 +60,7 @@ def check_same_submodules(replica: Replica) -> None:
 
 def changed_trainability(replica: Replica) -> list[int]:
     """The positions of the parameters whose `requires_grad` has flipped."""
-    pairs = enumerate(zip(replica.survey.weights, replica.tensors, strict=True))
+    pairs = enumerate(zip(replica.flat.weights, replica.tensors, strict=True))
     return [
         position
         for position, (weight, tensor) in pairs
@@ -69,13 +69,13 @@ def changed_trainability(replica: Replica) -> list[int]:
     ]
 
 
-def flip_trainability(survey: Survey, positions: list[int]) -> None:
+def flip_trainability(flat: FlatModel, positions: list[int]) -> None:
     flipped = {}
     for position in positions:
-        weight = survey.weights[position]
+        weight = flat.weights[position]
         kind = Frozen if isinstance(weight.holder, nnx.Param) else nnx.Param
         flipped[position] = kind(weight.array)
-    for node, held in zip(survey.nodes, survey.positions, strict=True):
+    for node, held in zip(flat.nodes, flat.positions, strict=True):
         for name, position in held.items():
             if position in flipped:
                 setattr(node, name, flipped[position])

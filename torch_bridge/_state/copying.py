@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from torch_bridge._record import is_thread_based
-from torch_bridge._state.fingerprint import IMMUTABLE
+from torch_bridge._state.fingerprints import IMMUTABLE
 
 
-class Wrapper(nn.Module):
+class CallThrough(nn.Module):
     """Stands in for `DataParallel` or `torch.compile`: the same keys, and a plain call."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +68,7 @@ class Copier:
 
     def _module(self, module: nn.Module) -> nn.Module:
         if _is_wrapper(module):
-            wrapper = self._keep(module, Wrapper().train(module.training))
+            wrapper = self._keep(module, CallThrough().train(module.training))
             name = "_orig_mod" if "_orig_mod" in module._modules else "module"
             wrapper.add_module(name, self(module._modules[name]))
             return wrapper

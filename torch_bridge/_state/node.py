@@ -11,7 +11,7 @@ from flax import nnx
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from torch_bridge._base import to_jax
-from torch_bridge._state.fingerprint import fingerprint, is_immutable
+from torch_bridge._state.fingerprints import fingerprint, is_immutable
 
 _BOXED = "_boxed_"
 _MODES = ("deterministic", "use_running_average")

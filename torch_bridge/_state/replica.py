@@ -9,7 +9,7 @@ from flax import nnx
 
 from torch_bridge._base import jax_dtype, to_torch, torch_dtype
 from torch_bridge._state.copying import Copier
-from torch_bridge._state.fingerprint import Fingerprints
+from torch_bridge._state.fingerprints import Fingerprints
 from torch_bridge._state.node import Node, join, walk
 
 _MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
@@ -33,7 +33,7 @@ class Weight(NamedTuple):
         return is_inexact and isinstance(self.holder, nnx.Param)
 
 
-class Survey:
+class FlatModel:
     """All that can set one converted module's graph apart from another's, short of its inputs."""
 
     def __init__(self, root: Node) -> None:
@@ -78,36 +78,34 @@ class Replica:
 
     def __init__(
         self,
-        survey: Survey,
+        flat: FlatModel,
         tensors: list[Any],
         constant: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.clone,
     ) -> None:
-        self.survey, self.tensors = survey, tensors
-        self.modules = [object.__new__(type(node._origin.module)) for node in survey.nodes]
+        self.flat, self.tensors = flat, tensors
+        self.modules = [object.__new__(type(node._origin.module)) for node in flat.nodes]
         self.root = self.modules[0]
         copier = Copier(lambda tensor: tensor if tensor.is_meta else constant(tensor))
-        for tensor, weight in zip(tensors, survey.weights, strict=True):
+        for tensor, weight in zip(tensors, flat.weights, strict=True):
             if weight.is_trained:
                 tensor.requires_grad_()
         for number in range(len(self.modules)):
-            self._announce(number, copier)
-        by_node = {
-            id(node): module for node, module in zip(survey.nodes, self.modules, strict=True)
-        }
+            self._redirect_references(number, copier)
+        by_node = {id(node): module for node, module in zip(flat.nodes, self.modules, strict=True)}
         for number in range(len(self.modules)):
-            self._announce(number, copier)  # again, since two nodes may have the same origin
+            self._redirect_references(number, copier)  # again: two nodes may share an origin
             self._fill(number, copier, by_node)
 
     @classmethod
     def with_values(cls, root: Node) -> "Replica":
-        survey = Survey(root)
-        return cls(survey, [to_torch(weight.array).to(weight.dtype) for weight in survey.weights])
+        flat = FlatModel(root)
+        return cls(flat, [to_torch(weight.array).to(weight.dtype) for weight in flat.weights])
 
     @classmethod
     def without_values(cls, root: Node) -> "Replica":
-        survey = Survey(root)
-        like = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in survey.weights]
-        return cls(survey, like)
+        flat = FlatModel(root)
+        like = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in flat.weights]
+        return cls(flat, like)
 
     def attributes(self) -> list[dict[str, Any]]:
         """For each module, all that it holds but submodules, and torch's own bookkeeping."""
@@ -119,27 +117,27 @@ class Replica:
             for module in self.modules
         ]
 
-    def _announce(self, number: int, copier: Copier) -> None:
+    def _redirect_references(self, number: int, copier: Copier) -> None:
         """Points every reference to the weightless module or its tensors at the replica's."""
-        source = self.survey.nodes[number]._origin.module
+        source = self.flat.nodes[number]._origin.module
         copier.memo[id(source)] = self.modules[number]
-        for name, position in self.survey.positions[number].items():
+        for name, position in self.flat.positions[number].items():
             if (placeholder := _placeholder(source, name)) is not None:
                 copier.memo[id(placeholder)] = self.tensors[position]
 
     def _fill(self, number: int, copier: Copier, by_node: dict[int, torch.nn.Module]) -> None:
-        node, module = self.survey.nodes[number], self.modules[number]
-        source, positions = node._origin.module, self.survey.positions[number]
+        node, module = self.flat.nodes[number], self.modules[number]
+        source, positions = node._origin.module, self.flat.positions[number]
         tables: dict[str, dict[str, Any]] = {
             table: {
                 name: None
                 for name, value in vars(source)[table].items()
-                if value is None or name in self.survey.contents[number]
+                if value is None or name in self.flat.contents[number]
             }
             for table in ("_parameters", "_buffers", "_modules")
         }
         plain = {name: copier(value) for name, value in vars(source).items() if name not in tables}
-        for name, value in self.survey.contents[number].items():
+        for name, value in self.flat.contents[number].items():
             table = next((table for table in tables.values() if name in table), None)
             if isinstance(value, Node):
                 plain.pop(name, None)

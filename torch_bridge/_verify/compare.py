@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from flax import nnx
 
+from jaxsync.extend import is_array
 from torch_bridge._base import (
     CaptureError,
     UnsupportedOpError,
     flatten,
-    is_array,
     map_arrays,
     to_jax,
     to_torch,
 )
 from torch_bridge._module import convert
-from torch_bridge._state import Survey, argument_dtype, copy_module
+from torch_bridge._state import FlatModel, argument_dtype, copy_module
 from torch_bridge._verify.derandomize import derandomize
-from torch_bridge._verify.report import Difference, Report
+from torch_bridge._verify.report import Difference, VerificationReport
 
 #: An array may be off by this many times PyTorch's own rounding error,
 _SLACK = 30
@@ -39,7 +39,7 @@ class _Results(NamedTuple):
     buffers: Arrays
 
 
-def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
+def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> VerificationReport:
     """Compares outputs, gradients and buffers with PyTorch's, for `module(*args, **kwargs)`.
 
     It works on copies, in the module's present mode and on one device, with dropout off and other
@@ -59,14 +59,14 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         try:
             report = _compare(module, inputs)
         except (CaptureError, UnsupportedOpError) as error:
-            return Report(error=error)
+            return VerificationReport(error=error)
         if report.ok:
             return report
         path, layer = _first_difference(module, inputs)
     return dataclasses.replace(report, layer=path, layer_type=type(layer).__name__)
 
 
-def _compare(module: torch.nn.Module, inputs: Any) -> Report:
+def _compare(module: torch.nn.Module, inputs: Any) -> VerificationReport:
     expected = _run_torch(copy_module(module), inputs)
     exact = expected
     with contextlib.suppress(RuntimeError):  # the module may insist on its own dtype
@@ -76,7 +76,7 @@ def _compare(module: torch.nn.Module, inputs: Any) -> Report:
     for name in [name for name, x in expected.buffers.items() if shapes.get(name) != x.shape]:
         del expected.buffers[name]  # a cache, which the converted module does without
     outputs, gradients, buffers = map(_differences, actual, expected, exact)
-    return Report(outputs, gradients, buffers)
+    return VerificationReport(outputs, gradients, buffers)
 
 
 def _run_torch(module: torch.nn.Module, inputs: Any) -> _Results:
@@ -99,22 +99,23 @@ def _run_torch(module: torch.nn.Module, inputs: Any) -> _Results:
 
 def _run_jax(module: torch.nn.Module, inputs: Any, output_names: list[str]) -> _Results:
     graphdef, state = nnx.split(convert(derandomize(module)))
-    leaves, tree = flatten(inputs, "")
+    flat = flatten(inputs, "")
+    leaves = dict(zip(flat.paths, flat.leaves, strict=True))
     tensors = {path: x for path, x in leaves.items() if is_array(x)}
     names = dict(zip(tensors, _arguments(inputs), strict=True))
     arrays = {path: to_jax(x) for path, x in tensors.items()}
     free = {names[path]: arrays[path] for path, x in tensors.items() if x.is_floating_point()}
-    weights = Survey(nnx.merge(graphdef, state)).weights
+    weights = FlatModel(nnx.merge(graphdef, state)).weights
     free |= {w.path: w.array for w in weights if isinstance(w.holder, nnx.Param)}
 
     def objective(free: dict[str, Any], state: Any, arrays: dict[str, Any]) -> Any:
         model = nnx.merge(graphdef, state, copy=True)
-        weights = Survey(model).weights
+        weights = FlatModel(model).weights
         for weight in weights:
             if isinstance(weight.holder, nnx.Param):
                 weight.holder.set_value(free[weight.path])
         arrays = {path: free.get(names[path], array) for path, array in arrays.items()}
-        given = tree.fill(iter((leaves | arrays).values()))
+        given = flat.structure.unflatten((leaves | arrays).values())
         outputs = _arrays(model(*given["args"], **given["kwargs"]), "output")
         terms = [
             (outputs[name] * _cotangent(i, outputs[name].shape)).sum().real
@@ -197,7 +198,8 @@ def _cotangent(number: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _arrays(tree: Any, name: str) -> dict[str, Any]:
-    return {path: x for path, x in flatten(tree, name)[0].items() if is_array(x)}
+    leaves, paths, _ = flatten(tree, name)
+    return {path: x for path, x in zip(paths, leaves, strict=True) if is_array(x)}
 
 
 def _arguments(inputs: Any) -> Arrays:

@@ -22,7 +22,7 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class VerificationReport:
     """True, like `.ok`, if the converted module agrees with PyTorch. Print it for the details."""
 
     outputs: tuple[Difference, ...] = ()

@@ -12,11 +12,14 @@ from typing import Any
 import safetensors.torch
 import torch
 
+import jaxsync
 
-class CheckpointError(ValueError, RuntimeError):
+
+class CheckpointError(jaxsync.CheckpointError, ValueError, RuntimeError):
     """A checkpoint cannot be read, or does not fit the model. Nothing was loaded.
 
-    It is also a `RuntimeError`, which is what PyTorch raises for keys that do not fit.
+    It is also a `jaxsync.CheckpointError`, a `ValueError`, and a `RuntimeError`, which is what
+    PyTorch raises for keys that do not fit.
     """
 
 

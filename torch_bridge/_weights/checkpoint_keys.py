@@ -33,7 +33,7 @@ _RESPELLINGS = [
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ExpectedKeys:
     """What a model takes."""
 
     shapes: Shapes
@@ -62,7 +62,7 @@ class Match:
     unexpected: list[str]
 
 
-def find_weights(checkpoint: Any, wanted: Wanted, origin: str) -> Match:
+def find_weights(checkpoint: Any, wanted: ExpectedKeys, origin: str) -> Match:
     """Returns the state dict in `checkpoint` that fits best. Errors call the file `origin`."""
     shapes = wanted.shapes
     matches = [_match(place, arrays, wanted) for place, arrays in _state_dicts(checkpoint)]
@@ -125,7 +125,7 @@ def _is_state(key: Any, value: Any) -> bool:
     return isinstance(key, str) and (isinstance(value, _ARRAYS) or key.endswith("_extra_state"))
 
 
-def _match(place: str, arrays: dict[str, Any], wanted: Wanted) -> Match:
+def _match(place: str, arrays: dict[str, Any], wanted: ExpectedKeys) -> Match:
     """Takes time only for `arrays`, since an optimizer's state has a mapping for each weight."""
     # One prefix for all comes first, because a model's own keys can start with "model." too.
     prefix = _common_prefix(arrays, wanted.shapes)

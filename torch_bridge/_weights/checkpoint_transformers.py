@@ -9,13 +9,12 @@ from typing import Any
 from flax import nnx
 
 from torch_bridge._state import Node
-from torch_bridge._weights.export import is_wrapper
+from torch_bridge._weights.flax_layout import unwrapped
 
 
 def key_translator(model: nnx.Module, keys: Collection[str]) -> Callable[[str], str | None]:
     """From a file's key to the model's, by the rules of transformers. None for an obsolete key."""
-    while not isinstance(model, Node) and is_wrapper(model):
-        model = model.module  # type: ignore[attr-defined]
+    model = unwrapped(model)
     modeling = sys.modules.get("transformers.modeling_utils")
     source = model._origin.module if isinstance(model, Node) else None
     if modeling is None or not isinstance(source, modeling.PreTrainedModel):

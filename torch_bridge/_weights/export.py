@@ -1,40 +1,25 @@
 """The way back to PyTorch."""
 
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Hashable
 
+import numpy as np
 import torch
 from flax import nnx
 
+from torch_bridge._base import to_torch
 from torch_bridge._state import Node, Replica
+from torch_bridge._weights.flax_layout import Rename, find_entries, unwrapped
 
 
-class Entry(NamedTuple):
-    variable: nnx.Variable
-    #: The source's dtype, unless the variable has been cast since.
-    dtype: torch.dtype
-
-
-def state_entries(model: Node) -> dict[str, Entry]:
-    """The variable behind each key of the source's state dict. Tied keys share theirs."""
-    replica = Replica.without_values(model)
-    entries = {
-        id(tensor): Entry(weight.holder, weight.dtype)
-        for tensor, weight in zip(replica.tensors, replica.survey.weights, strict=True)
-        if isinstance(weight.holder, nnx.Variable)
-    }
-    state = replica.root.state_dict(keep_vars=True)
-    return {key: entries[id(tensor)] for key, tensor in state.items() if id(tensor) in entries}
-
-
-def state_dict(model: nnx.Module, *, rename: Any = None) -> dict[str, Any]:
+def state_dict(model: nnx.Module, *, rename: Rename | None = None) -> dict[str, torch.Tensor]:
     """A torch state dict on the CPU, which the source of `model` loads with `strict=True`.
 
     Args:
         model: A converted model, a Flax model written by hand, or a `jaxsync` wrapper of either.
         rename: Maps the paths of a Flax model to torch's keys, as in `load_state_dict`.
     """
-    while not isinstance(model, Node) and is_wrapper(model):
-        model = model.module  # type: ignore[attr-defined]
+    model = unwrapped(model)
     if isinstance(model, Node) and rename is None:
         return Replica.with_values(model).root.state_dict()
     if not isinstance(model, nnx.Module):
@@ -42,11 +27,18 @@ def state_dict(model: nnx.Module, *, rename: Any = None) -> dict[str, Any]:
             f"`state_dict` takes a Flax NNX module, but got a {type(model).__name__}. "
             "A trainer's is `trainer.model`."
         )
-    from torch_bridge._weights.flax_layout import export_state  # it imports this file
-
-    return export_state(model, rename=rename)
+    return _export_flax_model(model, rename=rename)
 
 
-def is_wrapper(model: Any) -> bool:
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    return "jaxsync" in packages and isinstance(getattr(model, "module", None), nnx.Module)
+def _export_flax_model(model: nnx.Module, rename: Rename | None = None) -> dict[str, torch.Tensor]:
+    """The state dict of the PyTorch model that has the same layers at the same paths."""
+    entries = find_entries(model, rename)
+    tensors: dict[Hashable, torch.Tensor] = {}
+    state = OrderedDict()
+    for key, entry in entries.items():
+        tie = (key if entry.variable is None else id(entry.variable), entry.layout)
+        if tie not in tensors:
+            tensor = to_torch(entry.layout.to_torch(np.asarray(entry.value)))
+            tensors[tie] = tensor.to(entry.dtype or tensor.dtype)
+        state[key] = tensors[tie]
+    return state

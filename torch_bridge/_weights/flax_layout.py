@@ -1,6 +1,5 @@
 """The name and layout that each variable of an NNX model has in a PyTorch state dict."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,10 +7,8 @@ import numpy as np
 import torch
 from flax import nnx
 
-from torch_bridge._base import to_torch
-from torch_bridge._state import Node, join
+from torch_bridge._state import Node, Replica, join
 from torch_bridge._weights.checkpoint_keys import list_keys
-from torch_bridge._weights.export import is_wrapper, state_entries
 
 Rename = Mapping[str, str] | Callable[[str], str]
 
@@ -26,7 +23,7 @@ _TORCH_NAMES = [
 _NOT_WEIGHTS = (nnx.RngState, nnx.Intermediate, nnx.Cache, nnx.Perturbation)
 
 
-class Layout(NamedTuple):
+class AxisOrder(NamedTuple):
     """Torch's array is Flax's with the `flipped` axes reversed, then its axes in this `order`."""
 
     order: tuple[int, ...]
@@ -40,12 +37,12 @@ class Layout(NamedTuple):
         return np.flip(array, self.flipped) if self.flipped else array
 
 
-class Slot(NamedTuple):
+class StateEntry(NamedTuple):
     """What stands behind one key."""
 
     #: None for the batch counter, which Flax's batch norm does not keep.
     variable: nnx.Variable | None
-    layout: Layout = Layout(())
+    layout: AxisOrder = AxisOrder(())
     #: To export with, if not the variable's own.
     dtype: torch.dtype | None = None
     #: Whether a checkpoint may lack it.
@@ -61,21 +58,7 @@ class Slot(NamedTuple):
         return tuple(self.value.shape[axis] for axis in self.layout.order)
 
 
-def export_state(model: nnx.Module, rename: Rename | None = None) -> dict[str, torch.Tensor]:
-    """The state dict of the PyTorch model that has the same layers at the same paths."""
-    slots = find_slots(model, rename)
-    tensors: dict[Any, torch.Tensor] = {}
-    state = OrderedDict()
-    for key, slot in slots.items():
-        tie = (key if slot.variable is None else id(slot.variable), slot.layout)
-        if tie not in tensors:
-            tensor = to_torch(slot.layout.to_torch(np.asarray(slot.value)))
-            tensors[tie] = tensor.to(slot.dtype or tensor.dtype)
-        state[key] = tensors[tie]
-    return state
-
-
-def find_slots(model: nnx.Module, rename: Rename | None = None) -> dict[str, Slot]:
+def find_entries(model: nnx.Module, rename: Rename | None = None) -> dict[str, StateEntry]:
     """The model's variables by their PyTorch keys. A shared one has a key for each of its paths."""
     if not isinstance(model, nnx.Module):
         raise TypeError(
@@ -84,25 +67,24 @@ def find_slots(model: nnx.Module, rename: Rename | None = None) -> dict[str, Slo
         )
     found = list(_walk(model, "", ()))
     own_keys = [key for key, _ in found]
-    slots: dict[str, Slot] = {}
-    for key, (own_key, slot) in zip(_renamed(own_keys, rename), found, strict=True):
-        if slots.setdefault(key, slot).variable is not slot.variable:
+    entries: dict[str, StateEntry] = {}
+    for key, (own_key, entry) in zip(_renamed(own_keys, rename), found, strict=True):
+        if entries.setdefault(key, entry).variable is not entry.variable:
             raise ValueError(
                 f"Two variables get the key {key!r}, one of them from {own_key!r}. "
                 "Give each a name of its own."
             )
-    return slots
+    return entries
 
 
-def _walk(node: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Slot]]:
+def _walk(node: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, StateEntry]]:
     # Flax's own traversals visit a shared variable under only one of its paths.
     if id(node) in parents:
         return
     parents = (*parents, id(node))
     if isinstance(node, Node):
-        for key, entry in state_entries(node).items():
-            yield _slot(join(path, key), entry.variable, dtype=entry.dtype)
-    elif is_wrapper(node):
+        yield from _converted_entries(node, path)
+    elif _is_wrapper(node):
         yield from _walk(node.module, path, parents)
     else:
         for name, child in _children(node):
@@ -111,17 +93,43 @@ def _walk(node: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str,
                 yield from _walk(child, child_path, parents)
             elif not isinstance(child, _NOT_WEIGHTS) and hasattr(child.get_value(), "shape"):
                 layout = _kernel_layout(node, child_path) if name == "kernel" else None
-                yield _slot(child_path, child, layout)
+                yield _entry(child_path, child, layout)
         if isinstance(node, nnx.BatchNorm) and COUNTER not in vars(node):
-            yield join(path, COUNTER), Slot(None, optional=True)
+            yield join(path, COUNTER), StateEntry(None, optional=True)
 
 
-def _slot(
-    key: str, variable: nnx.Variable, layout: Layout | None = None, dtype: torch.dtype | None = None
-) -> tuple[str, Slot]:
+def _converted_entries(model: Node, path: str) -> Iterator[tuple[str, StateEntry]]:
+    """The keys are those of the source's own `state_dict`, hooks included."""
+    replica = Replica.without_values(model)
+    weights = dict(zip(map(id, replica.tensors), replica.flat.weights, strict=True))
+    for key, tensor in replica.root.state_dict(keep_vars=True).items():
+        if (weight := weights.get(id(tensor))) and isinstance(weight.holder, nnx.Variable):
+            yield _entry(join(path, key), weight.holder, dtype=weight.dtype)
+
+
+def unwrapped(model: nnx.Module) -> nnx.Module:
+    """The model inside any number of `jaxsync` wrappers."""
+    while not isinstance(model, Node) and _is_wrapper(model):
+        model = model.module  # type: ignore[attr-defined]
+    return model
+
+
+def _is_wrapper(model: object) -> bool:
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    return "jaxsync" in packages and isinstance(getattr(model, "module", None), nnx.Module)
+
+
+def _entry(
+    key: str,
+    variable: nnx.Variable,
+    layout: AxisOrder | None = None,
+    dtype: torch.dtype | None = None,
+) -> tuple[str, StateEntry]:
     is_counter = key.rpartition(".")[2] == COUNTER
-    layout = layout or Layout(tuple(range(len(variable.shape))))
-    return key, Slot(variable, layout, dtype or (torch.int64 if is_counter else None), is_counter)
+    layout = layout or AxisOrder(tuple(range(len(variable.shape))))
+    return key, StateEntry(
+        variable, layout, dtype or (torch.int64 if is_counter else None), is_counter
+    )
 
 
 def _children(node: Any) -> list[tuple[str, Any]]:
@@ -139,7 +147,7 @@ def _torch_name(layer: Any, name: str) -> str:
     return names.get(name, name)
 
 
-def _kernel_layout(layer: Any, key: str) -> Layout | None:
+def _kernel_layout(layer: Any, key: str) -> AxisOrder | None:
     if not isinstance(layer, nnx.Linear | nnx.Conv | nnx.ConvTranspose):
         return None
     size = 0 if isinstance(layer, nnx.Linear) else len(layer.kernel_size)
@@ -151,8 +159,8 @@ def _kernel_layout(layer: Any, key: str) -> Layout | None:
     window = tuple(range(size))
     # Torch's transposed convolution is a convolution's gradient; Flax's only with that option.
     if isinstance(layer, nnx.ConvTranspose) and not layer.transpose_kernel:
-        return Layout((size, size + 1, *window), flipped=window)
-    return Layout((size + 1, size, *window))
+        return AxisOrder((size, size + 1, *window), flipped=window)
+    return AxisOrder((size + 1, size, *window))
 
 
 def _renamed(keys: list[str], rename: Rename | None) -> list[str]:

@@ -16,14 +16,14 @@ from torch_bridge._weights.checkpoint_files import CheckpointError
 from torch_bridge._weights.checkpoint_folders import read_checkpoint
 from torch_bridge._weights.checkpoint_keys import (
     MAX_LISTED,
-    Wanted,
+    ExpectedKeys,
     find_weights,
     fits,
     list_keys,
     rename_hint,
 )
 from torch_bridge._weights.checkpoint_transformers import key_translator
-from torch_bridge._weights.flax_layout import COUNTER, Rename, Slot, find_slots
+from torch_bridge._weights.flax_layout import COUNTER, Rename, StateEntry, find_entries
 
 
 class IncompatibleKeys(NamedTuple):
@@ -54,20 +54,20 @@ def load_state_dict(
     Raises:
         CheckpointError: The file is bad, or does not fit. The model is then left as it was.
     """
-    slots = find_slots(model, rename)
+    entries = find_entries(model, rename)
     checkpoint, origin = _read(source)
-    shapes = {key: slot.shape for key, slot in slots.items() if slot.variable is not None}
-    wanted = Wanted(shapes, _unkept_counters(slots), key_translator(model, shapes))
+    shapes = {key: entry.shape for key, entry in entries.items() if entry.variable is not None}
+    wanted = ExpectedKeys(shapes, _unkept_counters(entries), key_translator(model, shapes))
     match = find_weights(checkpoint, wanted, origin)
     origin += f" at {match.place}" if match.place else ""
 
-    keys = IncompatibleKeys(_missing(slots, match.weights), match.unexpected)
+    keys = IncompatibleKeys(_missing(entries, match.weights), match.unexpected)
     problems = _describe_keys(keys) if strict else []
     problems += _describe_shapes(match.weights, shapes)
     if problems:
         raise CheckpointError("\n  ".join([f"{origin} does not fit the model.", *problems]))
     try:
-        staged = _stage(match.weights, slots)
+        staged = _stage(match.weights, entries)
     except (ValueError, TypeError, OverflowError) as error:
         raise CheckpointError(f"{origin} cannot be loaded. {error}") from error
     for variable, value in staged:
@@ -85,18 +85,20 @@ def _read(source: Any) -> tuple[Any, str]:
     raise TypeError(f"`source` must be a mapping or a path, but is a {type(source).__name__}.{fix}")
 
 
-def _unkept_counters(slots: Mapping[str, Slot]) -> set[str]:
+def _unkept_counters(entries: Mapping[str, StateEntry]) -> set[str]:
     """The batch counters of layers that have no use for one: Flax's, and frozen batch norms."""
-    layers = (key.removesuffix("running_mean") for key in slots if key.endswith("running_mean"))
-    unkept = {key for key, slot in slots.items() if slot.variable is None}
-    return unkept | ({layer + COUNTER for layer in layers} - slots.keys())
+    layers = (key.removesuffix("running_mean") for key in entries if key.endswith("running_mean"))
+    unkept = {key for key, entry in entries.items() if entry.variable is None}
+    return unkept | ({layer + COUNTER for layer in layers} - entries.keys())
 
 
-def _missing(slots: Mapping[str, Slot], found: Collection[str]) -> list[str]:
+def _missing(entries: Mapping[str, StateEntry], found: Collection[str]) -> list[str]:
     # One key is enough for tied weights. Old checkpoints have no batch counters.
-    filled = {id(slots[key].variable) for key in found}
+    filled = {id(entries[key].variable) for key in found}
     return [
-        key for key, slot in slots.items() if id(slot.variable) not in filled and not slot.optional
+        key
+        for key, entry in entries.items()
+        if id(entry.variable) not in filled and not entry.optional
     ]
 
 
@@ -120,22 +122,24 @@ def _describe_shapes(weights: Mapping[str, Any], shapes: Mapping[str, tuple]) ->
     return [*lines, fix] if lines else []
 
 
-def _stage(weights: Mapping[str, Any], slots: Mapping[str, Slot]) -> list[tuple[Any, jax.Array]]:
+def _stage(
+    weights: Mapping[str, Any], entries: Mapping[str, StateEntry]
+) -> list[tuple[Any, jax.Array]]:
     """Each variable with its new value. All that can fail happens here, before any is set."""
     staged: dict[int, tuple[str, jax.Array]] = {}
     for key, array in weights.items():
-        slot = slots[key]
-        current = slot.value
-        value = slot.layout.to_flax(_cast(array, current.dtype, key).reshape(slot.shape))
-        first_key, first = staged.get(id(slot.variable), (None, None))
+        entry = entries[key]
+        current = entry.value
+        value = entry.layout.to_flax(_cast(array, current.dtype, key).reshape(entry.shape))
+        first_key, first = staged.get(id(entry.variable), (None, None))
         if first is None:
-            staged[id(slot.variable)] = key, jax.device_put(value, _placement(current))
+            staged[id(entry.variable)] = key, jax.device_put(value, _placement(current))
         elif np.asarray(first).tobytes() != value.tobytes():
             raise ValueError(
                 f"The model ties {first_key!r} to {key!r}, but the checkpoint has different values "
                 "for them. Untie them in the model, or drop one of the keys."
             )
-    return [(slots[key].variable, value) for key, value in staged.values()]
+    return [(entries[key].variable, value) for key, value in staged.values()]
 
 
 def _cast(array: Any, dtype: np.dtype, key: str) -> np.ndarray:

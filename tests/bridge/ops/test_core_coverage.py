@@ -3,7 +3,7 @@
 import torch
 from bridge.op_harness import assert_like_torch
 
-from torch_bridge._base.registry import find_lowering
+from torch_bridge._base import find_lowering
 
 aten = torch.ops.aten
 

@@ -49,7 +49,7 @@ def custom_op(name):
 def test_dependence_on_data_names_the_file_the_line_and_the_module(function):
     model = convert(nn.Sequential(Lambda(function, {"flag": torch.tensor(True)})))
     line = function.__code__.co_firstlineno
-    with pytest.raises(CaptureError, match=rf"`0` \(.*test_bridge_errors.py:{line}\).*depends on"):
+    with pytest.raises(CaptureError, match=rf"`0` \(.*test_errors.py:{line}\).*depends on"):
         model(X)
 
 

@@ -61,7 +61,7 @@ def test_a_module_that_cannot_run_gives_a_report_too():
     report = verify(Lambda(lambda _, x: x * x.sum().item()), X)
     assert not report
     assert isinstance(report.error, CaptureError)
-    assert "test_bridge_verify.py" in str(report)
+    assert "test_verify.py" in str(report)
     assert not torch.overrides.has_torch_function((X,)), "a mode was left switched on"
 
 

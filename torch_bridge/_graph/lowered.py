@@ -19,11 +19,11 @@ from torch_bridge._base import (
     to_numpy,
     unsupported,
 )
+from torch_bridge._graph.channels_last import ChannelsLast
 from torch_bridge._graph.graph import Call, Source, Value, calls_behind, find_nested, map_nested
-from torch_bridge._graph.layout import Layouts
 
 
-class Program:
+class LoweredGraph:
     """The JAX function that computes `outputs` from `inputs`."""
 
     def __init__(
@@ -35,9 +35,9 @@ class Program:
         if None in self._lowerings:
             missing = (call for call in self._calls if _lowering_of(call) is None)
             raise unsupported((str(call.origin), call.place) for call in missing)
-        self._layouts = Layouts(self._calls)
+        self._layouts = ChannelsLast(self._calls)
         self.used = {*outputs, *(value for call in self._calls for value in call.inputs)}
-        self.is_random = any(value.sources & Source.CHANCE for value in self.outputs)
+        self.is_random = any(value.sources & Source.RANDOM for value in self.outputs)
         self._constants = {
             value: to_numpy(value.constant, "A constant in the module")
             for value in self.used
@@ -102,7 +102,7 @@ def _name(call: Call) -> str:
     return str(call.op) if isinstance(call.op, torch._ops.OpOverload) else call.op.__name__
 
 
-def _store(call: Call, arrays: Any, known: dict[Value, Any], layouts: Layouts) -> None:
+def _store(call: Call, arrays: Any, known: dict[Value, Any], layouts: ChannelsLast) -> None:
     """Holds what a lowering returned to torch's shapes, and casts it to torch's dtypes."""
     values = call.results
     if isinstance(values, Value):

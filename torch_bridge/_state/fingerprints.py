@@ -47,7 +47,7 @@ class Fingerprints:
 
     def _contents(self, value: Any) -> Hashable:
         if isinstance(value, Traced):
-            return value.slot.read()
+            return value.cell.read()
         if isinstance(value, torch.Tensor):
             return id(value) if value.is_meta else digest(value)
         if isinstance(value, np.ndarray):

@@ -19,7 +19,7 @@ _WORK_CHANNELS_LAST = ("convolution", "batch_norm", "pool", "upsample")
 _UNTAGGED = {"hardswish", "hardsigmoid", "hardtanh", "relu6", "_to_copy", "detach", "alias"}
 
 
-class Layouts:
+class ChannelsLast:
     """Which values of a program are held with axis 1 moved to the end."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
