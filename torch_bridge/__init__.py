@@ -13,7 +13,7 @@ from jaxsync.extend import publish as _publish
 from torch_bridge import ops  # noqa: F401
 from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, register_op
 from torch_bridge._base import mark_built_in as _mark_built_in
-from torch_bridge._module import ForwardAdaptor, TorchModule, convert
+from torch_bridge._module import ForwardAdaptor, TorchModule, convert, function
 from torch_bridge._verify import verify
 from torch_bridge._weights import CheckpointError, load_state_dict, state_dict
 
@@ -27,6 +27,7 @@ __all__ = [
     "UnsupportedOpError",
     "autocast",
     "convert",
+    "function",
     "load_state_dict",
     "register_op",
     "state_dict",

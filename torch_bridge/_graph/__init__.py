@@ -2,7 +2,9 @@
 
 from torch_bridge._graph.constants import evaluate
 from torch_bridge._graph.graph import (
+    Args,
     Graph,
+    Kwargs,
     Source,
     Value,
     calls_behind,

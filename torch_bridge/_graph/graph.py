@@ -14,6 +14,10 @@ import torch
 
 from torch_bridge._base import CallSite
 
+#: An operator's arguments, whose types only its schema knows.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 
 class Source(enum.IntFlag):
     """What a value is computed from. With none of these it is a constant."""

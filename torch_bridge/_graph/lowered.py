@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,21 @@ from torch_bridge._base import (
     current_op,
     find_lowering,
     jax_dtype,
+    registry_revision,
     to_numpy,
     unsupported,
 )
 from torch_bridge._graph.channels_last import ChannelsLast
-from torch_bridge._graph.graph import Call, Source, Value, calls_behind, find_nested, map_nested
+from torch_bridge._graph.graph import (
+    Call,
+    Source,
+    Value,
+    as_key,
+    calls_behind,
+    digest,
+    find_nested,
+    map_nested,
+)
 
 
 class LoweredGraph:
@@ -88,6 +98,21 @@ class LoweredGraph:
             finally:
                 current_op.reset(token)
         return [read(None, value) for value in self.outputs]
+
+    def signature(self) -> Hashable:
+        """Equal for two graphs that compute the same in the same way."""
+        results = (x for call in self._calls for x in find_nested(Value, call.results))
+        values = [*self.inputs, *results]
+        names: dict[Value, Hashable] = {
+            x: (Value, i, x.shape, x.dtype) for i, x in enumerate(values)
+        }
+        names.update((x, digest(x.constant)) for x in self.used if x.constant is not None)
+        steps = [
+            (call.op, call.args, call.kwargs, call.stops_gradient, call.strides, call.place)
+            for call in self._calls
+        ]
+        named = map_nested(Value, names.__getitem__, [steps, values, self.outputs])
+        return as_key(named), self.axis_name, registry_revision()
 
     @functools.cached_property
     def compiled(self) -> Any:

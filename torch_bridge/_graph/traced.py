@@ -47,6 +47,8 @@ class Traced(torch.Tensor):
 
     cell: Cell
     meta: torch.Tensor
+    #: Whether this is a parameter that required a gradient when the call began.
+    is_trained = False
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Turns a torch module into a tree of NNX modules with the same shape."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Hashable
 
 import jax
@@ -51,7 +52,11 @@ class Builder:
 
         self._variables: dict[Hashable, nnx.Variable] = {}
         self._nodes: dict[int, Node] = {}
-        self.root = self._node(Copier(strip)(module), path)
+        copier = Copier(strip)
+        self.root = self._node(copier(module), path)
+        for source in module.modules():
+            if (node := self._nodes.get(id(copier.memo.get(id(source))))) is not None:
+                node._origin.source = weakref.ref(source)
         is_narrowed = jax_dtype(torch.float64).itemsize < 8
         if is_narrowed and any(tensor.dtype == torch.float64 for tensor in module.parameters()):
             warnings.warn(

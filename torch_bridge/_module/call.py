@@ -1,6 +1,8 @@
 """Calls a method of a converted module: finds or captures its graph, runs it, keeps the state."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import torch
 from flax import nnx
 from jax import lax
 
-from jaxsync.extend import Structure, is_array
+from jaxsync.extend import Flat, Structure, is_array
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,
@@ -26,6 +28,7 @@ from torch_bridge._state import (
     FlatModel,
     Node,
     argument_dtype,
+    captured_replica,
     flip_trainability,
     is_immutable,
 )
@@ -33,22 +36,59 @@ from torch_bridge._state import (
 MAX_CAPTURES = 64
 
 
+class UnlistedModule(BaseException):
+    """Ends a capture that has met a converted module which is not among its own.
+
+    It is no `Exception`, so that the code being captured lets it through.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
 def call(node: Node, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    flat = FlatModel(node)
-    given, paths, structure = flatten_call(args, kwargs)
+    if (replica := captured_replica.get()) is not None:  # called from torch code
+        if id(node) not in replica.by_node:
+            raise UnlistedModule(node)
+        return getattr(replica.by_node[id(node)], method)(*args, **kwargs)
+    flat, given = FlatModel(node), flatten_call(args, kwargs)
+    arrays, leaves = read_arguments(given, flat)
+    return replay(_find_or_capture(flat, method, leaves, given.structure), flat, arrays)
+
+
+def read_arguments(
+    given: Flat, flat: FlatModel, takes_modules: bool = False
+) -> tuple[list[jax.Array], list[object]]:
+    """The arrays, and all leaves with a stand-in for each array and each converted module."""
     arrays, leaves = [], []
-    for path, leaf in zip(paths, given, strict=True):
+    for path, leaf in zip(given.paths, given.leaves, strict=True):
         if isinstance(leaf, nnx.Variable):
             leaf = leaf[...]
-        if isinstance(leaf, nnx.Module | torch.nn.Module):
+        if isinstance(leaf, nnx.Module | torch.nn.Module) and not takes_modules:
             raise TypeError(f"`{path}` is a module. Make it a submodule of the one it is given to.")
-        if is_array(leaf):
+        if isinstance(leaf, Node):
+            leaf = Submodule([id(node) for node in flat.nodes].index(id(leaf)))
+        elif isinstance(leaf, nnx.Module):
+            raise TypeError(
+                f"`{path}` is a {type(leaf).__name__}, a Flax module, which torch code cannot "
+                "call. Pass the converted modules in it, or call it first and pass its output."
+            )
+        elif is_array(leaf):
             arrays.append(leaf if isinstance(leaf, jax.Array) else to_jax(leaf, f"`{path}`"))
             leaf = ArraySpec(tuple(leaf.shape), _dtype_in_torch(arrays[-1], flat))
         leaves.append(leaf)
+    return arrays, leaves
 
-    captured = _find_or_capture(flat, method, leaves, structure)
-    results = iter(_run(captured, flat, [*(weight.array for weight in flat.weights), *arrays]))
+
+def replay(
+    captured: Capture,
+    flat: FlatModel,
+    arrays: list[jax.Array],
+    draw_key: Callable[[], jax.Array] | None = None,
+) -> Any:
+    """Runs the graph on the model's weights and `arrays`, and keeps the state that it changes."""
+    draw_key = draw_key or functools.partial(_draw_key, flat)
+    results = iter(_run(captured, [*(weight.array for weight in flat.weights), *arrays], draw_key))
     result = captured.structure.unflatten(
         next(results)
         if isinstance(leaf, Value)
@@ -83,7 +123,7 @@ def _find_or_capture(
     if (captured := captures.get(key)) is None:
         with recording_lock:
             if (captured := captures.get(key)) is None:
-                captured = capture(flat, method, leaves, structure)
+                captured = _capture_method(flat, method, leaves, structure)
                 if captured.is_reusable:
                     captures[key] = captured
                 if len(captures) > MAX_CAPTURES:
@@ -91,7 +131,21 @@ def _find_or_capture(
     return captured
 
 
-def _run(captured: Capture, flat: FlatModel, arrays: list[Any]) -> list[jax.Array]:
+def _capture_method(
+    flat: FlatModel, method: str, leaves: list[object], structure: Structure
+) -> Capture:
+    try:
+        return capture(flat, method, leaves, structure)
+    except UnlistedModule as found:
+        raise CaptureError(
+            f"The module calls a converted {type(found.node._origin.module).__name__} that is not "
+            "one of its submodules. Assign it to an attribute of the converted module."
+        ) from None
+
+
+def _run(
+    captured: Capture, arrays: list[Any], draw_key: Callable[[], jax.Array]
+) -> list[jax.Array]:
     lowered = captured.lowered
     if not lowered.outputs:
         return []
@@ -102,19 +156,25 @@ def _run(captured: Capture, flat: FlatModel, arrays: list[Any]) -> list[jax.Arra
     device = _device_index(lowered.axis_name)
     key = None
     if lowered.is_random:
-        key = _random_stream(flat)()
+        key = draw_key()
         key = key if device is None else jax.random.fold_in(key, device)
     # Inside someone else's trace, batch norm has to see the enclosing map and its padding.
     is_eager = device is None and all(map(_is_concrete, [*arrays, key]))
     return (lowered.compiled if is_eager else lowered)(arrays, key)
 
 
-def _random_stream(flat: FlatModel) -> nnx.RngStream:
+def _draw_key(flat: FlatModel) -> jax.Array:
+    """From the model's stream. A function that draws may be given a model without one."""
     for node in flat.nodes:
         if "_rngs" in vars(node):
-            return vars(node)["_rngs"]
-    name = type(flat.nodes[0]._origin.module).__name__
-    raise CaptureError(f"This {name} was not random when it was converted. Convert it again.")
+            return vars(node)["_rngs"]()
+    if not _is_concrete(key := jax.random.key(int(torch.randint(2**31, ())))):
+        raise CaptureError(
+            "This call draws random numbers, but its model has no random stream, and a compiled "
+            "function would repeat its first draw. Pass `rngs=nnx.Rngs(0)` to a function from "
+            "`torch_bridge.function`. Convert again a model that was not random when converted."
+        )
+    return key
 
 
 def _device_index(axis_name: str | None) -> jax.Array | None:

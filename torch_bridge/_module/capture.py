@@ -1,9 +1,11 @@
 """Runs a method of a module once without values, and turns what it did into a program."""
 
+import contextlib
+import functools
 import itertools
 import sys
 import types
-from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,13 +15,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from jaxsync.extend import Structure
 from torch_bridge._base import CallSite, CaptureError, flatten, leaves_in
 from torch_bridge._graph import Cell, LoweredGraph, Source, Traced, Value
-from torch_bridge._record import CumulativeMomentum, Recorder, recording
+from torch_bridge._module.closed_over import ClosedOverModules
+from torch_bridge._record import CumulativeMomentum, SelectingRecorder, recording
 from torch_bridge._state import (
     Change,
     Copier,
     FlatModel,
     Replica,
     Weight,
+    captured_replica,
     changed_trainability,
     changes_since,
     check_same_submodules,
@@ -29,6 +33,9 @@ from torch_bridge._state import (
     snapshot,
 )
 
+#: The name of a method of the model, or a function.
+Callee = str | Callable[..., object]
+
 
 class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
@@ -36,7 +43,7 @@ class ArraySpec(NamedTuple):
 
 
 class Submodule(NamedTuple):
-    """A result that is one of the modules themselves, by its position in the `FlatModel`."""
+    """An argument or a result that is one of the modules, by its position in the `FlatModel`."""
 
     node: int
 
@@ -65,20 +72,21 @@ class _Run(NamedTuple):
         return [*(x for x in self.leaves if isinstance(x, Value)), *self.updates.values()]
 
 
-def capture(flat: FlatModel, method: str, leaves: list[Any], structure: Structure) -> Capture:
+def capture(flat: FlatModel, method: Callee, leaves: list[Any], structure: Structure) -> Capture:
     """`leaves` and `structure` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
     tracer = _Tracer(flat, method, leaves, structure)
     replica = tracer.replica
     before, draws = snapshot(replica), host_random_state()
-    run = tracer.run()
-    check_same_submodules(replica)
-    assigned = tracer.kept_changes(list(changes_since(before, replica)))
-    flipped = changed_trainability(replica)
-    has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
-    if has_arrays:
-        tracer.check_repeatable(run, draws)
+    with tracer.closed_over.watched() if callable(method) else contextlib.nullcontext():
+        run = tracer.run()
+        check_same_submodules(replica)
+        assigned = tracer.kept_changes(list(changes_since(before, replica)))
+        flipped = changed_trainability(replica)
+        has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
+        if has_arrays:
+            tracer.check_repeatable(run, draws)
     run.structure.register_with_jax()
-    lowered = LoweredGraph(tracer.inputs, run.values(), flat.nodes[0]._origin.axis_name)
+    lowered = LoweredGraph(tracer.inputs, run.values(), flat.axis_name)
     return Capture(
         lowered, run.leaves, run.structure, list(run.updates), flipped, assigned, has_arrays
     )
@@ -86,10 +94,10 @@ def capture(flat: FlatModel, method: str, leaves: list[Any], structure: Structur
 
 class _Tracer:
     def __init__(
-        self, flat: FlatModel, method: str, leaves: list[Any], structure: Structure
+        self, flat: FlatModel, method: Callee, leaves: list[Any], structure: Structure
     ) -> None:
         self.flat, self.method, self.leaves, self.structure = flat, method, leaves, structure
-        self.recorder = Recorder(self._locate)
+        self.recorder = SelectingRecorder(self._locate, self._check_outsider)
         self.state = [
             Value(weight.array.shape, weight.dtype, _source(weight), name=weight.path)
             for weight in flat.weights
@@ -100,6 +108,7 @@ class _Tracer:
         self.inputs = self.state + arguments
         self.replica = Replica(flat, list(map(_traced, self.state)), self.recorder.adopt)
         self._numbers = {id(module): i for i, module in enumerate(self.replica.modules)}
+        self.closed_over = ClosedOverModules(self._numbers)
         for module in self.replica.modules:
             if isinstance(module, _BatchNorm) and module.momentum is None:
                 module.momentum = CumulativeMomentum(module)
@@ -108,14 +117,25 @@ class _Tracer:
         self.recorder.draws = itertools.count()
         arrays = map(_traced, self.inputs[len(self.state) :])
         copier = Copier(self.recorder.adopt)
-        args, kwargs = self.structure.unflatten(
-            next(arrays) if isinstance(x, ArraySpec) else x if callable(x) else copier(x)
-            for x in self.leaves
-        )
-        with recording(self.recorder):
-            result = getattr(self.replica.root, self.method)(*args, **kwargs)
-            if isinstance(result, Iterator | KeysView | ValuesView | ItemsView):
-                result = list(result)
+
+        def argument(leaf: object) -> object:
+            if isinstance(leaf, Submodule):
+                return self.replica.modules[leaf.node]
+            if isinstance(leaf, ArraySpec):
+                return next(arrays)
+            return leaf if callable(leaf) else copier(leaf)
+
+        args, kwargs = self.structure.unflatten(map(argument, self.leaves))
+        token = captured_replica.set(self.replica)
+        try:
+            with recording(self.recorder):
+                callee = self.method
+                callee = getattr(self.replica.root, callee) if isinstance(callee, str) else callee
+                result = callee(*args, **kwargs)
+                if isinstance(result, Iterator | KeysView | ValuesView | ItemsView):
+                    result = list(result)
+        finally:
+            captured_replica.reset(token)
         leaves, _, structure = flatten(result, "result")
         return _Run([self._result(leaf) for leaf in leaves], structure, self._take_updates())
 
@@ -124,7 +144,7 @@ class _Tracer:
             return Submodule(self._numbers[id(leaf)])
         if isinstance(leaf, torch.nn.Module):
             raise CaptureError(
-                f"`{self.method}` returns a new {type(leaf).__name__}, which would have no "
+                f"{self._title()} returns a new {type(leaf).__name__}, which would have no "
                 "weights. Call it on the torch module, and convert the result."
             )
         return self.recorder.adopt(leaf).cell.read() if isinstance(leaf, torch.Tensor) else leaf
@@ -155,7 +175,7 @@ class _Tracer:
     def kept_changes(self, changes: list[Change]) -> list[Change]:
         """The assignments that reach the converted module. A tensor may only be a cache."""
         caching = set()
-        scratch = self.flat.nodes[0]._origin.scratch
+        scratch = self.flat.scratch
         changes = [change for change in changes if change.name not in scratch]
         for change in changes:
             tensors = _tensors_in(change.value)
@@ -183,7 +203,7 @@ class _Tracer:
         """Raises unless a second call does what the first did, as the program's calls will."""
         for _ in range(3):  # another thread may have drawn a number meanwhile
             state, drawn = snapshot(self.replica), draws != host_random_state()
-            draws = host_random_state()
+            draws, assignments = host_random_state(), self.closed_over.assignments()
             second = self.run()
             used = [name for name, now in host_random_state().items() if now != draws[name]]
             if not (drawn and used):
@@ -194,7 +214,7 @@ class _Tracer:
                 "for ever. Draw with torch (`torch.rand(())`) and choose with `torch.where`, or "
                 "switch that option off."
             )
-        scratch = self.flat.nodes[0]._origin.scratch
+        scratch = self.flat.scratch
         for change in changes_since(state, self.replica):
             if change.name not in scratch:
                 raise CaptureError(
@@ -202,6 +222,13 @@ class _Tracer:
                     "code runs only while the graph is captured. Keep such state in a buffer "
                     "(`register_buffer`), and draw random numbers with torch. If the result does "
                     f"not depend on it, convert with `scratch=[{change.name!r}]`."
+                )
+        for key, now in self.closed_over.assignments().items():
+            if assignments.get(key, now) != now:
+                raise CaptureError(
+                    f"`{key[1]}` changes on every call, but a module that {self._title()} closes "
+                    "over is a constant. Keep such state in a buffer, and make the module a "
+                    "submodule of the model."
                 )
         if first.values() != second.values() or list(first.updates) != list(second.updates):
             raise CaptureError(
@@ -211,9 +238,39 @@ class _Tracer:
                 "the module, make that call before `convert`."
             )
 
-    def _title(self) -> str:
+    def _check_outsider(self, tensor: torch.Tensor) -> None:
+        """A function may close over parameters, as constants, but not over those being trained."""
+        if isinstance(self.method, str) or tensor.is_meta:
+            raise CaptureError(
+                f"In {self._locate()}, a parameter of shape {tuple(tensor.shape)} is used that "
+                "does not belong to the module being called, so it could not be trained. Register "
+                "it, or the layer that owns it, as an attribute of that module."
+            )
+        if (path := self._source_parameters.get(id(tensor))) is not None:
+            raise CaptureError(
+                f"In {self._locate()}, `{path}` is read from the torch module that the model was "
+                "converted from, which is not the one being trained. Use the model that the "
+                "function is given. For a teacher that stays as it is, close over a "
+                "`copy.deepcopy` of the module."
+            )
+
+    @functools.cached_property
+    def _source_parameters(self) -> dict[int, str]:
+        return {
+            id(parameter): join(self.flat.full_path(number), name)
+            for number, node in enumerate(self.flat.nodes)
+            if (source := node._origin.source()) is not None
+            for name, parameter in source._parameters.items()
+        }
+
+    def _name(self) -> str:
+        if not isinstance(self.method, str):
+            return getattr(self.method, "__name__", type(self.method).__name__)
         method = "forward" if self.method == "__call__" else self.method
-        return f"`{type(self.replica.root).__name__}.{method}`"
+        return f"{type(self.replica.root).__name__}.{method}"
+
+    def _title(self) -> str:
+        return f"`{self._name()}`"
 
     def _locate(self) -> CallSite:
         """The module and the line that are running, from the Python stack."""
@@ -229,7 +286,9 @@ class _Tracer:
             if line and number is not None:
                 break
             frame = frame.f_back
-        return CallSite(join(self.flat.nodes[0]._origin.path, self.flat.paths[number or 0]), line)
+        if number is None and callable(self.method):
+            return CallSite(self._name(), line)
+        return CallSite(self.flat.full_path(number or 0), line)
 
 
 def _source(weight: Weight) -> Source:

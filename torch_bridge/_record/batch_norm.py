@@ -43,6 +43,8 @@ def functional_batch_norm(
     eps: float = 1e-5,
 ) -> Traced:
     """Replaces `F.batch_norm`, which would count the values per channel on one device only."""
+    if training:
+        recorder.check_writable((running_mean, running_var), "batch norm")
     tensors = input, weight, bias, running_mean, running_var
     adopted = [None if tensor is None else recorder.adopt(tensor) for tensor in tensors]
     rate = (

@@ -18,6 +18,7 @@ from torch_bridge._record.autograd import custom_functions_captured
 from torch_bridge._record.batch_norm import functional_batch_norm
 from torch_bridge._record.recorder import Recorder
 from torch_bridge._record.scalar_index import narrow_to_scalars
+from torch_bridge._record.selection import SIZE_QUERIES, Selection
 from torch_bridge.ops.rewrites import REWRITES
 
 _Tensor: Any = torch.Tensor
@@ -74,6 +75,8 @@ class _PythonCalls(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
+        if function in SIZE_QUERIES and isinstance(args[0], Selection) and not self._rewriting:
+            return SIZE_QUERIES[function](*args, **kwargs)
         if function is F.batch_norm:
             with _disable_current_modes():
                 return functional_batch_norm(recorder, *args, **kwargs)
@@ -144,7 +147,7 @@ def _stacked(data: Any) -> torch.Tensor:
 
 
 def _carries_gradient(tensor: Traced) -> bool:
-    value = tensor.cell.value
+    value = (tensor.padded if isinstance(tensor, Selection) else tensor).cell.value
     is_computed = value.call is not None and value.dtype.is_floating_point
     return is_computed and bool(value.sources & Source.PARAMETER)
 

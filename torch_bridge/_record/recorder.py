@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_bridge._base import CallSite, CaptureError, data_dependent, find_lowering, unsupported
 from torch_bridge._graph import (
+    Args,
     Cell,
     Graph,
+    Kwargs,
     SameAs,
     ShapeDependsOnData,
     Source,
@@ -36,8 +38,6 @@ from torch_bridge._graph import (
 )
 
 aten = torch.ops.aten
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 #: Operators that capture treats itself. Each takes the recorder and the arguments by name.
 SPECIAL_OPS: dict[Any, Callable[["Recorder", dict[str, Any]], Any]] = {}
@@ -46,8 +46,12 @@ SPECIAL_OPS: dict[Any, Callable[["Recorder", dict[str, Any]], Any]] = {}
 class Recorder(TorchDispatchMode):
     """Keeps an operator whole if it has a lowering, and lets torch decompose it otherwise."""
 
-    def __init__(self, locate: Callable[[], CallSite]) -> None:
+    def __init__(
+        self, locate: Callable[[], CallSite], check_outsider: Callable[[torch.Tensor], None]
+    ) -> None:
+        """`check_outsider` raises for a parameter from elsewhere that may not be a constant."""
         super().__init__()
+        self._check_outsider = check_outsider
         self.graph = Graph()
         self.locate = locate
         self.draws = itertools.count()
@@ -62,14 +66,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         for name in written_arguments(op):
-            if not all(
-                isinstance(x, Traced)
-                for x in find_nested(torch.Tensor, bind(op, args, kwargs)[name])
-            ):
-                raise CaptureError(
-                    f"In {self.locate()}, {op} changes a tensor that does not belong to the "
-                    "module. Make it a buffer, with `register_buffer`."
-                )
+            self.check_writable(bind(op, args, kwargs)[name], op)
         args, kwargs = map_nested(torch.Tensor, self.adopt, (args, kwargs))
         return self.dispatch(op, args, kwargs)
 
@@ -87,26 +84,28 @@ class Recorder(TorchDispatchMode):
         if op is aten.index.Tensor:
             args = args[0], [i for index in args[1] for i in self._positions(index)]
         # Whether `reshape` or `to` copies shows only in its decomposition.
-        if (
-            not _returns_tensors(op)
-            or (_is_view(op) and _is_composite(op))
-            or not find_lowering(op)
-        ):
+        if not _returns_tensors(op) or (is_view(op) and is_composite(op)) or not find_lowering(op):
             results = self._decompose(op, args, kwargs)
             if results is not NotImplemented:
                 return results
         return self._record(op, args, kwargs)
 
+    def check_writable(self, tensors: object, writer: object) -> None:
+        if not all(isinstance(x, Traced) for x in find_nested(torch.Tensor, tensors)):
+            raise CaptureError(
+                f"In {self.locate()}, {writer} changes a tensor that does not belong to the "
+                "module. Make it a buffer, with `register_buffer`. If it is one, of a module that "
+                "is closed over, make that a submodule of the model, or put it in eval mode."
+            )
+
     def adopt(self, tensor: torch.Tensor) -> Traced:
         """Makes a constant of a tensor that has values."""
         if isinstance(tensor, Traced):
+            if tensor.is_trained and not tensor.requires_grad:  # frozen for a part of the call
+                return self._record(aten.detach.default, (tensor,), {})
             return tensor
         if tensor.is_meta or tensor.requires_grad:
-            raise CaptureError(
-                f"In {self.locate()}, a parameter of shape {tuple(tensor.shape)} is used that does "
-                "not belong to the module being called, so it could not be trained. Register it, "
-                "or the layer that owns it, as an attribute of that module."
-            )
+            self._check_outsider(tensor)
         value = self.graph.constant(tensor)
         return Traced(Cell(value), meta_like(typing.cast(torch.Tensor, value.constant)))
 
@@ -156,9 +155,9 @@ class Recorder(TorchDispatchMode):
         return results if op._schema.returns else None
 
     def _decompose(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        rule = op.decompose if _is_composite(op) else _decompositions().get(op)
+        rule = op.decompose if is_composite(op) else _decompositions().get(op)
         # Some composites, such as `where`, call themselves with other arguments.
-        if rule is None or self._decomposing.count(op) > _is_composite(op):
+        if rule is None or self._decomposing.count(op) > is_composite(op):
             return NotImplemented
         self._decomposing.append(op)
         try:
@@ -179,7 +178,7 @@ class Recorder(TorchDispatchMode):
         except ShapeDependsOnData:
             return self._run_on_constants(op, args, kwargs, f"the shape of the result of {op}")
         if isinstance(metas, SameAs):  # such as dropout that is switched off
-            if not _is_view(op) and _is_composite(op):
+            if not is_view(op) and is_composite(op):
                 return args[metas]
             metas = args[metas].meta
         first = args[0].meta if args and isinstance(args[0], Traced) else None
@@ -195,7 +194,7 @@ class Recorder(TorchDispatchMode):
         )
         values = record(*map_nested(Traced, _read, (args, kwargs)))
         cells = [Cell(value) for value in find_nested(Value, values)]
-        if _is_view(op):
+        if is_view(op):
             for index, cell in enumerate(cells):
                 cell.view = self._view(args[0].cell, cell.value, index, record)
         remaining = iter(cells)
@@ -276,13 +275,13 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 @functools.cache
-def _is_composite(op: Any) -> bool:
+def is_composite(op: Any) -> bool:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
 
 
 @functools.cache
-def _is_view(op: Any) -> bool:
+def is_view(op: Any) -> bool:
     return any(result.alias_info is not None for result in op._schema.returns)
 
 

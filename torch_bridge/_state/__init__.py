@@ -13,4 +13,11 @@ from torch_bridge._state.changes import (
 from torch_bridge._state.copying import CallThrough, Copier, copy_module
 from torch_bridge._state.fingerprints import Fingerprints, fingerprint, is_immutable
 from torch_bridge._state.node import Buffer, Frozen, Node, Origin, contents, join, walk
-from torch_bridge._state.replica import FlatModel, Replica, Weight, argument_dtype
+from torch_bridge._state.replica import (
+    FlatModel,
+    Replica,
+    Weight,
+    argument_dtype,
+    captured_replica,
+    is_being_captured,
+)

@@ -37,7 +37,7 @@ def changes_since(before: Snapshot, replica: Replica) -> Iterator[Change]:
 
 
 def path_of(change: Change, flat: FlatModel) -> str:
-    return join(flat.nodes[0]._origin.path, join(flat.paths[change.node], change.name))
+    return join(flat.full_path(change.node), change.name)
 
 
 def check_same_submodules(replica: Replica) -> None:

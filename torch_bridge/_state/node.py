@@ -1,7 +1,7 @@
 """What a converted module stores: its weights, its mode, and where it came from."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -38,6 +38,8 @@ class Origin:
         #: The fingerprints that mutable attributes had when they were first handed out.
         self.handed_out: dict[str, Hashable] = {}
         self.captures: dict[Hashable, Any] = {}
+        #: The user's own module, while it lives.
+        self.source: Callable[[], torch.nn.Module | None] = lambda: None
 
     def __deepcopy__(self, memo: Any) -> "Origin":
         return self
@@ -127,10 +129,10 @@ def contents(node: Node) -> dict[str, Any]:
     return ordered | dict(sorted(held.items(), key=lambda item: (len(item[0]), item[0])))
 
 
-def walk(root: Node) -> Iterator[tuple[str, Node, dict[str, Any]]]:
-    """Each node once, parents first, with its torch path from `root` and its contents."""
+def walk(*roots: Node) -> Iterator[tuple[str, Node, dict[str, Any]]]:
+    """Each node once, parents first, with its torch path from its root and its contents."""
     seen: set[int] = set()
-    pending = [("", root)]
+    pending = [("", root) for root in reversed(roots)]
     while pending:
         path, node = pending.pop()
         if id(node) not in seen:

@@ -1,6 +1,8 @@
 """Builds a throwaway torch module in the present state of a converted one."""
 
+import bisect
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import torch
 from flax import nnx
 
 from torch_bridge._base import jax_dtype, to_torch, torch_dtype
+from torch_bridge._graph import Traced
 from torch_bridge._state.copying import Copier
 from torch_bridge._state.fingerprints import Fingerprints
 from torch_bridge._state.node import Node, join, walk
@@ -34,10 +37,17 @@ class Weight(NamedTuple):
 
 
 class FlatModel:
-    """All that can set one converted module's graph apart from another's, short of its inputs."""
+    """The nodes and the weights of one or more converted modules, each listed once."""
 
-    def __init__(self, root: Node) -> None:
-        self.paths, self.nodes, self.contents = zip(*walk(root), strict=True)
+    def __init__(self, *roots: Node) -> None:
+        walked = list(walk(*roots))
+        self.paths = tuple(path for path, _, _ in walked)
+        self.nodes = tuple(node for _, node, _ in walked)
+        self.contents = tuple(held for _, _, held in walked)
+        self._roots = [number for number, path in enumerate(self.paths) if not path]
+        origins = [root._origin for root in roots]
+        self.axis_name = origins[0].axis_name if origins else "batch"
+        self.scratch = frozenset(name for origin in origins for name in origin.scratch)
         self.weights: list[Weight] = []
         #: For each node, the positions in `weights` of those that it holds.
         self.positions: list[dict[str, int]] = []
@@ -52,7 +62,13 @@ class FlatModel:
                     self.weights.append(Weight(value, join(path, name), _dtype(node, name, value)))
                 self.positions[-1][name] = tied[id(value)]
 
+    def full_path(self, number: int) -> str:
+        """A node's path in the model that was converted, of which its root may be a part."""
+        root = self._roots[bisect.bisect(self._roots, number) - 1]
+        return join(self.nodes[root]._origin.path, self.paths[number])
+
     def key(self) -> Hashable:
+        """All that can set this model's graph apart from another's, short of the inputs."""
         fingerprint = Fingerprints()
         numbers = {id(node): number for number, node in enumerate(self.nodes)}
         key: list[Hashable] = [
@@ -84,17 +100,24 @@ class Replica:
     ) -> None:
         self.flat, self.tensors = flat, tensors
         self.modules = [object.__new__(type(node._origin.module)) for node in flat.nodes]
-        self.root = self.modules[0]
         copier = Copier(lambda tensor: tensor if tensor.is_meta else constant(tensor))
         for tensor, weight in zip(tensors, flat.weights, strict=True):
             if weight.is_trained:
                 tensor.requires_grad_()
+            if isinstance(tensor, Traced):
+                tensor.is_trained = weight.is_trained
         for number in range(len(self.modules)):
             self._redirect_references(number, copier)
-        by_node = {id(node): module for node, module in zip(flat.nodes, self.modules, strict=True)}
+        by_node = self.by_node = {
+            id(node): module for node, module in zip(flat.nodes, self.modules, strict=True)
+        }
         for number in range(len(self.modules)):
             self._redirect_references(number, copier)  # again: two nodes may share an origin
             self._fill(number, copier, by_node)
+
+    @property
+    def root(self) -> torch.nn.Module:
+        return self.modules[0]
 
     @classmethod
     def with_values(cls, root: Node) -> "Replica":
@@ -153,6 +176,14 @@ class Replica:
             if parameter is not None:
                 _mark_as_parameter(parameter)
         vars(module).update(plain, **tables, training=node.training)
+
+
+#: The replica that torch code is running on, while this thread captures a graph.
+captured_replica: ContextVar[Replica | None] = ContextVar("captured_replica", default=None)
+
+
+def is_being_captured() -> bool:
+    return captured_replica.get() is not None
 
 
 def _mark_as_parameter(tensor: Any) -> None:
