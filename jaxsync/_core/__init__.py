@@ -46,6 +46,7 @@ from jaxsync._core.torch_seam import (
     is_tensor,
     is_torch,
     is_torch_module,
+    is_torch_optimizer,
     is_torch_wrapper,
     tensor_to_numpy,
 )

@@ -24,6 +24,11 @@ def is_torch_module(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.nn.Module)
 
 
+def is_torch_optimizer(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.optim.Optimizer)
+
+
 def is_torch_wrapper(value: Any) -> bool:
     return is_torch_module(value) and isinstance(value, sys.modules["torch"].nn.DataParallel)
 

@@ -1,12 +1,14 @@
 """Chooses the parts of a model that a trainer leaves as they are."""
 
+import contextlib
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+import flax.linen as nn
+import jax
 from flax import nnx
 
-from jaxsync._model.model_state import ModelState
-from jaxsync._model.snapshot import Path, dotted, put, walk
+from jaxsync._model.snapshot import Path, attributes, dotted, put, walk
 
 
 class Freezing:
@@ -14,28 +16,65 @@ class Freezing:
         self._patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
         self._batch_norm = batch_norm
 
-    def frozen_paths(self, model: nnx.Module, state: ModelState) -> set[Path]:
-        paths = {slot.path for slot in state.skeleton.slots}
+    def frozen_variables(self, model: nnx.Module) -> set[int]:
+        """Their ids. A tied variable is frozen if any of its paths is."""
+        if not (self._patterns or self._batch_norm):
+            return set()
+        held = dict(_variables(model, (), frozenset()))
         frozen: set[Path] = set()
         for pattern in self._patterns:
-            matches = {path for path in paths if _matches(path, pattern)}
+            matches = {path for path in held if _matches(path, pattern)}
             if not matches:
                 raise ValueError(
                     f"`freeze` names {pattern!r}, which matches nothing in the model. Its paths "
-                    f"start with {sorted({str(path[0]) for path in paths})}."
+                    f"start with {sorted({str(path[0]) for path in held})}."
                 )
             frozen |= matches
-        layers = {dotted(path) for path, _ in self._layers(model)}
-        return frozen | {path for path in paths if dotted(path[:-1]) in layers}
+        if self._batch_norm:
+            layers = {path for path, node in walk(model) if _is_batch_norm(node)}
+            # Those of Linen show only in their variables.
+            statistics = {path for path in held if isinstance(held[path], nnx.BatchStat)}
+            layers |= {p[:-1] for p in statistics if p[-1] == "var" and (*p[:-1], "mean") in held}
+            frozen |= {path for path in held if path[:-1] in layers}
+        return {id(held[path]) for path in frozen}
 
-    def hold_statistics(self, model: nnx.Module) -> None:
+    @contextlib.contextmanager
+    def holding_statistics(self, model: nnx.Module) -> Iterator[None]:
         """Puts frozen batch norms in eval mode. Every trace does, so `train()` cannot undo it."""
-        for _, layer in self._layers(model):
-            put(layer, "use_running_average", True)
+        if not self._batch_norm:
+            yield
+            return
+        for _, node in walk(model):
+            if _is_batch_norm(node):
+                put(node, "use_running_average", True)
+        with nn.intercept_methods(_use_running_average):
+            yield
 
-    def _layers(self, model: nnx.Module) -> Iterator[tuple[Path, nnx.Pytree]]:
-        nodes = walk(model) if self._batch_norm else ()
-        return ((path, node) for path, node in nodes if _is_batch_norm(node))
+
+def _use_running_average(
+    call: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    context: nn.module.InterceptorContext,
+) -> object:
+    is_batch_norm = isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__"
+    if not is_batch_norm:
+        return call(*args, **kwargs)
+    object.__setattr__(context.module, "use_running_average", True)
+    return call(*args[:1], **{k: v for k, v in kwargs.items() if k != "use_running_average"})
+
+
+def _variables(node: object, path: Path, parents: frozenset[int]) -> Iterator[tuple[Path, object]]:
+    """Each variable or bare array, under every path that leads to it."""
+    children = attributes(node) if isinstance(node, nnx.Pytree) else node
+    if isinstance(children, list | tuple):
+        children = dict(enumerate(children))
+    if not isinstance(children, dict):
+        if isinstance(node, nnx.Variable | jax.Array):
+            yield path, node
+    elif id(node) not in parents:
+        for key, child in children.items():
+            yield from _variables(child, (*path, key), parents | {id(node)})
 
 
 def _is_batch_norm(node: nnx.Pytree) -> bool:

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from jaxsync._core import Devices, detached_copy
-from jaxsync._model.model_state import ModelState, Skeleton, raw_value
+from jaxsync._model.model_state import ModelState, raw_value
 from jaxsync._model.snapshot import Snapshot, assign
 from jaxsync._model.traced_model import Assignments
 
@@ -17,7 +17,7 @@ class LiveModel:
     def __init__(self, module: nnx.Module) -> None:
         self.module = nnx.clone(module)
         self.is_stale = False
-        self._is_handed_out = False
+        self._is_handed_out = self._expects_edits = False
         state = ModelState.of(self.module)
         # Edits are found by identity, so NumPy arrays, which can change in place, become JAX's.
         state.write(self.module, dict(enumerate(state.plain_arrays())))
@@ -38,13 +38,19 @@ class LiveModel:
     def assign(self, assignments: Assignments) -> None:
         """Repeats on the module what a call assigned. It then counts as an edit."""
         assign(self.module, assignments)
-        self._is_handed_out |= bool(assignments)
+        self._expects_edits |= bool(assignments)
+
+    def expect_edits(self) -> None:
+        """Makes `is_edited` look, even if the user has never held the module."""
+        self._expects_edits = True
 
     def is_edited(self) -> bool:
-        return self._is_handed_out and not (
+        is_edited = (self._is_handed_out or self._expects_edits) and not (
             self._snapshot.is_current()
             and all(map(operator.is_, map(raw_value, self.state.holders), self._raw_values))
         )
+        self._expects_edits = is_edited
+        return is_edited
 
     def with_edits(
         self, replicas: list[jax.Array], devices: Devices
@@ -71,18 +77,22 @@ class LiveModel:
         if state.skeleton != self.skeleton:
             self.skeleton = state.skeleton
 
-    def eval_skeleton(self) -> Skeleton:
-        """The skeleton in eval mode. A copy is switched, so the module's own modes stay."""
-        copy = nnx.clone(self.module)
-        copy.eval()
-        skeleton = ModelState.of(copy).skeleton
-        if [slot.path for slot in skeleton.slots] != [slot.path for slot in self.skeleton.slots]:
-            raise ValueError(
-                "The model's `eval()` adds or removes variables. It may only set modes."
-            )
-        return skeleton
+    def origins(self, edited: ModelState) -> dict[int, int]:
+        """For each slot of the edited module that is not new, the slot that it had."""
+        by_variable = {key: slot for slot, key in enumerate(_variable_keys(self.state))}
+        by_array = {id(array): slot for slot, array in enumerate(self.state.arrays)}
+        pairs = enumerate(zip(_variable_keys(edited), edited.arrays, strict=True))
+        found = {slot: by_variable.get(key, by_array.get(id(a))) for slot, (key, a) in pairs}
+        return {now: was for now, was in found.items() if was is not None}
 
     def _remember(self, state: ModelState) -> None:
         self.state = state
         self._raw_values = list(map(raw_value, state.holders))
         self._snapshot = Snapshot(self.module)
+
+
+def _variable_keys(state: ModelState) -> list[tuple[int, int]]:
+    """For each slot, the id of its variable, and its position among that variable's arrays."""
+    first: dict[int, int] = {}
+    slots = enumerate(state.skeleton.slots)
+    return [(id(state.holders[s.owner]), i - first.setdefault(s.owner, i)) for i, s in slots]

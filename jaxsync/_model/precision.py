@@ -1,8 +1,9 @@
 """Computes in a narrower dtype, while weights and statistics keep theirs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import flax.linen as nn
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -23,13 +24,28 @@ def check_compute_dtype(dtype: DTypeLike | None) -> None:
 def computing_in_bfloat16(model: nnx.Module) -> Iterator[None]:
     """Sets `dtype` on the Flax layers that have none, and turns on autocast for torch's."""
     nodes = [node for _, node in walk(model)]
-    layers = [
-        node for node in nodes if "param_dtype" in vars(node) and vars(node).get("dtype", 0) is None
-    ]
+    layers = list(filter(_lacks_dtype, nodes))
     for layer in layers:
         put(layer, "dtype", jnp.bfloat16)
     has_torch = any(map(is_converted, nodes))
-    with bridge().autocast(jnp.bfloat16) if has_torch else contextlib.nullcontext():
+    autocast = bridge().autocast(jnp.bfloat16) if has_torch else contextlib.nullcontext()
+    with autocast, nn.intercept_methods(_set_linen_dtype):
         yield
     for layer in layers:
         put(layer, "dtype", None)
+
+
+def _set_linen_dtype(
+    call: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    context: nn.module.InterceptorContext,
+) -> object:
+    # Linen makes its layers anew in each `apply`, so this never touches one that the user holds.
+    if _lacks_dtype(context.module):
+        object.__setattr__(context.module, "dtype", jnp.bfloat16)
+    return call(*args, **kwargs)
+
+
+def _lacks_dtype(layer: object) -> bool:
+    return "param_dtype" in vars(layer) and vars(layer).get("dtype", 0) is None

@@ -1,10 +1,12 @@
 """Moves the training state forward, one step at a time. It is the `Learner` that `fit` drives."""
 
-from collections.abc import Hashable, Iterator, Mapping
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import jax
+import numpy as np
 
-from jaxsync._core import Devices, chunk_sizes, warn_user
+from jaxsync._core import chunk_sizes, warn_user
 from jaxsync._model import Skeleton, is_in_eval_mode
 from jaxsync._parallel import Body, Program, Programs, Result
 from jaxsync._run import (
@@ -18,50 +20,58 @@ from jaxsync._run import (
     PendingSteps,
     StepResult,
     interruptible_until_donated,
-    type_mismatches,
 )
+from jaxsync._training import saved_state
+from jaxsync._training.phases import figure_name
 from jaxsync._training.state import StateStore
-from jaxsync._training.update import Counters
+from jaxsync._training.update import PhaseInputs, Staged, nothing_staged
 from jaxsync._training.workspace import Workspace, new_workspace
 
 
 class Engine:
+    """`losses` has the programs of each phase."""
+
     def __init__(
         self,
         store: StateStore,
-        losses: Programs,
+        losses: Sequence[Programs],
         hosts: Hosts,
-        devices: Devices,
         micro_batches: int,
         max_skipped_steps: int,
     ) -> None:
-        self._store, self._losses, self._hosts, self._devices = store, losses, hosts, devices
+        self._store, self._losses, self._hosts, self._devices = store, losses, hosts, store.devices
         self._parts = micro_batches
         self._pending = PendingSteps(max_skipped_steps)
         self._eval_mode_warning = _EvalModeWarning()
         self._workspace_is_for: Hashable = None
-        self.steps = 0
+        self._placed: dict[int, tuple[np.ndarray, jax.Array]] = {}
+
+    @property
+    def steps(self) -> int:
+        return self._store.steps
 
     def step(self, batch: HostBatch, averages: Averages | None = None) -> StepResult:
         store = self._store
         store.take_edits()
         self._eval_mode_warning.check(store)
-        program = self._losses.find(store.skeleton, batch.own, self._devices)
-        *first, last = self._micro_batches(batch)
-        earlier = None
-        for part in first:
-            state = store.arrays._replace(workspace=Workspace())
-            earlier = self._run(program, store.update.accumulate, part, earlier, state).replicated
-        self._fit_workspace(program, last.rows_by_host)
+        programs = [found.find(store.skeleton, batch.own, self._devices) for found in self._losses]
+        staged = nothing_staged()
+        for program in programs[:-1]:
+            part, inputs = self._begin_phase(program, batch, staged)
+            staged = self._read_only(program, store.update.stage, part, inputs).replicated
+        part, inputs = self._begin_phase(programs[-1], batch, staged)
+        self._fit_workspace(programs[-1], part.rows_by_host)
         with interruptible_until_donated(store.arrays.counters):
             arrays, report = self._run(
-                program, store.update.step, last, store.arrays, earlier
+                programs[-1], store.update.step, part, store.arrays, inputs
             ).replicated
-            store.advance(arrays)
-            self.steps += 1
-            result = StepResult(self.steps, report)
+            store.advance(arrays, store.steps + 1)
+            result = StepResult(store.steps, report)
             self._pending.add(result, averages)
-        store.live.assign(program.assigned)
+            for program in programs:
+                store.live.assign(program.assigned)
+            for phase in store.phases:
+                phase.optimizer.after_step(result, figure_name(phase.name, "loss"))
         self._pending.settle(leaving=LAG)
         return result
 
@@ -69,19 +79,47 @@ class Engine:
         self._pending.settle()
 
     def learning_rates(self) -> dict[str, float]:
-        return {}
+        named: dict[str, float] = {}
+        for number, phase in enumerate(self._store.phases):
+            rates = phase.optimizer.learning_rates(functools.partial(self._store.fitted, number))
+            name = "lr" if phase.name is None else f"lr/{phase.name}"
+            named |= {name if len(rates) == 1 else f"{name}/{i}": x for i, x in enumerate(rates)}
+        return named
 
     def export_state(self) -> LearnerState:
-        return LearnerState(self._store.named_arrays(), self._store.counters()._asdict(), {})
+        return saved_state.export_state(self._store)
 
     def mismatches(self, arrays: ArrayTypes, extras: Mapping[str, Json]) -> list[str]:
-        own = self._store.named_arrays().items()
-        return type_mismatches(arrays, {n: jax.ShapeDtypeStruct(a.shape, a.dtype) for n, a in own})
+        return saved_state.mismatches(self._store, arrays, extras)
 
     def load_state(self, state: LearnerState) -> None:
-        self._store.load(state.arrays, Counters(**state.counters))
-        self.steps = state.counters["steps"]
+        saved_state.load_state(self._store, state)
         self._pending.clear()
+
+    def _begin_phase(
+        self, program: Program, batch: HostBatch, staged: Staged
+    ) -> tuple[HostBatch, PhaseInputs]:
+        """Runs all micro-batches but the last, and returns that."""
+        inputs = PhaseInputs(staged, self._hyperparameters(len(staged.optimizers)), None)
+        *first, last = self._micro_batches(batch)
+        for part in first:
+            result = self._read_only(program, self._store.update.accumulate, part, inputs)
+            inputs = inputs._replace(earlier=result.replicated)
+        return last, inputs
+
+    def _hyperparameters(self, phase: int) -> jax.Array | None:
+        """They are sent to the devices only when they have changed."""
+        if (numbers := self._store.phases[phase].optimizer.hyperparameters()) is None:
+            return None
+        if phase not in self._placed or not np.array_equal(self._placed[phase][0], numbers):
+            self._placed[phase] = numbers, self._devices.replicate(numbers)
+        return self._placed[phase][1]
+
+    def _read_only(
+        self, program: Program, body: Body, batch: HostBatch, inputs: PhaseInputs
+    ) -> Result:
+        state = self._store.arrays._replace(workspace=Workspace())
+        return self._run(program, body, batch, None, (state, inputs))
 
     def _run(
         self, program: Program, body: Body, batch: HostBatch, donated: object, shared: object
@@ -115,9 +153,10 @@ class Engine:
         if need == self._workspace_is_for:
             return
         self._workspace_is_for, store.arrays = None, store.arrays._replace(workspace=Workspace())
-        if plan.devices == self._devices and not store.update.remat:
+        if plan.devices == self._devices and not store.update.options.remat:
             products = [size * plan.split.rows for size in program.survey.product_bytes]
-            workspace = new_workspace(store.update.parameters.plain, products, self._devices)
+            trained = [store.skeleton.slots[slot].plain for slot in store.update.phases[-1].slots]
+            workspace = new_workspace(trained, products, self._devices)
             store.arrays = store.arrays._replace(workspace=workspace)
         self._workspace_is_for = need
 

@@ -1,14 +1,14 @@
 """Runs the model in eval mode over a loader, for `evaluate` and `predict`."""
 
-import inspect
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
 
-from jaxsync._core import Devices
+from jaxsync._core import first_copy
+from jaxsync._model import ModelState, Skeleton
+from jaxsync._optimizers import Arrays
 from jaxsync._parallel import (
     Batch,
     Body,
@@ -24,52 +24,88 @@ from jaxsync._parallel import (
     unpad,
 )
 from jaxsync._run import LAG, Averages, Hosts, require_loader
+from jaxsync._training.phases import figure_name
 from jaxsync._training.state import StateStore
 
 
 class Inference:
-    def __init__(self, store: StateStore, hosts: Hosts, devices: Devices) -> None:
-        self._store, self._hosts, self._devices = store, hosts, devices
+    """The training state is only read, so whatever `eval()` or a call changes is dropped."""
 
-    def averages(self, losses: Programs, loader: Iterable[object]) -> dict[str, float]:
-        averages = Averages()
-        for _, result, _ in self._results(losses, _means, loader):
-            averages.add(result.replicated)
-        return averages.values()
+    def __init__(self, store: StateStore, hosts: Hosts) -> None:
+        self._store, self._hosts = store, hosts
+        #: The trainer's steps at the last call, and how many calls there were before it since.
+        self._last_call = -1, 0
 
-    def outputs(self, programs: Programs, loader: Iterable[object]) -> object:
+    def averages(
+        self, losses: Sequence[Programs], loader: Iterable[object], ema: bool
+    ) -> dict[str, float]:
+        """`losses` has the programs of each phase."""
+        phases = self._store.phases
+        averages = [Averages() for _ in phases]
+        for number, _, result, _ in self._results(losses, _means, loader, ema):
+            averages[number].add(result.replicated)
+        figures = {
+            figure_name(phase.name, name): value
+            for phase, own in zip(phases, averages, strict=True)
+            for name, value in own.values().items()
+        }
+        total = sum(figures[figure_name(phase.name, "loss")] for phase in phases)
+        return {"loss": total, **figures}
+
+    def outputs(self, programs: Programs, loader: Iterable[object], ema: bool) -> object:
         joined = Outputs()
-        for program, result, batch in self._results(programs, run_forward, loader):
+        for _, program, result, batch in self._results([programs], run_forward, loader, ema):
             outputs = unpad(program, result, batch, jax.device_get)
             joined += outputs
             joined.layouts = outputs.layouts
         return gather(joined, 0) if joined else None
 
     def _results(
-        self, programs: Programs, body: Body, loader: Iterable[object]
-    ) -> Iterator[tuple[Program, Result, Batch]]:
-        """Yields each batch's result a few batches late, so that the devices stay busy."""
+        self, functions: Sequence[Programs], body: Body, loader: Iterable[object], ema: bool
+    ) -> Iterator[tuple[int, Program, Result, Batch]]:
+        """Yields each function's results a few batches late, so that the devices stay busy."""
         require_loader(loader, "loader")
         store, hosts = self._store, self._hosts
-        store.take_edits()
-        skeleton, seed = store.live.eval_skeleton(), store.counters().seed
-        running: deque[tuple[Program, Result, Batch]] = deque()
-        for number, (batch, rows_by_host) in enumerate(hosts.batches(loader)):
-            program = programs.find(skeleton, batch, self._devices)
-            result = program.run(
-                body,
-                batch,
-                hosts.counts(rows_by_host),
-                donated=None,
-                shared=(store.arrays.model, [np.uint32(seed), np.uint32(number)]),
-                may_resplit=not hosts.are_several,
-            )
-            running.append((program, result, batch))
-            if len(running) > LAG:
-                yield running.popleft()
+        skeleton, arrays = self._in_eval_mode(store.evaluation_weights(ema))
+        call = self._next_call()
+        running: deque[tuple[int, Program, Result, Batch]] = deque()
+        for position, (batch, rows_by_host) in enumerate(hosts.batches(loader)):
+            for number, programs in enumerate(functions):
+                salt = list(map(np.uint32, [*call, position, number]))
+                program = programs.find(skeleton, batch, store.devices)
+                result = program.run(
+                    body,
+                    batch,
+                    hosts.counts(rows_by_host),
+                    donated=None,
+                    shared=(arrays, salt),
+                    may_resplit=not hosts.are_several,
+                )
+                running.append((number, program, result, batch))
+                if len(running) > LAG:
+                    yield running.popleft()
         if not running:
             raise ValueError("The loader has no batches. If it is an iterator, it may be used up.")
         yield from running
+
+    def _in_eval_mode(self, replicas: Arrays) -> tuple[Skeleton, Arrays]:
+        """What `eval()` makes of a copy of the model. It may change weights, to fold an adapter."""
+        store = self._store
+        own = store.skeleton.wrap_keys(list(map(first_copy, replicas)))
+        model = store.skeleton.build(own)
+        model.eval()
+        state = ModelState.of(model)
+        unchanged = dict(zip(map(id, own), replicas, strict=True))
+        return state.skeleton, [
+            unchanged[id(array)] if id(array) in unchanged else store.devices.replicate(plain)
+            for array, plain in zip(state.arrays, state.plain_arrays(), strict=True)
+        ]
+
+    def _next_call(self) -> tuple[int, int, int]:
+        """Numbers that give this call noise of its own, and the same again in a resumed run."""
+        steps, calls = self._last_call
+        self._last_call = self._store.steps, calls + 1 if steps == self._store.steps else 0
+        return self._store.counters().seed, *self._last_call
 
 
 def _means(
@@ -77,25 +113,3 @@ def _means(
 ) -> tuple[dict[str, Mean], None]:
     terms = objective(call, call.forward(*inputs))[1]
     return terms.summed().means(), None
-
-
-def call_model(model: Any, batch: Any) -> object:
-    """A tuple or a list gives positional arguments, and a mapping keywords if they fit."""
-    if type(batch) not in (tuple, list):
-        return model(**batch) if _takes_keywords(model, batch) else model(batch)
-    try:
-        return model(*batch)
-    except TypeError as error:
-        error.add_note(
-            f"`predict` gave the model all {len(batch)} parts of a batch. If some are labels, pass "
-            "`(inputs for inputs, _ in loader)`."
-        )
-        raise
-
-
-def _takes_keywords(model: Any, batch: Any) -> bool:
-    try:
-        inspect.signature(model).bind(**batch)
-    except TypeError:  # also if the batch is no mapping
-        return False
-    return True

@@ -1,51 +1,57 @@
-"""The training state on the devices, kept in step with the model that the user reads and edits."""
+"""The training state on the devices, kept in step with what the user edits on the host."""
 
-from collections.abc import Mapping
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
-from jaxsync._core import Array, Devices
-from jaxsync._model import (
-    Freezing,
-    LiveModel,
-    ModelState,
-    Parameters,
-    Skeleton,
-    dotted,
-    key_data,
-    like_keys,
-)
+from jaxsync._core import Array, Devices, detached_copy
+from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
+from jaxsync._optimizers import Arrays, Fitted, ModelVariable
+from jaxsync._parallel import replaced
 from jaxsync._run import Hosts
-from jaxsync._training.update import Counters, TrainState, Update
+from jaxsync._training.averaging import MovingAverage
+from jaxsync._training.phases import Phase
+from jaxsync._training.update import Counters, PhaseUpdate, StepOptions, TrainState, Update
 from jaxsync._training.workspace import Workspace
 
 
 class StateStore:
-    """Owns the arrays of the model and the optimizer, and the `Update` that fits them."""
+    """Owns the arrays of the model, the optimizers and the average, and the `Update` for them."""
 
     def __init__(
         self,
         model: nnx.Module,
-        optimizer: optax.GradientTransformation,
+        phases: Sequence[Phase],
         freezing: Freezing,
+        options: StepOptions,
         hosts: Hosts,
         devices: Devices,
         seed: int,
-        remat: bool,
     ) -> None:
-        self._optimizer, self._freezing, self._remat = optimizer, freezing, remat
-        self._devices = devices
-        self.live = LiveModel(model)
-        self.update = Update(optimizer, self._parameters(self.live.state), remat)
+        self.phases, self._freezing, self._options = phases, freezing, options
+        self.devices, self.live, self.steps = devices, LiveModel(model), 0
+        self._copies: dict[bool, nnx.Module] = {}
+        # Programs are cached by the identity of their `Update`, so equal ones must be the same.
+        self._interned = functools.lru_cache(16)(lambda update: update)
+
         # Processes that build the model themselves may each have drawn other initial weights.
-        arrays = hosts.from_first(self.live.state.plain_arrays())
+        replicas = devices.own_copy(hosts.from_first(self.live.state.plain_arrays()))
         self.live.is_stale = hosts.are_several
-        counters = np.array(Counters(seed, 0, 0, 0), np.uint32)
-        copies = devices.own_copy((arrays, self.update.initial_state(arrays), counters))
-        self.arrays = TrainState._make([*copies, Workspace()])
+        fitted = self._fit(self.live.state, replicas, [None] * len(phases))
+        fitted = [one._replace(state=_from_first(hosts, one.state)) for one in fitted]
+        counters = devices.own_copy(np.array(Counters(seed, 0, 0, 0), np.uint32))
+        self.arrays = TrainState([], [], [], counters, Workspace())
+        self._install(self.live.state, replicas, fitted, {})
+        for number, phase in enumerate(phases):
+            if phase.name is not None and not fitted[number].trained:
+                raise ValueError(f"The phase {phase.name!r} has no parameter that it may train.")
+        for number, phase in enumerate(phases):
+            phase.optimizer.attach(functools.partial(self.fitted, number))
 
     @property
     def skeleton(self) -> Skeleton:
@@ -54,55 +60,162 @@ class StateStore:
     def counters(self) -> Counters[int]:
         return Counters(*np.array(self.arrays.counters).tolist())
 
-    def advance(self, arrays: TrainState) -> None:
+    def advance(self, arrays: TrainState, steps: int) -> None:
         """Takes the result of a step, in place of the arrays that were donated to it."""
-        self.arrays, self.live.is_stale = arrays, True
+        self.arrays, self.steps, self.live.is_stale = arrays, steps, True
+        self._copies.clear()
 
     def model(self) -> nnx.Module:
         self.take_edits()
         return self.live.read(self.arrays.model)
 
+    def fitted(self, phase: int) -> Fitted:
+        self.take_edits()
+        return self._present(phase)
+
+    def evaluation_weights(self, ema: bool) -> Arrays:
+        """The model's arrays as `evaluate` uses them. Most are the replicas themselves."""
+        self.take_edits()
+        model = self.arrays.model
+        if ema:
+            if self._options.ema is None:
+                raise ValueError("This trainer keeps no average. Build it with `ema=0.999`, say.")
+            return self.update.average.in_model(self.arrays.averages, model)
+        for (_, slots, rule), state in zip(self.update.phases, self.arrays.optimizers, strict=True):
+            params = rule.evaluation_weights([model[slot] for slot in slots], state)
+            model = replaced(model, dict(zip(slots, params, strict=True)))
+        return model
+
+    def copy_for_evaluation(self, ema: bool) -> nnx.Module:
+        """A model with copies of the `evaluation_weights`. It is kept until the state changes."""
+        self.take_edits()
+        if ema not in self._copies:
+            arrays = list(map(detached_copy, self.evaluation_weights(ema)))
+            self._copies[ema] = self.skeleton.build(self.skeleton.wrap_keys(arrays))
+        return self._copies[ema]
+
     def take_edits(self) -> None:
-        """Brings what the user changed in the module to the devices."""
-        if not self.live.is_edited():
+        """Brings what the user changed in the model or in an optimizer to the devices."""
+        pairs = zip(self.phases, self._fitted, strict=True)
+        outdated = [phase.optimizer.follow_user(self.live.module, f.rule) for phase, f in pairs]
+        if any(outdated):
+            self.live.expect_edits()
+        elif not self.live.is_edited():
             return
-        edited, replicas = self.live.with_edits(self.arrays.model, self._devices)
-        arrays, update = self.arrays._replace(model=replicas), self.update
-        if (parameters := self._parameters(edited)) != update.parameters:
-            # Parameters came or went. Those that stayed keep their optimizer state.
-            update = Update(self._optimizer, parameters, self._remat)
-            old = dict(zip(self.update.state_paths, arrays.optimizer, strict=True))
-            new = zip(update.state_paths, update.initial_state(replicas), strict=True)
-            optimizer = [
-                old[path] if _is_like(old.get(path), fresh) else self._devices.own_copy(fresh)
-                for path, fresh in new
-            ]
-            arrays = arrays._replace(optimizer=optimizer)
-        self.arrays, self.update = arrays, update
+        edited, replicas = self.live.with_edits(self.arrays.model, self.devices)
+        fitted = self._fit(edited, replicas, map(self._present, range(len(self.phases))))
+        self._install(edited, replicas, fitted, self._kept_averages(edited))
         self.live.accept(edited)
 
-    def named_arrays(self) -> dict[str, jax.Array]:
-        """Every array under its name in a checkpoint. Random keys are given as their raw data."""
-        self.take_edits()
-        names = [f"model.{dotted(slot.path)}" for slot in self.skeleton.slots]
-        names += [f"optimizer.{path}" for path in self.update.state_paths]
-        named: dict[str, jax.Array] = {}
-        for name, array in zip(names, [*self.arrays.model, *self.arrays.optimizer], strict=True):
-            while name in named:  # a variable that holds several arrays
-                name += "+"
-            named[name] = key_data(array)
-        return named
+    def load(
+        self,
+        model: Sequence[Array],
+        fitted: Sequence[Fitted],
+        averages: Sequence[Array],
+        counters: Counters[int],
+    ) -> None:
+        replicas, placed, counts = self.devices.own_copy(
+            (list(model), list(averages), np.array(counters, np.uint32))
+        )
+        self._install(
+            self.live.state,
+            replicas,
+            fitted,
+            dict(zip(self.update.average.slots, placed, strict=True)),
+        )
+        self.advance(self.arrays._replace(counters=counts), counters.steps)
 
-    def load(self, stored: Mapping[str, Array], counters: Counters[int]) -> None:
-        """Undoes `named_arrays`."""
-        arrays, split = [stored[name] for name in self.named_arrays()], len(self.arrays.model)
-        optimizer = list(map(like_keys, arrays[split:], self.arrays.optimizer))
-        copies = self._devices.own_copy((arrays[:split], optimizer, np.array(counters, np.uint32)))
-        self.advance(TrainState._make([*copies, self.arrays.workspace]))
+    def _present(self, phase: int) -> Fitted:
+        rule, variables, _ = self._fitted[phase]
+        arrays = (self.arrays.model[slot] for slot in self.update.phases[phase].slots)
+        trained = [one._replace(arrays=[next(arrays) for _ in one.arrays]) for one in variables]
+        return Fitted(rule, trained, self.arrays.optimizers[phase])
 
-    def _parameters(self, state: ModelState) -> Parameters:
-        return Parameters.of(state, self._freezing.frozen_paths(self.live.module, state))
+    def _fit(
+        self, state: ModelState, replicas: Arrays, old: Iterable[Fitted | None]
+    ) -> list[Fitted]:
+        model, slots = self.live.module, _slots_by_variable(state)
+        frozen = self._freezing.frozen_variables(model)
+        fitted = []
+        for phase, was in zip(self.phases, old, strict=True):
+            variables = [
+                ModelVariable(
+                    path,
+                    variable,
+                    [replicas[slot] for slot in slots[id(variable)]],
+                    isinstance(variable, nnx.Param) and id(variable) not in frozen,
+                )
+                for path, variable in phase.variables(model)
+            ]
+            _require_floats(variable for variable in variables if variable.is_trainable)
+            fitted.append(phase.optimizer.fit(model, variables, was))
+        return fitted
+
+    def _install(
+        self,
+        state: ModelState,
+        replicas: Arrays,
+        fitted: Sequence[Fitted],
+        averages: dict[int, jax.Array],
+    ) -> None:
+        slots = _slots_by_variable(state)
+        phases = tuple(
+            PhaseUpdate(
+                phase.name, tuple(i for v in f.trained for i in slots[id(v.variable)]), f.rule
+            )
+            for phase, f in zip(self.phases, fitted, strict=True)
+        )
+        average = MovingAverage.of(self._options.ema, state.skeleton)
+        # Each donated array needs a buffer of its own.
+        placed = set(map(id, jax.tree.leaves((self.arrays.optimizers, list(averages.values())))))
+
+        def own(array: Array) -> jax.Array:
+            if id(array) not in placed:
+                return self.devices.own_copy(array)
+            placed.remove(id(array))
+            return array  # type: ignore[return-value]
+
+        arrays = self.arrays._replace(
+            model=replicas,
+            optimizers=[list(map(own, one.state)) for one in fitted],
+            averages=list(map(own, average.initial(replicas, averages))),
+        )
+        update = self._interned(Update(phases, average, self._options))
+        self._fitted, self.update, self.arrays = (
+            [f._replace(state=()) for f in fitted],
+            update,
+            arrays,
+        )
+        self._copies.clear()
+
+    def _kept_averages(self, edited: ModelState) -> dict[int, jax.Array]:
+        """A variable keeps its average wherever it has moved. Until the first step, none does."""
+        if not self.steps:
+            return {}
+        averages = dict(zip(self.update.average.slots, self.arrays.averages, strict=True))
+        origins = self.live.origins(edited).items()
+        return {now: averages[was] for now, was in origins if was in averages}
 
 
-def _is_like(old: jax.Array | None, new: jax.Array) -> bool:
-    return old is not None and (old.shape, old.dtype) == (new.shape, new.dtype)
+def _from_first(hosts: Hosts, state: Sequence[Array]) -> Sequence[Array]:
+    if not hosts.are_several:
+        return state
+    arrays = list(map(jnp.asarray, state))
+    return list(map(like_keys, hosts.from_first(list(map(key_data, arrays))), arrays))
+
+
+def _slots_by_variable(state: ModelState) -> dict[int, list[int]]:
+    slots = defaultdict(list)
+    for index, slot in enumerate(state.skeleton.slots):
+        slots[id(state.holders[slot.owner])].append(index)
+    return slots
+
+
+def _require_floats(variables: Iterable[ModelVariable]) -> None:
+    for variable in variables:
+        for array in variable.arrays:
+            if not jnp.issubdtype(array.dtype, jnp.inexact):
+                raise TypeError(
+                    f"`{dotted(variable.path)}` is an `nnx.Param` of {array.dtype}, which has no "
+                    "gradient. Make it a float, or a plain `nnx.Variable`."
+                )

@@ -1,20 +1,19 @@
 """Data-parallel training."""
 
-import contextlib
 import functools
+import math
+import numbers
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import optax
-from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxsync._core import DeviceLike, Devices, as_nnx, require_int
-from jaxsync._model import Freezing, check_compute_dtype, computing_in_bfloat16
-from jaxsync._parallel import LossFn, Programs, with_named_terms
+from jaxsync._core import DeviceLike, Devices, require_int
+from jaxsync._model import Freezing, check_compute_dtype
+from jaxsync._parallel import LossFn
 from jaxsync._run import (
     Checkpoints,
     Fit,
@@ -27,18 +26,33 @@ from jaxsync._run import (
     save,
 )
 from jaxsync._training.engine import Engine
-from jaxsync._training.inference import Inference, call_model
+from jaxsync._training.inference import Inference
+from jaxsync._training.linen_model import as_model
+from jaxsync._training.phases import read_phases
+from jaxsync._training.programs import TrainerPrograms
 from jaxsync._training.state import StateStore
+from jaxsync._training.update import StepOptions
 
 
 class Trainer:
     """Trains a model on every device, with the result that one device gives on the whole batch.
 
     Args:
-        model: An NNX module, or a torch module, which is converted. The trainer works on a copy.
-        optimizer: Any Optax transformation. Its parameters are `nnx.state(model, nnx.Param)`.
-        loss_fn: Takes the model and one device's share of a batch. Returns `losses` or
-            `(losses, metrics)`, each with one entry per row, or a scalar, or `Weighted`.
+        model: An NNX module; a torch module, which is converted; or a Linen module bound to its
+            variables. The trainer works on a copy, which is `trainer.model`.
+        optimizer: An Optax transformation, whose parameters are `nnx.state(model, nnx.Param)`; or
+            torch's SGD, Adam, AdamW, RMSprop or Adagrad over the torch module's parameters, whose
+            `param_groups` are read before each step. A dict of optimizers makes phases, which
+            run in order in each step. Each key is the path of the submodule that it trains.
+        loss_fn: Takes the model and a batch. Returns `losses` or `(losses, metrics)`. Each is an
+            array of shape `(rows, ...)`, whose mean is taken, or a scalar, or `Weighted`. With
+            phases, a dict with the keys of `optimizer`.
+        scheduler: A torch scheduler, or several in a list or a dict. Each is stepped after every
+            step, not every epoch, and `ReduceLROnPlateau` with that step's loss.
+        clip_grad_norm: Multiplies the gradients by `min(1, clip_grad_norm / (norm + 1e-6))`, where
+            `norm` is the 2-norm of them all, as torch's `clip_grad_norm_` does.
+        ema: After each step, `average = ema * average + (1 - ema) * value`, for parameters and
+            float buffers, starting from the initial weights. See `ema_model`.
         devices: JAX devices or their ids. By default all, on every host.
         seed: Varies what random layers draw.
         micro_batches: Cuts each batch into this many parts, and adds up their gradients for one
@@ -61,9 +75,12 @@ class Trainer:
     def __init__(
         self,
         model: object,
-        optimizer: optax.GradientTransformation,
-        loss_fn: LossFn,
+        optimizer: object,
+        loss_fn: LossFn | Mapping[str, LossFn],
         *,
+        scheduler: object = None,
+        clip_grad_norm: float | None = None,
+        ema: float | None = None,
         devices: Iterable[DeviceLike] | None = None,
         seed: int = 0,
         micro_batches: int = 1,
@@ -73,46 +90,65 @@ class Trainer:
         freeze_batch_norm: bool = False,
         max_skipped_steps: int = 10,
     ) -> None:
-        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-            raise TypeError(
-                "`optimizer` must be an Optax transformation, such as `optax.adamw(1e-3)`, but is "
-                f"{type(optimizer).__module__}.{type(optimizer).__name__}."
-            )
         check_compute_dtype(compute_dtype)
-        freezing = Freezing(freeze, freeze_batch_norm)
-
-        def prepared(function: LossFn) -> LossFn:
-            def call(model: nnx.Module, batch: object) -> object:
-                freezing.hold_statistics(model)
-                with computing_in_bfloat16(model) if compute_dtype else contextlib.nullcontext():
-                    return function(model, batch)
-
-            return call
-
-        self._losses = Programs(
-            prepared(with_named_terms(loss_fn)), gathers=False, is_outermost=True
-        )
-        self._predictions = Programs(prepared(call_model), gathers=True, is_outermost=True)
         micro_batches = require_int(micro_batches, "micro_batches", least=1)
         seed = require_int(seed, "seed", least=0, most=2**32 - 1)
         max_skipped_steps = require_int(max_skipped_steps, "max_skipped_steps", least=1)
-        self._devices = chosen = Devices.choose(devices, "devices")
-        hosts = Hosts(chosen)
-        self._store = StateStore(
-            as_nnx(model, "model"), optimizer, freezing, hosts, chosen, seed, remat
+        options = StepOptions(
+            remat, _in_range(clip_grad_norm, "clip_grad_norm", math.inf), _in_range(ema, "ema", 1)
         )
-        engine = Engine(self._store, self._losses, hosts, chosen, micro_batches, max_skipped_steps)
+        phases, freezing = (
+            read_phases(optimizer, loss_fn, scheduler),
+            Freezing(freeze, freeze_batch_norm),
+        )
+        chosen = Devices.choose(devices, "devices")
+        hosts = Hosts(chosen)
+
+        self._programs = TrainerPrograms(phases, freezing, compute_dtype is not None)
+        self._store = StateStore(as_model(model), phases, freezing, options, hosts, chosen, seed)
+        engine = Engine(self._store, self._programs.losses, hosts, micro_batches, max_skipped_steps)
         self._run = Run(engine, hosts)
-        self._inference = Inference(self._store, hosts, chosen)
+        self._inference = Inference(self._store, hosts)
 
     @property
     def model(self) -> Any:
-        """The model, brought up to date at each read. Edits to it apply from the next step."""
+        """The model, brought up to date at each read. Edits to it apply from the next step.
+
+        A reference that was read before a step holds the old weights until this is read again.
+        """
         return self._store.model()
 
     @property
+    def ema_model(self) -> Any:
+        """A copy of the model with the moving averages as its weights, in the model's own mode.
+
+        It is the same object until the trainer changes. Edits to it do not reach the trainer.
+        """
+        return self._store.copy_for_evaluation(ema=True)
+
+    @property
+    def eval_model(self) -> Any:
+        """Like `ema_model`, with the weights that `evaluate` and `predict` use.
+
+        They differ from those of `model` only under a schedule-free optimizer, Lookahead or SAM.
+        """
+        return self._store.copy_for_evaluation(ema=False)
+
+    @property
+    def optimizer_state(self) -> Any:
+        """A copy of the optimizer's state, or with phases a dict of them.
+
+        It is Optax's own tree, or the state dict that a torch optimizer's `load_state_dict` takes.
+        """
+        states = {
+            phase.name: phase.optimizer.readable_state(self._store.fitted(number))
+            for number, phase in enumerate(self._store.phases)
+        }
+        return states.get(None, states)
+
+    @property
     def devices(self) -> list[jax.Device]:
-        return list(self._devices.all)
+        return list(self._store.devices.all)
 
     @property
     def steps(self) -> int:
@@ -175,17 +211,28 @@ class Trainer:
             checkpoints,
         ).until(epochs, progress)
 
-    def evaluate(self, loader: Iterable[object]) -> dict[str, float]:
-        """The loss and each metric over every row of `loader`, in eval mode."""
-        return self._inference.averages(self._losses, loader)
+    def evaluate(self, loader: Iterable[object], *, ema: bool = False) -> dict[str, float]:
+        """The loss and each metric over every row of `loader`, as `eval()` leaves the model.
 
-    def predict(self, loader: Iterable[object]) -> Any:
+        The trainer stays as it is. With `ema`, the moving averages are the weights.
+        """
+        return self._inference.averages(self._programs.losses, loader, ema)
+
+    def predict(
+        self, loader: Iterable[object], function: LossFn | None = None, *, ema: bool = False
+    ) -> Any:
         """The model's outputs in eval mode for all batches, joined in order, as NumPy arrays.
 
-        A batch that is a tuple or a list gives the model's positional arguments, and a mapping its
-        keywords if it takes them. On several hosts, each gets the outputs for its own rows.
+        On several hosts, each gets the outputs for its own rows.
+
+        Args:
+            loader: A torch DataLoader, or any iterable of batches.
+            function: Takes the model and a batch, and returns any tree of arrays. Without it, a
+                batch that is a tuple or a list gives the model's positional arguments, and a
+                mapping its keywords if it takes them.
+            ema: Whether the moving averages are the weights.
         """
-        return self._inference.outputs(self._predictions, loader)
+        return self._inference.outputs(self._programs.predictions(function), loader, ema)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Adds a checkpoint of the whole training state to `directory`, beside any earlier ones."""
@@ -199,8 +246,19 @@ class Trainer:
         restore(Path(directory), self._run)
 
     def __repr__(self) -> str:
-        values = sum(array.size for array in self._store.update.parameters.plain)
+        slots = {slot for phase in self._store.update.phases for slot in phase.slots}
+        values = sum(self._store.arrays.model[slot].size for slot in slots)
         return (
             f"Trainer({values:,} trained values on {len(self.devices)} "
             f"{self.devices[0].platform} device(s), {self.steps} steps, {self.epochs} epochs)"
         )
+
+
+def _in_range(value: float | None, name: str, most: float) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number or None, but is {value!r}.")
+    if not 0 <= value <= most:
+        raise ValueError(f"`{name}` must be between 0 and {most}, but is {value}.")
+    return float(value)

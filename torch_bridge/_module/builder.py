@@ -77,9 +77,11 @@ class Builder:
                 held[name] = self._node(child, join(path, name))
         if _may_be_random(module):
             held["_rngs"] = self._rngs
-        node = self._nodes[id(module)] = self._make_node(
-            Origin(module, path, self._axis_name, self._scratch), held
-        )
+        origin = Origin(module, path, self._axis_name, self._scratch)
+        for name, tensor in module._parameters.items():
+            if tensor is not None:
+                origin.source_parameters[name] = weakref.ref(self._sources[id(tensor)])
+        node = self._nodes[id(module)] = self._make_node(origin, held)
         return node
 
     def _variable(

@@ -1,6 +1,7 @@
 """What a converted module stores: its weights, its mode, and where it came from."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -40,6 +41,8 @@ class Origin:
         self.captures: dict[Hashable, Any] = {}
         #: The user's own module, while it lives.
         self.source: Callable[[], torch.nn.Module | None] = lambda: None
+        #: The parameters that it was converted from, by which a torch optimizer finds their copies.
+        self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
 
     def __deepcopy__(self, memo: Any) -> "Origin":
         return self

@@ -1,0 +1,13 @@
+"""What a trainer asks of an optimizer, and Optax's transformations in that form. Torch's
+optimizers take the same form in `torch_bridge`.
+"""
+
+from jaxsync._optimizers.interface import (
+    Arrays,
+    Fitted,
+    ModelVariable,
+    Objective,
+    Optimizer,
+    UpdateRule,
+)
+from jaxsync._optimizers.optax_optimizer import OptaxOptimizer

@@ -1,0 +1,118 @@
+"""An optimizer has two halves: an `UpdateRule`, which is compiled into the step, and an
+`Optimizer`, which stays on the host and makes a new rule when the parameters change.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxsync._core import Array
+from jaxsync._model import Path
+from jaxsync._run import ArrayTypes, Json, StepResult
+
+Arrays = list[jax.Array]
+
+
+class ModelVariable(NamedTuple):
+    """A variable of the submodule that an optimizer trains."""
+
+    path: Path  # from that submodule
+    variable: nnx.Variable  # tells it from others. Its own value may be out of date.
+    arrays: Arrays  # its present value, flattened
+    is_trainable: bool
+
+
+class Objective(NamedTuple):
+    """The whole batch's loss. Gradients are as `jax.grad` gives them."""
+
+    value: jax.Array
+    gradients: Arrays
+    #: The loss and its gradients for other parameters, on the same batch with the same noise.
+    at: Callable[[Arrays], tuple[jax.Array, Arrays]]
+
+
+class UpdateRule(Protocol):
+    """The mathematics of an optimizer, for one list of parameters. Equal rules share a program."""
+
+    @property
+    def state_names(self) -> Sequence[str]:
+        """The name of each array of its state."""
+
+    def apply(
+        self,
+        params: Arrays,
+        grads: Arrays,
+        state: Arrays,
+        hyperparameters: jax.Array | None,
+        objective: Objective,
+        find_used: Callable[[], Collection[int]],
+    ) -> tuple[Arrays, Arrays]:
+        """The new parameters and state, in the old dtypes.
+
+        `grads` point uphill, for complex parameters too. `find_used` gives the positions of the
+        parameters that the loss depends on.
+        """
+
+    def evaluation_weights(self, params: Arrays, state: Arrays) -> Arrays:
+        """The parameters to evaluate with, which a few optimizers keep apart from `params`."""
+
+
+class Fitted(NamedTuple):
+    """An update rule, the variables that it trains, and its state."""
+
+    rule: UpdateRule
+    trained: Sequence[ModelVariable]
+    state: Sequence[Array]
+
+    @property
+    def params(self) -> Arrays:
+        return [array for variable in self.trained for array in variable.arrays]
+
+
+class Optimizer(Protocol):
+    def fit(
+        self, model: nnx.Module, variables: Sequence[ModelVariable], old: Fitted | None
+    ) -> Fitted:
+        """A rule for those of `variables` that it trains, with what still applies of `old`."""
+
+    def attach(self, present: Callable[[], Fitted]) -> None:
+        """Called once the trainer is built. `present` reads the state from it."""
+
+    def follow_user(self, model: nnx.Module, rule: UpdateRule) -> bool:
+        """Whether the user has changed the optimizer so that `rule` is out of date.
+
+        It may freeze or unfreeze parameters of `model`.
+        """
+
+    def hyperparameters(self) -> np.ndarray | None:
+        """The numbers that the next step gets as data."""
+
+    def after_step(self, result: StepResult, loss: str) -> None:
+        """`loss` names the figure of `result` that this optimizer minimizes."""
+
+    def readable_state(self, fitted: Fitted) -> object:
+        """A copy of the state, in the form that the optimizer's own library gives it."""
+
+    def learning_rates(self, fitted: Callable[[], Fitted]) -> list[float]:
+        """Those that are known, such as one for each parameter group."""
+
+    def extras(self, fitted: Fitted) -> dict[str, Json]:
+        """What a checkpoint must hold beside the arrays."""
+
+    def expected_state(
+        self, fitted: Fitted, names: Collection[str], extras: Mapping[str, Json]
+    ) -> ArrayTypes:
+        """The arrays that a checkpoint with these names and extras should have.
+
+        Raises `ValueError` with a phrase that says why, if it is another optimizer's.
+        """
+
+    def load_extras(self, model: nnx.Module, extras: Mapping[str, Json]) -> None:
+        """The first half of a restore. `fit` is called between the two."""
+
+    def load_state(
+        self, fitted: Fitted, arrays: Mapping[str, Array], extras: Mapping[str, Json]
+    ) -> Fitted: ...

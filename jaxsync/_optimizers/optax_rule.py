@@ -1,0 +1,218 @@
+"""An Optax transformation as an update rule, with the extra arguments that it asks for."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.tree_util import PyTreeDef
+
+from jaxsync._model import Path
+from jaxsync._optimizers import optax_states as states
+from jaxsync._optimizers.interface import Arrays, Objective
+
+# A chain hides which keywords its parts need, and some parts refuse those that they do not know.
+# So each set is tried in turn, on shapes alone.
+_KEYWORD_SETS = (
+    ("value",),
+    (),
+    ("value", "grad", "value_fn"),  # line searches
+    ("grad_fn",),  # SAM
+    ("value", "grad_fn", "obj_fn"),  # Sophia
+    ("value", "grad", "value_fn", "grad_fn", "obj_fn"),
+)
+
+#: The paths of parameters that joined the run at the same step, after its start.
+Cohort = frozenset[Path]
+
+
+@dataclass(frozen=True)
+class OptaxRule:
+    """Optax counts steps once for all parameters, which would spoil Adam's bias correction for a
+    layer that is unfrozen later. So each cohort has bias counts of its own, which follow the
+    transformation's arrays in the state. Schedules keep the count of the whole run.
+    """
+
+    update: optax.TransformUpdateFn
+    keywords: tuple[str, ...]
+    params_tree: PyTreeDef
+    state_tree: PyTreeDef
+    own_types: tuple[jax.ShapeDtypeStruct, ...]
+    cohorts: tuple[Cohort, ...] = ()
+
+    @functools.cached_property
+    def _abstract_state(self) -> optax.OptState:
+        return self.state_tree.unflatten(self.own_types)
+
+    @functools.cached_property
+    def roles(self) -> list[states.StateRole]:
+        return states.roles(self._abstract_state)
+
+    @functools.cached_property
+    def bias_counts(self) -> list[int]:
+        return states.bias_counts(self._abstract_state)
+
+    @functools.cached_property
+    def state_names(self) -> list[str]:
+        names = states.leaf_names(self._abstract_state)
+        cohorts = range(len(self.cohorts))
+        return names + [f"cohort {n}.{names[i]}" for n in cohorts for i in self.bias_counts]
+
+    @property
+    def state_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [*self.own_types, *[self.own_types[i] for i in self.bias_counts] * len(self.cohorts)]
+
+    def tree(self, state: Sequence[object]) -> optax.OptState:
+        """The state as the transformation knows it."""
+        return self.state_tree.unflatten(state[: len(self.own_types)])
+
+    def cohort_counts(self, state: Sequence[jax.Array], cohort: int) -> Arrays:
+        start = len(self.own_types) + cohort * len(self.bias_counts)
+        return list(state[start : start + len(self.bias_counts)])
+
+    def apply(
+        self,
+        params: Arrays,
+        grads: Arrays,
+        state: Arrays,
+        hyperparameters: jax.Array | None,
+        objective: Objective,
+        find_used: Callable[[], Collection[int]],
+    ) -> tuple[Arrays, Arrays]:
+        def step(own: Arrays) -> tuple[Arrays, Arrays]:
+            new_params, new_state = self._step(params, grads, self.tree(own), objective)
+            return new_params, like_types(jax.tree.leaves(new_state), self.own_types)
+
+        new_params, new_state = step(state)
+        paths = [role.parameter for role in states.roles(self.params_tree.unflatten(params))]
+        for number, cohort in enumerate(self.cohorts):
+            # The whole tree again, so that norms across it stay whole. XLA drops what is not used.
+            counts = dict(zip(self.bias_counts, self.cohort_counts(state, number), strict=True))
+            its_params, its_state = step([counts.get(i, array) for i, array in enumerate(state)])
+            for i in (i for i, path in enumerate(paths) if path in cohort):
+                new_params[i] = its_params[i]
+            for i in (i for i, role in enumerate(self.roles) if role.parameter in cohort):
+                new_state[i] = its_state[i]
+            new_state += [its_state[i] for i in self.bias_counts]
+        return new_params, new_state
+
+    def evaluation_weights(self, params: Arrays, state: Arrays) -> Arrays:
+        tree = self.params_tree.unflatten(params)
+        return jax.tree.leaves(states.evaluation_weights(tree, self.tree(state)))
+
+    def _step(
+        self, params: Arrays, grads: Arrays, state: optax.OptState, objective: Objective
+    ) -> tuple[Arrays, optax.OptState]:
+        tree = self.params_tree.unflatten
+        offered = _keywords(objective, self.params_tree)
+        updates, state = self.update(
+            tree(grads), state, tree(params), **{name: offered[name] for name in self.keywords}
+        )
+        if [jnp.shape(leaf) for leaf in jax.tree.leaves(updates)] != [p.shape for p in params]:
+            raise ValueError(
+                "its updates do not have the shapes of the parameters. It may expect a gradient "
+                "for each row, where it gets that of the batch"
+            )
+        return jax.tree.leaves(optax.apply_updates(tree(params), updates)), state
+
+
+class Probed(NamedTuple):
+    rule: OptaxRule
+    initial_state: Callable[[Arrays], Arrays]
+
+
+def probe(
+    transformation: optax.GradientTransformation,
+    params_tree: PyTreeDef,
+    types: Sequence[jax.ShapeDtypeStruct],
+) -> Probed:
+    """Finds out how the transformation wants to be called, or raises an error that names it."""
+    params = params_tree.unflatten(types)
+    if _is_lookahead(transformation, params):
+        transformation = states.with_slow_weights(transformation)
+    state = jax.eval_shape(transformation.init, params)
+    state_tree = jax.tree.structure(state)
+    errors = []
+    for keywords in _KEYWORD_SETS:
+        rule = OptaxRule(transformation.update, keywords, params_tree, state_tree, ())
+        try:
+            after = jax.eval_shape(functools.partial(_trial_step, rule), list(types), state)
+        except Exception as error:
+            errors.append(error)
+            continue
+        # A state that began in other dtypes than it has later would compile the step twice.
+        own = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in after)
+
+        def initial_state(arrays: Arrays, own: Sequence[jax.ShapeDtypeStruct] = own) -> Arrays:
+            state = transformation.init(params_tree.unflatten(arrays))
+            return like_types(jax.tree.leaves(state), own)
+
+        return Probed(replace(rule, own_types=own), jax.jit(initial_state))
+    raise _refusal(state, errors[0]) from errors[0]
+
+
+def like_types(arrays: Arrays, types: Sequence[jax.ShapeDtypeStruct]) -> Arrays:
+    """Also makes weakly typed arrays strong, since JAX compiles anew when that changes."""
+    return [
+        array
+        if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+        else jnp.broadcast_to(jnp.asarray(array, like.dtype), like.shape)
+        for array, like in zip(arrays, types, strict=True)
+    ]
+
+
+def _trial_step(rule: OptaxRule, params: Arrays, state: optax.OptState) -> Arrays:
+    def loss_at(arrays: Arrays) -> tuple[jax.Array, Arrays]:
+        dtype = jnp.result_type(jnp.float32, *(array.real.dtype for array in arrays))
+        return jnp.zeros((), dtype), arrays
+
+    params, after = rule._step(params, params, state, Objective(*loss_at(params), loss_at))
+    if jax.tree.structure(after) != rule.state_tree:
+        raise ValueError("its state changes its structure in the first update")
+    states.evaluation_weights(rule.params_tree.unflatten(params), after)
+    return jax.tree.leaves(after)
+
+
+def _keywords(objective: Objective, tree: PyTreeDef) -> dict[str, object]:
+    """Everything that Optax's own transformations ask for."""
+
+    @jax.custom_jvp
+    def value_fn(params: nnx.State) -> jax.Array:
+        return objective.at(jax.tree.leaves(params))[0]
+
+    @value_fn.defjvp
+    def _(primals: tuple[nnx.State], tangents: tuple[nnx.State]) -> tuple[jax.Array, jax.Array]:
+        value, grads = objective.at(jax.tree.leaves(primals))
+        pairs = zip(grads, jax.tree.leaves(tangents), strict=True)
+        slopes = [(grad * step).real.sum().astype(value.dtype) for grad, step in pairs]
+        return value, jnp.stack(slopes).sum()
+
+    def grad_fn(params: nnx.State, _: int) -> nnx.State:
+        return tree.unflatten(grad.conj() for grad in objective.at(jax.tree.leaves(params))[1])
+
+    grad = tree.unflatten(objective.gradients)
+    functions = {"value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
+    return {"value": objective.value, "grad": grad, **functions}
+
+
+def _is_lookahead(transformation: optax.GradientTransformation, params: nnx.State) -> bool:
+    try:
+        state = jax.eval_shape(transformation.init, optax.LookaheadParams(params, params))
+    except Exception:  # a mask, say, that fits only the model's own tree
+        return False
+    return any(states.nodes_in(state, optax.LookaheadState))
+
+
+def _refusal(state: optax.OptState, error: Exception) -> TypeError:
+    kinds = (type(node).__name__.removesuffix("State") for node in states.named_states(state))
+    parts = [name for name in dict.fromkeys(kinds) if name != "Empty"]
+    return TypeError(
+        f"`Trainer` cannot run this Optax transformation ({', '.join(parts) or 'it has no state'})"
+        f": {str(error).rstrip('.')}. `update` can have the keywords "
+        f"{', '.join(f'`{name}`' for name in _KEYWORD_SETS[-1])}. Put `optax.lookahead` outermost, "
+        "and give `optax.chain` an `optax.MultiSteps` only if nothing in that needs a keyword."
+    )
