@@ -12,7 +12,7 @@ from jaxsync._norm import (
     SynchronizedBatchNorm3d,
     batch_norm,
 )
-from jaxsync._parallel import RecompilationWarning, RowMixingWarning, Weighted
+from jaxsync._parallel import RecompilationWarning, RowMixingWarning, Shared, Summed, Weighted
 from jaxsync._run import CheckpointError, Checkpoints, History, NonFiniteWarning, StepResult
 from jaxsync._training import Trainer
 from jaxsync._wrappers import (
@@ -46,7 +46,9 @@ __all__ = [
     "Progress",
     "RecompilationWarning",
     "RowMixingWarning",
+    "Shared",
     "StepResult",
+    "Summed",
     "SyncBatchNorm",
     "SynchronizedBatchNorm1d",
     "SynchronizedBatchNorm2d",

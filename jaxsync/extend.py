@@ -3,9 +3,22 @@
 Programs that train or run models need nothing from here.
 """
 
-from jaxsync._core import Flat, Structure, flatten, is_array, narrow, publish, reachable, warn_user
+from jaxsync._core import (
+    Flat,
+    Structure,
+    flatten,
+    in_parallel_call,
+    is_array,
+    narrow,
+    next_key,
+    publish,
+    reachable,
+    warn_user,
+)
 from jaxsync._optimizers import Fitted, ModelVariable, Objective, Optimizer, UpdateRule
+from jaxsync._parallel import cpu_compiler_options
 from jaxsync._run import Json
+from jaxsync._wrappers import ParallelCall
 
 __all__ = [
     "Fitted",
@@ -14,11 +27,15 @@ __all__ = [
     "ModelVariable",
     "Objective",
     "Optimizer",
+    "ParallelCall",
     "Structure",
     "UpdateRule",
+    "cpu_compiler_options",
     "flatten",
+    "in_parallel_call",
     "is_array",
     "narrow",
+    "next_key",
     "publish",
     "reachable",
     "warn_user",

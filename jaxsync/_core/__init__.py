@@ -4,6 +4,7 @@ batch, and the one seam through which torch is reached.
 
 from jaxsync._core.arguments import require_int
 from jaxsync._core.collectives import (
+    MASK_NAME,
     at_least_float32,
     batch_mask,
     batch_mean,
@@ -28,16 +29,16 @@ from jaxsync._core.pickle_paths import publish
 from jaxsync._core.scope import (
     AXIS,
     AxisName,
-    Reducer,
-    Reduction,
-    T,
-    current_scope,
-    open_scope,
-    reduce_rows,
-    values_per_channel,
+    MinimumCount,
+    bound_axis,
+    in_parallel_call,
+    next_key,
+    offering_keys,
+    tracing_parallel_call,
 )
 from jaxsync._core.split import Array, Split, chunk_sizes
 from jaxsync._core.stand_ins import Fixed, Watched, watched_index
+from jaxsync._core.sums import ALL_DEVICES, Peers, axes_under_vmap, row_sum, row_sum_p
 from jaxsync._core.torch_seam import (
     TorchMirror,
     as_nnx,
@@ -51,4 +52,4 @@ from jaxsync._core.torch_seam import (
     tensor_to_numpy,
 )
 from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array, reachable
-from jaxsync._core.user_warnings import warn_user
+from jaxsync._core.user_warnings import is_library_file, warn_user

@@ -1,13 +1,16 @@
 """Reductions over the whole batch, for losses and metrics."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxsync._core.scope import AXIS, AxisName, Reducer, current_scope, reduce_rows
+from jaxsync._core.scope import AXIS, AxisName, bound_axis, in_parallel_call, traced_batch
+from jaxsync._core.sums import Peers, row_sum
+
+#: The name that `batch_mask()` has in a trace.
+MASK_NAME = "jaxsync batch mask"
 
 
 def batch_mean(
@@ -26,13 +29,16 @@ def batch_mean(
         >>> float(batch_mean(jnp.array([1.0, 3.0, 100.0]), jnp.array([True, True, False])))
         2.0
     """
-    total, weight = _batch_totals(values, weights, axis_name, "batch_mean")
-    return divide_or_zero(total, weight)
+    terms = weigh(values, weights)
+    sees_all_rows = in_parallel_call() and not traced_batch().is_per_device
+    if weights is None and sees_all_rows and axis_name == AXIS:  # the count needs no collective
+        return _batch_totals(terms[:1], axis_name, "batch_mean")[0] / max(terms[0].size, 1)
+    return divide_or_zero(*_batch_totals(terms, axis_name, "batch_mean"))
 
 
 def batch_sum(values: ArrayLike, *, axis_name: AxisName = AXIS) -> jax.Array:
     """The sum of all entries of `values` over the real rows of all devices, in at least float32."""
-    return _batch_totals(values, None, axis_name, "batch_sum")[0]
+    return _batch_totals(weigh(values, None)[:1], axis_name, "batch_sum")[0]
 
 
 def batch_mask() -> jax.Array:
@@ -41,13 +47,12 @@ def batch_mask() -> jax.Array:
     Batch norm, `batch_mean` and the trainer apply it themselves. It is for code that calls
     collectives of its own.
     """
-    scope = current_scope.get()
-    if scope is None:
+    if not in_parallel_call():
         raise RuntimeError(
             "`batch_mask()` was called outside a parallel call. Call it from a `loss_fn` or a "
             "model that runs under `Trainer`, `DataParallel` or `MultiDevicesTrainStep`."
         )
-    return scope.row_mask()
+    return checkpoint_name(jnp.ones(traced_batch().rows, bool), MASK_NAME)
 
 
 def weigh(values: ArrayLike, weights: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
@@ -73,21 +78,15 @@ def divide_or_zero(total: jax.Array, weight: jax.Array) -> jax.Array:
     return total / (weight + (weight == 0))
 
 
-def at_least_float32(dtype: Any) -> jnp.dtype:
+def at_least_float32(dtype: DTypeLike) -> jnp.dtype:
     if jnp.issubdtype(dtype, jnp.inexact):
         return jnp.promote_types(dtype, jnp.float32)
     return jnp.result_type(float)
 
 
-def _batch_totals(
-    values: ArrayLike, weights: ArrayLike | None, axis_name: AxisName, name: str
-) -> tuple[jax.Array, jax.Array]:
-    terms = weigh(values, weights)
-
-    def totals(real: jax.Array | None, axis_name: AxisName) -> tuple[jax.Array, jax.Array]:
-        sums = jnp.stack([jnp.sum(term, where=real) for term in terms])
-        if axis_name is not None:
-            sums = lax.psum(sums, axis_name)
-        return sums[0], sums[1]
-
-    return reduce_rows(totals, terms[0], axis_name, Reducer(name))
+def _batch_totals(terms: tuple[jax.Array, ...], axis_name: AxisName, user: str) -> list[jax.Array]:
+    axis_name = bound_axis(axis_name, user)
+    if in_parallel_call() and axis_name in (AXIS, None):
+        return [row_sum(term, tuple(range(term.ndim)), Peers(axis_name)) for term in terms]
+    sums = jnp.stack([term.sum() for term in terms])
+    return list(sums if axis_name is None else lax.psum(sums, axis_name))

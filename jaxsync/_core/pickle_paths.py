@@ -28,7 +28,7 @@ _MOVED = {
     "jaxsync._linen_norm.SyncBatchNorm": "jaxsync.linen.SyncBatchNorm",
     "jaxsync._losses.Mean": "jaxsync._parallel.Mean",
     "jaxsync._mixins._blank": "jaxsync._core.mixins._blank",
-    "jaxsync._update.Report": "jaxsync._training.update.Report",
+    "jaxsync._update.Report": "jaxsync._run.StepReport",
     "torch_bridge._copying.Wrapper": "torch_bridge._state.CallThrough",
     "torch_bridge._load.IncompatibleKeys": "torch_bridge._weights.load.IncompatibleKeys",
     "torch_bridge._module.TorchContainer": "torch_bridge._module.module.TorchContainer",

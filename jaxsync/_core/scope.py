@@ -1,15 +1,10 @@
-"""How code deep inside a model learns which of its rows are padding.
-
-A parallel call opens a scope while it traces the model. Batch norm and `batch_mean` reduce through
-it, so the mask reaches them without the model passing it along.
-"""
+"""Tells batch norm and `batch_mean` whether they run in a parallel call or in a user's own map."""
 
 import contextlib
 import itertools
-import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -17,79 +12,77 @@ from jax import lax
 AXIS = "batch"
 
 AxisName = Hashable | None
-T = TypeVar("T")
 
-#: Takes a mask of the real entries (None: all of them) and the axis to reduce over (None: none).
-Reduction = Callable[[jax.Array | None, AxisName], T]
+# Contexts of JAX's own, so that a jitted function is traced anew when they change.
+_traced_batch = jax.make_user_context()
+_key_source = jax.make_user_context()
+_keys: ContextVar[Iterator[jax.Array] | None] = ContextVar("keys", default=None)
+_serial_numbers = itertools.count()
 
 
-class Reducer(NamedTuple):
-    """Who is reducing over rows, and what it needs."""
+class TracedBatch(NamedTuple):
+    rows: int
+    #: Whether those are one device's rows, because the code calls collectives of its own.
+    is_per_device: bool
+
+
+class MinimumCount(NamedTuple):
+    """The fewest values per channel that the layer called `name` can train on."""
 
     name: str
-    kept_axes: tuple[int, ...] = ()
-    min_count: int = 0
+    least: int
 
-    def check_count(self, count: int) -> None:
-        if count < self.min_count:
+    def check(self, count: int) -> None:
+        if count < self.least:
             raise ValueError(
-                f"Expected more than {self.min_count - 1} value per channel when training "
+                f"Expected more than {self.least - 1} value per channel when training "
                 f"{self.name}, but the whole batch, on all devices together, has {count}. "
                 "Use a larger batch (`drop_last=True` drops a short last one), or eval mode."
             )
 
 
-class Scope(Protocol):
-    def row_mask(self) -> jax.Array: ...
-
-    def reduce(
-        self, reduction: Reduction[T], values: jax.Array, axis_name: AxisName, reducer: Reducer
-    ) -> T: ...
+@contextlib.contextmanager
+def tracing_parallel_call(rows: int, is_per_device: bool) -> Iterator[None]:
+    with _traced_batch(TracedBatch(rows, is_per_device)):
+        yield
 
 
-current_scope: ContextVar[Scope | None] = ContextVar("current_scope", default=None)
-
-# A jitted function inside the model closes over the scope's mask, so it must be traced anew for
-# each scope. This makes the scope part of the key of JAX's caches.
-_cache_key = jax.make_user_context()
-_serial_numbers = itertools.count()
+def traced_batch() -> TracedBatch:
+    return _traced_batch.value
 
 
 @contextlib.contextmanager
-def open_scope(scope: Scope) -> Iterator[None]:
-    token = current_scope.set(scope)
+def offering_keys(key: jax.Array) -> Iterator[None]:
+    token = _keys.set(jax.random.fold_in(key, number) for number in itertools.count())
     try:
-        with _cache_key(next(_serial_numbers)):
+        with _key_source(next(_serial_numbers)):
             yield
     finally:
-        current_scope.reset(token)
+        _keys.reset(token)
 
 
-def reduce_rows(
-    reduction: Reduction[T], values: jax.Array, axis_name: AxisName, reducer: Reducer
-) -> T:
-    """Runs a reduction of `values` over the real rows of all devices."""
-    axis_name = _bound_axis(axis_name, reducer.name)
-    scope = current_scope.get()
-    if scope is not None:
-        return scope.reduce(reduction, values, axis_name, reducer)
-    devices = 1 if axis_name is None else lax.axis_size(axis_name)
-    reducer.check_count(devices * values_per_channel(values.shape, reducer.kept_axes))
-    return reduction(None, axis_name)
+def next_key() -> jax.Array | None:
+    """A new random key inside a parallel call, for code that has no `nnx.Rngs`. Else None."""
+    keys = _keys.get()
+    return None if keys is None else next(keys)
 
 
-def values_per_channel(shape: tuple[int, ...], kept_axes: tuple[int, ...]) -> int:
-    return math.prod(size for axis, size in enumerate(shape) if axis not in kept_axes)
+def in_parallel_call() -> bool:
+    """Whether this code is being traced by `Trainer`, `DataParallel` or another parallel call.
+
+    It then sees the whole batch, and needs to do nothing about devices or padding.
+    """
+    return _traced_batch.value is not None
 
 
-def _bound_axis(axis_name: AxisName, user: str) -> AxisName:
+def bound_axis(axis_name: AxisName, user: str) -> AxisName:
     """`axis_name` inside a map that binds it, and None outside any map."""
     if axis_name is None:
         return None
     try:
         lax.axis_size(axis_name)
     except NameError:
-        bound = (AXIS,) if current_scope.get() else jax.sharding.get_abstract_mesh().manual_axes
+        bound = (AXIS,) if in_parallel_call() else jax.sharding.get_abstract_mesh().manual_axes
         if not bound:
             return None
         raise ValueError(

@@ -1,5 +1,7 @@
 """Shares the rows of a batch among devices, and pads the shares to one size."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,22 +21,56 @@ def chunk_sizes(rows: int, chunks: int) -> tuple[int, ...]:
 
 
 class Split(NamedTuple):
-    counts: tuple[int, ...]  # the real rows of each device
-    rows: int  # the rows of every device, padding included
+    """Which rows each device has, in each of the parts that a batch runs in."""
+
+    #: The real rows, by part and device.
+    counts: np.ndarray
+    #: The place of the first of them in the whole batch.
+    starts: np.ndarray
+    #: The rows of every device in every part, padding included.
+    size: int
+
+    @classmethod
+    def of(cls, counts: Sequence[int], hosts: Sequence[int], parts: int = 1) -> "Split":
+        """Cuts each host's rows evenly into parts. `counts` and `hosts` are by device."""
+        if parts == 1:
+            table = np.array([counts], np.int32)
+            return cls(table, _starts(table), max(counts))
+        tables, starts = [], list[np.ndarray]()
+        for _, group in itertools.groupby(range(len(counts)), hosts.__getitem__):
+            own = [counts[device] for device in group]
+            sizes = [sum(own) // parts + (part < sum(own) % parts) for part in range(parts)]
+            table = np.array([chunk_sizes(size, len(own)) for size in sizes], np.int32)
+            starts.append(_starts(table) + sum(map(np.sum, tables)))
+            tables.append(table)
+        table = np.hstack(tables)
+        return cls(table, np.hstack(starts).astype(np.int32), int(table.max()))
+
+    def apart(self) -> "Split":
+        """Each part that has rows as a batch of its own."""
+        counts = self.counts[self.counts.any(1)]
+        return Split(counts, counts.cumsum(1, dtype=np.int32) - counts, self.size)
 
     def pad(self, array: Array, axis: int, positions: list[int]) -> Array:
         """Stacks the shares of the devices at `positions`, whose rows `array` holds in order.
 
-        Padding repeats real rows, so whatever is finite on them is finite on it.
+        A share is its parts in turn. Padding repeats real rows, so whatever is finite on them is
+        finite on it.
         """
-        counts = np.array(self.counts)[positions, None]
-        starts = np.where(counts > 0, np.cumsum(counts)[:, None] - counts, 0)
-        sources = starts + np.arange(self.rows) % np.maximum(counts, 1)
+        counts = self.counts[:, positions].T[..., None]
+        starts = np.where(counts > 0, _starts(self.counts[:, positions]).T[..., None], 0)
+        sources = (starts + np.arange(self.size) % np.maximum(counts, 1)).reshape(
+            len(positions), -1
+        )
         if isinstance(array, np.ndarray):
             # Always a copy: the step is asynchronous, and a loader may reuse its buffer.
             return np.moveaxis(array.take(sources, axis), axis, 0)
-        if (counts == self.rows).all():
+        if len(self.counts) == 1 and (counts == self.size).all():
             stacked = array.reshape(*array.shape[:axis], *sources.shape, *array.shape[axis + 1 :])
         else:
             stacked = jnp.take(array, sources, axis, mode="clip")
         return jnp.moveaxis(stacked, axis, 0)
+
+
+def _starts(counts: np.ndarray) -> np.ndarray:
+    return counts.cumsum(dtype=np.int32).reshape(counts.shape) - counts

@@ -2,7 +2,15 @@
 
 from jaxsync._model.freezing import Freezing
 from jaxsync._model.live_model import LiveModel
-from jaxsync._model.model_state import ModelState, Parameters, Skeleton, Slot, key_data, like_keys
+from jaxsync._model.model_state import (
+    ModelState,
+    Parameters,
+    Skeleton,
+    Slot,
+    fold_in_all,
+    key_data,
+    like_keys,
+)
 from jaxsync._model.precision import check_compute_dtype, computing_in_bfloat16
 from jaxsync._model.snapshot import MISSING, Path, assign, attributes, dotted, put, walk
 from jaxsync._model.traced_model import Assignments, TracedModel, is_in_eval_mode

@@ -3,6 +3,7 @@
 Splitting a model costs far more than calling `jax.pmap` on a flat list, so it is done once.
 """
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from jaxsync._core import Fixed
 from jaxsync._model.snapshot import Path, dotted
@@ -47,6 +49,13 @@ class Skeleton:
 
     def wrap_keys(self, arrays: Sequence[Any]) -> list[Any]:
         return [_wrap_key(slot, array) for slot, array in zip(self.slots, arrays, strict=True)]
+
+    def salted(self, arrays: Sequence[jax.Array], salt: Sequence[ArrayLike]) -> list[jax.Array]:
+        """The plain arrays, with each number of `salt` folded into every random key."""
+        return [
+            key_data(fold_in_all(_wrap_key(slot, array), salt)) if slot.is_a(nnx.RngKey) else array
+            for slot, array in zip(self.slots, arrays, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -134,6 +143,12 @@ def key_data(array: jax.Array) -> jax.Array:
 def like_keys(data: Any, like: jax.Array) -> Any:
     """Undoes `key_data(like)`."""
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like)) if _is_key(like) else data
+
+
+def fold_in_all(keys: jax.Array, salt: Sequence[ArrayLike]) -> jax.Array:
+    if keys.ndim > (not _is_key(keys)):  # stacked layers
+        return jax.vmap(lambda key: fold_in_all(key, salt))(keys)
+    return functools.reduce(jax.random.fold_in, salt, keys)
 
 
 def _is_key(array: jax.Array) -> bool:

@@ -17,16 +17,9 @@ Assignments = tuple[tuple[Path, str, Fixed], ...]
 
 
 class TracedModel:
-    """`salt` is folded into every random key, so that each device draws other numbers."""
-
-    def __init__(
-        self, skeleton: Skeleton, arrays: Sequence[jax.Array], salt: Sequence[Any]
-    ) -> None:
+    def __init__(self, skeleton: Skeleton, arrays: Sequence[jax.Array]) -> None:
         self._skeleton = skeleton
-        self._arrays = [
-            _fold_in(array, salt) if slot.is_a(nnx.RngKey) else array
-            for slot, array in zip(skeleton.slots, skeleton.wrap_keys(arrays), strict=True)
-        ]
+        self._arrays = skeleton.wrap_keys(arrays)
         self.model = skeleton.build(self._arrays)
         self._snapshot = Snapshot(self.model)
 
@@ -73,11 +66,3 @@ class TracedModel:
 def is_in_eval_mode(model: Any) -> bool:
     flags = [vars(node).get(name) for _, node in walk(model) for name in _EVAL_FLAGS]
     return any(flag is True for flag in flags) and not any(flag is False for flag in flags)
-
-
-def _fold_in(keys: jax.Array, salt: Sequence[Any]) -> jax.Array:
-    if keys.ndim:  # stacked layers
-        return jax.vmap(lambda key: _fold_in(key, salt))(keys)
-    for number in salt:
-        keys = jax.random.fold_in(keys, number)
-    return keys

@@ -1,7 +1,8 @@
 """The mathematics of batch norm, which every layer and the bridge share."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,18 @@ from jax import lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxsync._core import AXIS, AxisName, Reducer, at_least_float32, reduce_rows
-from jaxsync._norm.moments import Groups, Moments, moments
+from jaxsync._core import (
+    ALL_DEVICES,
+    AXIS,
+    AxisName,
+    MinimumCount,
+    Peers,
+    at_least_float32,
+    bound_axis,
+    in_parallel_call,
+)
+from jaxsync._norm.statistics import Groups, Moments, moments, peers_along
+from jaxsync._norm.whole_batch import statistics_by_entry, whole_batch_moments
 
 EpsMode = Literal["plus", "clamp"]
 
@@ -32,8 +43,11 @@ def batch_norm(
 ) -> tuple[jax.Array, Moments | None]:
     """Normalizes `x` by the statistics of the whole batch, on all devices.
 
-    Each device counts by its number of real values. Statistics are computed in at least float32,
-    and cost one collective forward and one backward on up to 8 devices (two and one on more).
+        y = (x - mean) / sqrt(var + epsilon) * scale + bias
+
+    `mean` and the biased `var` are taken over every axis but `feature_axes`. Each device counts
+    by its number of real values. Statistics are computed in at least float32, and cost one
+    collective forward and one backward on up to 8 devices (two and one on more).
 
     Args:
         x: This device's part of the batch.
@@ -69,15 +83,11 @@ def batch_norm(
         # Zero times NaN is NaN, so a masked NaN would still reach the gradients.
         wide = jnp.where(mask | jnp.isfinite(wide), wide, 0)
 
-    def batch_moments(real: jax.Array | None, axis_name: AxisName) -> tuple[Moments, Any]:
-        counted = real if mask is None else mask if real is None else mask & real
-        return moments(wide, feature_axes, counted, axis_name, axis_index_groups), real
-
-    batch = real = None
+    batch = None
     if statistics is None:
-        batch, real = reduce_rows(
-            batch_moments, wide, axis_name, Reducer(name, feature_axes, min_count)
-        )
+        axes = tuple(axis for axis in range(x.ndim) if axis not in feature_axes)
+        peers = peers_along(bound_axis(axis_name, name), axis_index_groups)
+        batch = _batch_moments(wide, mask, axes, peers, MinimumCount(name, min_count))
         statistics = batch.mean, batch.var
 
     def per_feature(values: jax.Array) -> jax.Array:
@@ -85,32 +95,47 @@ def batch_norm(
         return jnp.reshape(values, shape).astype(jnp.promote_types(values.dtype, wide.real.dtype))
 
     mean, var = map(per_feature, statistics)
+    if batch is not None and _is_traced_whole(peers) and peers != ALL_DEVICES:
+        mean, var = statistics_by_entry(wide, mask, axes, peers)
     factor = lax.rsqrt(var + epsilon if eps_mode == "plus" else jnp.maximum(var, epsilon))
     if scale is not None:
         factor = factor * per_feature(scale)
     shift = jnp.zeros_like(factor) if bias is None else per_feature(bias)
-    y = _normalize(wide, mean, factor, shift, real)
+    y = _normalize(wide, mean, factor, shift)
     return y.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else wide.dtype), batch
 
 
+def _batch_moments(
+    x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: Peers, minimum: MinimumCount
+) -> Moments:
+    if jnp.iscomplexobj(x):
+        real, imag = (_batch_moments(part, mask, axes, peers, minimum) for part in (x.real, x.imag))
+        return Moments(real.count, lax.complex(real.mean, imag.mean), real.var + imag.var)
+    if _is_traced_whole(peers):
+        return whole_batch_moments(x, mask, axes, peers, minimum)
+    devices = 1 if peers.axis_name is None else lax.axis_size(peers.axis_name)
+    minimum.check(devices * math.prod(x.shape[axis] for axis in axes))
+    return moments(x, mask, axes, peers)
+
+
+def _is_traced_whole(peers: Peers) -> bool:
+    return in_parallel_call() and peers.axis_name in (AXIS, None)
+
+
 @jax.custom_jvp
-def _normalize(
-    x: jax.Array, mean: jax.Array, factor: jax.Array, shift: jax.Array, real: jax.Array | None
-) -> jax.Array:
+def _normalize(x: jax.Array, mean: jax.Array, factor: jax.Array, shift: jax.Array) -> jax.Array:
     return (x - mean) * factor + shift
 
 
 @_normalize.defjvp
-def _normalize_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _normalize_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     """Transposes to two sums over the cotangent, where JAX's own rule would make three."""
-    x, mean, factor, _, real = primals
-    dx, dmean, dfactor, dshift, _ = tangents
-    dshift = dshift - dmean * factor
-    if real is not None:
-        # A gradient taken inside the loss, as for a penalty, has cotangents on the padding too.
-        dfactor, dshift = jnp.where(real, dfactor, 0), jnp.where(real, dshift, 0)
+    x, mean, factor, _ = primals
+    dx, dmean, dfactor, dshift = tangents
     # Not `x - mean`: XLA on CPU would share that with the forward pass, and write it out.
-    return _normalize(*primals), dx * factor + (x + -mean) * dfactor + dshift
+    return _normalize(*primals), dx * factor + (x + -mean) * dfactor + (dshift - dmean * factor)
 
 
 def check_eps_mode(eps_mode: str) -> None:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxsync._core import AXIS, AxisName
 from jaxsync._norm.functional import EpsMode, batch_norm, check_eps_mode
-from jaxsync._norm.moments import Moments
+from jaxsync._norm.statistics import Moments
 
 
 class _SynchronizedBatchNorm(nnx.Module):

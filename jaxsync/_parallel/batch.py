@@ -1,6 +1,7 @@
 """Reads the arguments of a parallel call: which leaves hold rows, and what the others are."""
 
 import enum
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from jaxsync._core import (
     Split,
     Structure,
     Watched,
+    chunk_sizes,
     flatten,
     is_array,
     is_staging,
@@ -28,6 +30,20 @@ from jaxsync._core import (
 from jaxsync._deep import deep_chunk
 
 _NUMBERS = (bool, int, float, complex)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A part of a batch that has no rows. Every device gets it whole, and the loss sees `value`.
+
+    It is for class weights, a mixup factor, or a flat list of boxes. A new value of the same shape
+    costs no compilation. On several hosts, each must pass the same value.
+
+    Attributes:
+        value: An array, a number, or a tree of those.
+    """
+
+    value: object
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,8 @@ class Opaque:
     """Text and other objects, which matter only if the program looks at them."""
 
     types: tuple[type, ...]
+    #: Whether it is a list of strings with one entry per row, which follows the rows.
+    has_rows: bool = False
 
 
 Spec = RowArray | DeviceArray | Opaque | Fixed
@@ -131,6 +149,21 @@ class Batch(NamedTuple):
         ]
         return Batch(self.signature, values, (stop - start,))
 
+    def has_row_text(self, index: int) -> bool:
+        spec = self.signature.specs[index]
+        return isinstance(spec, Opaque) and spec.has_rows
+
+    def with_text_of(self, start: int, stop: int) -> "Batch":
+        """The batch, with only these rows of its lists of strings."""
+        values = [
+            [v[0][start:stop]] if self.has_row_text(i) else v for i, v in enumerate(self.values)
+        ]
+        return self._replace(values=values)
+
+    def value_on(self, device: int, index: int) -> object:
+        """A leaf that is no `RowArray`, as one device gets it."""
+        return self.values[index][device % len(self.values[index])]
+
     def sample(self) -> "Batch":
         """The first row, in host memory."""
         row = self.take(0, 1)
@@ -147,7 +180,8 @@ class Batch(NamedTuple):
                 if spec.is_number:
                     arrays.append(np.array(copies, spec.dtype))
                 else:
-                    arrays.append(_concatenate([copy[None] for copy in copies], 0))
+                    # A copy even for one device, since the caller may write to its array again.
+                    arrays.append(_concatenate([copy[None] for copy in copies], 0).copy())
         return devices.shard(arrays)
 
     def with_settings(self, settings: Sequence[Any]) -> "Batch":
@@ -174,34 +208,104 @@ def read_batch(parts: Sequence[Any], name: str, dim: int = 0) -> Batch:
     for leaves, path in zip(
         zip(*(f.leaves for f in flats), strict=True), flats[0].paths, strict=True
     ):
-        has_rows = all(_has_rows(leaf) for leaf in leaves)
-        spec, value = _read_rows(leaves, path, dim) if has_rows else _read_whole(leaves, path)
+        if all(isinstance(leaf, Shared) for leaf in leaves):
+            spec, value = _read_whole([leaf.value for leaf in leaves], path, may_change=True)
+        elif all(map(_has_rows, leaves)):
+            spec, value = _read_rows(leaves, path, dim)
+        elif any(counts) and all(map(_is_row_text, leaves, counts)):
+            spec, value = Opaque((type(text := join_text(leaves)),), has_rows=True), [text]
+        else:
+            spec, value = _read_whole(leaves, path)
         specs.append(spec)
         values.append(value)
     signature = Signature((flats[0].structure,), tuple(specs), tuple(flats[0].paths))
     return Batch(signature, values, counts)
 
 
-def flatten_batch(tree: Any, name: str) -> Flat:
-    return flatten(tree, name, is_leaf=lambda value: type(value) is Watched or _is_text(value))
+def flatten_batch(tree: object, name: str) -> Flat:
+    """A `Shared` tree is opened, and each of its leaves is a `Shared` of its own."""
+    flat = flatten(tree, name, _is_leaf)
+    if not any(type(leaf) is Shared for leaf in flat.leaves):
+        return flat
+
+    def opened(leaf: object, path: str) -> object:
+        if type(leaf) is not Shared:
+            return leaf
+        inner = flatten_batch(leaf.value, path)
+        return inner.structure.unflatten(
+            x if type(x) is Shared else Shared(x) for x in inner.leaves
+        )
+
+    return flatten(flat.structure.unflatten(map(opened, flat.leaves, flat.paths)), name, _is_leaf)
 
 
-def scatter(tree: Any, name: str, parts: int, dim: int) -> list[Any]:
-    """Shares the rows of every array among that many trees. Text goes to each of them whole."""
+def _is_leaf(value: object) -> bool:
+    return type(value) in (Watched, Shared, _NoText) or is_text(value)
+
+
+def scatter(tree: object, name: str, parts: int, dim: int) -> list[Any]:
+    """Shares the rows among that many trees. What has no rows goes to each of them whole."""
     flat = flatten_batch(tree, name)
-    count_rows(flat, name, dim)
+    rows = count_rows(flat, name, dim)
     chunks = deep_chunk([leaf if _has_rows(leaf) else None for leaf in flat.leaves], parts, dim)
+    ends = list(itertools.accumulate(chunk_sizes(rows, parts), initial=0))
     return [
         flat.structure.unflatten(
-            leaf if rows is None else rows for leaf, rows in zip(flat.leaves, chunk, strict=True)
+            _text_rows(leaf, start, stop)
+            if _is_row_text(leaf, rows)
+            else leaf
+            if piece is None
+            else piece
+            for leaf, piece in zip(flat.leaves, chunk, strict=True)
         )
-        for chunk in chunks
+        for chunk, start, stop in zip(chunks, ends, ends[1:], strict=False)
     ]
 
 
-def without_rows(tree: Any) -> Any:
+def without_rows(tree: object) -> object:
     flat = flatten_batch(tree, "batch")
-    return flat.structure.unflatten(leaf[:0] if _has_rows(leaf) else leaf for leaf in flat.leaves)
+    rows = count_rows(flat, "batch", 0)
+    return flat.structure.unflatten(
+        _text_rows(leaf, 0, 0)
+        if _is_row_text(leaf, rows)
+        else leaf[:0]
+        if _has_rows(leaf)
+        else leaf
+        for leaf in flat.leaves
+    )
+
+
+def sharing_odd_arrays(tree: object, dim: int) -> Any:
+    """Marks as `Shared` each array that has not as many rows as the first one."""
+    flat = flatten_batch(tree, "")
+    lengths = [
+        x.shape[dim] if is_array(x) and -x.ndim <= dim < x.ndim else None for x in flat.leaves
+    ]
+    rows = next(filter(None, lengths), None)
+    pairs = zip(flat.leaves, lengths, strict=True)
+    return flat.structure.unflatten(
+        Shared(x) if _has_rows(x) and length != rows else x for x, length in pairs
+    )
+
+
+class _NoText(list[str]):
+    """A list of strings without rows. A plain empty list would count as a container."""
+
+
+def _is_row_text(leaf: Any, rows: int) -> bool:
+    is_sequence = isinstance(leaf, list | tuple) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
+    return is_sequence and (type(leaf) is _NoText or is_text(leaf)) and len(leaf) == rows
+
+
+def _text_rows(text: Any, start: int, stop: int) -> object:
+    return text[start:stop] if start < stop else _NoText()
+
+
+def join_text(pieces: Sequence[Any]) -> object:
+    pieces = [piece for piece in pieces if len(piece)]
+    if isinstance(pieces[0], np.ndarray):
+        return np.concatenate(pieces)
+    return type(pieces[0])(itertools.chain(*pieces))
 
 
 def count_rows(flat: Flat, name: str, dim: int) -> int:
@@ -225,8 +329,8 @@ def count_rows(flat: Flat, name: str, dim: int) -> int:
         if array.shape[dim] != first.shape[dim]:
             raise ValueError(
                 f"`{path}` has {array.shape[dim]} rows along axis {dim}, but `{first_path}` has "
-                f"{first.shape[dim]}. Every array is split, so all need the same length. Keep an "
-                "array that all rows share in the model, or close over it."
+                f"{first.shape[dim]}. Every array is split, so all need the same length. Wrap "
+                "one that all rows share in `jaxsync.Shared`."
             )
     return first.shape[dim]
 
@@ -255,7 +359,7 @@ def _has_rows(leaf: Any) -> bool:
     return is_array(leaf) and leaf.ndim > 0
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     if type(value) in (list, tuple):
         return bool(value) and all(isinstance(item, str | bytes | os.PathLike) for item in value)
     if isinstance(value, np.ndarray):
@@ -293,7 +397,7 @@ def _read_whole(leaves: Sequence[Any], path: str, may_change: bool = False) -> t
     is_new_each_time = may_change and type(first).__eq__ is object.__eq__ and not callable(first)
     if (
         not agree
-        or _is_text(first)
+        or is_text(first)
         or (is_new_each_time and not isinstance(first, enum.Enum | None))
     ):
         return Opaque(tuple(map(type, leaves))), leaves

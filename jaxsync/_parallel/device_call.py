@@ -1,145 +1,115 @@
-"""A parallel call as one device sees it: its share of the rows, and its padding."""
+"""A parallel call as one device sees it: its share of the rows, in one part or in several."""
 
-import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxsync._core import (
-    AXIS,
-    AxisName,
-    Reducer,
-    Reduction,
-    T,
-    at_least_float32,
-    values_per_channel,
-)
-from jaxsync._model import Assignments, Slot
-from jaxsync._parallel.forward import Forward, Outcome
-from jaxsync._parallel.survey import Freedom, Survey
-from jaxsync._rows import Coverage, Layout, with_corrected_totals
+from jaxsync._core import AXIS
+from jaxsync._model import Slot, fold_in_all
+from jaxsync._parallel.batch import RowArray
+from jaxsync._parallel.forward import Outcome
+from jaxsync._parallel.rewriting import DeviceProgram
+from jaxsync._rows import OnTotal, Share, keep_total, replay
 
 
+class Stretch(NamedTuple):
+    """Successive parts of a batch that run the same program."""
+
+    program: DeviceProgram
+    parts: range
+    #: Whether the program is that of the whole batch, and not that of one part.
+    is_whole_batch: bool = True
+
+
+@dataclass(frozen=True)
+class Part:
+    """One device's rows of one part of a batch."""
+
+    program: DeviceProgram
+    share: Share
+    arrays: Sequence[jax.Array]
+    #: Varies `next_key` in a call that has no salt.
+    serial: jax.Array
+
+    def forward(
+        self, state: Sequence[jax.Array], salt: Sequence[ArrayLike], on_total: OnTotal = keep_total
+    ) -> Outcome:
+        trace = self.program.trace
+        key = fold_in_all(jax.random.key(0), salt or [self.serial])
+        inputs = [*trace.forward.skeleton.salted(state, salt), *self.arrays, key]
+        results = replay(self.program.plan, inputs, self.share, on_total)
+        outputs = len(trace.form.array_paths)
+        changed = dict(zip(trace.changed_slots, results[outputs:], strict=True))
+        return Outcome(results[:outputs], changed, trace.form)
+
+    def weighted(self, value: jax.Array, rows: jax.Array) -> jax.Array:
+        """`value` times this device's share of `rows`. A device without rows may hold anything."""
+        return jnp.where(
+            self.share.count > 0, value * _ratio(self.share.count, rows, value.dtype), 0
+        )
+
+    @property
+    def rows(self) -> jax.Array:
+        """The real rows of this part, on all devices."""
+        return self.share.counts.sum()
+
+
+def _ratio(part: jax.Array, whole: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return part.astype(dtype) / jnp.maximum(whole, 1).astype(dtype)
+
+
+@dataclass(frozen=True)
 class DeviceCall:
-    """The scope that a program is traced in.
+    """What the body of a parallel call gets.
 
-    Args:
-        survey: None if one device has the whole batch, with no padding.
-        arrays: This device's share of the batch, with `rows` rows.
-        counts: The real rows of every device. They are data, so any counts share one program.
+    Attributes:
+        counts, starts: Those of the `Split`. They are data, so any counts share one program.
+        numbers: For each stretch, its program's constants that change with the batch size.
     """
 
-    def __init__(
-        self,
-        forward: Forward,
-        survey: Survey | None,
-        arrays: Sequence[jax.Array],
-        counts: jax.Array,
-        rows: int,
-    ) -> None:
-        self._forward, self._survey, self._arrays = forward, survey, arrays
-        self._counts, self._rows = counts, rows
-        self._may_be_padded = survey is not None and survey.freedom is Freedom.ANY
-        self.count = counts[lax.axis_index(AXIS)]
-        self.assigned: Assignments = ()
-        self.total = counts.sum()
-        self._mask = jnp.arange(rows) < self.count
+    stretches: Sequence[Stretch]
+    size: int
+    arrays: Sequence[jax.Array]
+    counts: jax.Array
+    starts: jax.Array
+    numbers: Sequence[Sequence[jax.Array]]
+    serial: jax.Array
 
-        layouts = defaultdict(list)
-        for reducer, _, shape, layout in survey.sites if survey else ():
-            layouts[reducer, layout.resized(shape, rows) if layout else shape].append(layout)
-        # In a cycle, since JAX may trace a function again for its derivative.
-        self._layouts: dict[Any, Iterator[Layout | None]] = {
-            site: itertools.cycle(found) for site, found in layouts.items()
-        }
+    def forward(self, state: Sequence[jax.Array], salt: Sequence[ArrayLike] = ()) -> Outcome:
+        """Runs the user's function on this device's rows, of the first part if there are several.
 
-    def forward(self, state: Sequence[jax.Array], salt: Sequence[Any] = ()) -> Outcome:
-        """Runs the user's function on this device's rows."""
-        run: Callable[[], Outcome] = functools.partial(self._forward, state, self._arrays, salt)
-        outcome = run() if self._survey is None else self._checked(run, self._survey)
-        self.assigned = outcome.form.assigned
-        return outcome
+        Each number in `salt` is folded into the model's random keys.
+        """
+        return self.part().forward(state, salt)
 
-    def _checked(self, run: Callable[[], Outcome], survey: Survey) -> Outcome:
-        # A device without real rows takes one of its padding for its own, to stay finite.
-        own_rows = jnp.maximum(self.count, 1)
-        own = Coverage(
-            self._rows, own_rows, functools.partial(self._mask_for, count=own_rows), False
+    def part(self, stretch: int = 0, number: int | jax.Array = 0) -> Part:
+        program, _, is_whole_batch = self.stretches[stretch]
+        arrays = list(self.arrays)
+        for i, spec in enumerate(program.trace.forward.signature.array_specs()):
+            if isinstance(spec, RowArray) and len(self.counts) > 1:
+                arrays[i] = lax.dynamic_slice_in_dim(
+                    arrays[i], number * self.size, self.size, spec.axis
+                )
+        counts = self.counts[number]
+        total = self.counts.sum() if is_whole_batch else counts.sum()
+        is_alone = program.plan.tracing.is_per_device
+        share = Share(
+            counts, self.starts[number], total, self.numbers[stretch], self.size, is_alone
         )
-        everyone = Coverage(self._rows, self.total, self._mask_for, True)
-        wanted = {
-            i: (total, everyone if all_ else own) for i, (total, all_) in survey.totals.items()
-        }
-        outcome = with_corrected_totals(run, wanted) if wanted else run()
-        expected = [
-            layout.resized(shape, self._rows) if layout else shape
-            for _, shape, layout in survey.outputs
-        ]
-        if (found := [array.shape for array in outcome.arrays]) != expected:
-            raise _depends_on_rows(f"The outputs have the shapes {found}", self._rows)
-        return outcome
+        return Part(program, share, arrays, self.serial)
 
     def slot(self, index: int) -> Slot:
-        return self._forward.skeleton.slots[index]
+        return self.stretches[0].program.trace.forward.skeleton.slots[index]
 
-    def layout(self, output: int) -> Layout | None:
-        return self._survey.outputs[output].layout if self._survey else None
-
-    def share(self, output: int, array: jax.Array) -> jax.Array:
-        """This device's part of the sum of an output's entries over the whole batch."""
-        array = array.astype(at_least_float32(array.dtype))
-        if layout := self.layout(output):
-            return array.sum(where=self._mask_for(layout, array.ndim))
-        return jnp.where(self.count > 0, array.sum() * self.fraction(array.dtype), 0)
-
-    def entries(self, output: int, array: jax.Array) -> jax.Array:
-        """The number of entries that an output has on the whole batch."""
-        dtype = at_least_float32(array.dtype)
-        if self.layout(output):
-            return self.total.astype(dtype) * (array.size // self._rows)
-        return jnp.asarray(array.size, dtype)
-
-    def fraction(self, dtype: Any) -> jax.Array:
-        """This device's part of the batch's rows."""
-        return self.count.astype(dtype) / self.total.astype(dtype)
-
-    def agreed(self, changed: Mapping[int, jax.Array]) -> dict[int, jax.Array]:
+    def agreed(
+        self, changed: Mapping[int, jax.Array], part: int | jax.Array = 0
+    ) -> dict[int, jax.Array]:
         """The state of the first device with real rows, so that replicas never drift apart."""
-        is_first = lax.axis_index(AXIS) == jnp.argmax(self._counts > 0)
+        is_first = lax.axis_index(AXIS) == jnp.argmax(self.counts[part] > 0)
         sums = lax.psum({i: jnp.where(is_first, array, 0) for i, array in changed.items()}, AXIS)
         return {i: sums[i].astype(array.dtype) for i, array in changed.items()}
-
-    def row_mask(self) -> jax.Array:
-        return self._mask
-
-    def reduce(
-        self, reduction: Reduction[T], values: jax.Array, axis_name: AxisName, reducer: Reducer
-    ) -> T:
-        if self._survey is None:
-            reducer.check_count(values_per_channel(values.shape, reducer.kept_axes))
-            return reduction(None, axis_name)
-        if (layouts := self._layouts.get((reducer, values.shape))) is None:
-            raise _depends_on_rows(f"{reducer.name} gets the shape {values.shape}", self._rows)
-        layout = next(layouts)
-        if layout is None:  # no rows: every device holds all of it
-            return reduction(None, None if axis_name == AXIS else axis_name)
-        real = self._mask_for(layout, values.ndim) if self._may_be_padded else None
-        return reduction(real, axis_name)
-
-    def _mask_for(self, layout: Layout, rank: int, count: jax.Array | None = None) -> jax.Array:
-        mask = self._mask if count is None else jnp.arange(self._rows) < count
-        unfolded = jnp.broadcast_to(mask[:, None], (layout.repeats, self._rows, layout.run))
-        return unfolded.reshape([-1 if axis == layout.axis else 1 for axis in range(rank)])
-
-
-def _depends_on_rows(finding: str, rows: int) -> ValueError:
-    return ValueError(
-        f"{finding} with {rows} row(s) on a device, which does not follow from what the model does "
-        "with other numbers of rows. Remove what branches on the batch size, such as a `squeeze()` "
-        "without an axis."
-    )

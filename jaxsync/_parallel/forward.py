@@ -1,35 +1,40 @@
 """A user's function of a model and a batch, as a function of flat lists of arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxsync._core import AXIS, Fixed, Structure, flatten, is_array, watched_index
+from jaxsync._core import Fixed, Structure, flatten, is_array, offering_keys, watched_index
 from jaxsync._model import Assignments, Skeleton, TracedModel
 from jaxsync._norm import refuse_plain_batch_norm, refusing_plain_linen_batch_norm
-from jaxsync._parallel.batch import Batch, Signature
+from jaxsync._parallel.batch import Signature, is_text
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Form:
+class OutputForm:
     """A result without its arrays."""
 
     structure: Structure
     #: None for the next array, and an int for that leaf of the batch, handed through unread.
     leaves: tuple[Fixed | int | None, ...]
-    array_paths: tuple[str, ...]
+    paths: tuple[str, ...]
     assigned: Assignments
 
-    def fill(self, arrays: Sequence[Any], batch: Batch | None = None, device: int = 0) -> Any:
+    @property
+    def array_paths(self) -> list[str]:
+        return [path for path, leaf in zip(self.paths, self.leaves, strict=True) if leaf is None]
+
+    def fill(self, arrays: Iterable[object], handed_through: Callable[[int], object] = int) -> Any:
         remaining = iter(arrays)
 
-        def value(leaf: Fixed | int | None) -> Any:
-            if isinstance(leaf, int) and batch is not None:
-                return batch.values[leaf][device % len(batch.values[leaf])]
+        def value(leaf: Fixed | int | None) -> object:
+            if isinstance(leaf, int):
+                return handed_through(leaf)
             return leaf.value if isinstance(leaf, Fixed) else next(remaining)
 
         return self.structure.unflatten(map(value, self.leaves))
@@ -38,7 +43,7 @@ class Form:
 class Outcome(NamedTuple):
     arrays: list[jax.Array]
     changed: dict[int, jax.Array]  # the model's new arrays, by slot
-    form: Form
+    form: OutputForm
 
 
 @dataclass(frozen=True)
@@ -50,29 +55,38 @@ class Forward:
     others: Mapping[int, Any]
 
     def __call__(
-        self, state: Sequence[jax.Array], arrays: Sequence[jax.Array], salt: Sequence[Any] = ()
+        self, state: Sequence[jax.Array], arrays: Sequence[jax.Array], key: jax.Array
     ) -> Outcome:
-        traced = TracedModel(self.skeleton, state, [*salt, jax.lax.axis_index(AXIS)])
-        with refusing_plain_linen_batch_norm():
+        """`key` is for code that draws random numbers and has no generator in the model."""
+        traced = TracedModel(self.skeleton, state)
+        with refusing_plain_linen_batch_norm(), offering_keys(key):
             result = self.function(traced.model, *self.signature.unflatten(arrays, self.others))
         changed, assigned = traced.changes()
         refuse_plain_batch_norm(traced.model, {self.skeleton.slots[i].path for i in changed})
 
-        flat = flatten(result, "output", is_leaf=lambda leaf: watched_index(leaf) is not None)
-        outputs, paths, leaves = [], [], list[Fixed | int | None]()
+        flat = flatten(
+            result,
+            "output",
+            lambda leaf: watched_index(leaf) is not None or is_text(leaf),
+            objects=True,
+        )
+        given = {
+            id(value): index
+            for index, value in self.others.items()
+            if type(value) in (list, tuple, np.ndarray)
+        }
+        outputs, leaves = [], list[Fixed | int | None]()
         for leaf, path in zip(flat.leaves, flat.paths, strict=True):
-            if watched_index(leaf) is not None:
-                leaves.append(watched_index(leaf))
+            if (index := given.get(id(leaf), watched_index(leaf))) is not None:
+                leaves.append(index)
             elif is_array(leaf):
                 outputs.append(jnp.asarray(leaf))
-                paths.append(path)
                 leaves.append(None)
             else:
                 _refuse_hidden_arrays(leaf, path)
                 leaves.append(Fixed(leaf))
-        return Outcome(
-            outputs, changed, Form(flat.structure, tuple(leaves), tuple(paths), assigned)
-        )
+        form = OutputForm(flat.structure, tuple(leaves), tuple(flat.paths), assigned)
+        return Outcome(outputs, changed, form)
 
 
 def _refuse_hidden_arrays(leaf: Any, path: str) -> None:

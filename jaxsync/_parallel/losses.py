@@ -1,8 +1,7 @@
 """What a `loss_fn` may return, and how that becomes the whole batch's loss and metrics."""
 
-import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxsync._core import AXIS, MAX_DEPTH, divide_or_zero, is_array, weigh
-from jaxsync._parallel.device_call import DeviceCall
+from jaxsync._core import (
+    AXIS,
+    MAX_DEPTH,
+    at_least_float32,
+    batch_mean,
+    batch_sum,
+    divide_or_zero,
+    is_array,
+    weigh,
+)
+from jaxsync._parallel.device_call import DeviceCall, Part
 from jaxsync._parallel.forward import Outcome
-from jaxsync._parallel.remat import rematerialized
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -33,6 +40,18 @@ class Weighted(NamedTuple):
     weights: ArrayLike
 
 
+class Summed(NamedTuple):
+    """A metric that is added up over rows, devices and batches, and keeps its other axes.
+
+    Attributes:
+        values: Of shape `(rows, ...)`, such as one confusion matrix for each image. An array that
+            is already summed over its rows is added up as it is. Booleans and integers are counted
+            exactly: in 32 bits within a batch, and in 64 over batches.
+    """
+
+    values: ArrayLike
+
+
 class Mean(NamedTuple):
     """A loss or a metric of one batch, and what it weighs against those of other batches."""
 
@@ -40,29 +59,35 @@ class Mean(NamedTuple):
     weight: jax.Array
 
 
-class Terms(NamedTuple):
-    """One device's parts of the loss and of each metric, to be summed over the devices."""
+class Sum(NamedTuple):
+    """A `Summed` metric of one batch."""
 
-    names: tuple[str, ...]
-    #: For each name: the numerator, the denominator, and the weight among batches.
-    parts: list[jax.Array]
-
-    def means(self) -> dict[str, Mean]:
-        """This device's own means, or after `summed`, the whole batch's."""
-        pairs = zip(self.names, self.parts, strict=True)
-        # JAX would sort a plain dict.
-        return OrderedDict((name, Mean(divide_or_zero(p[0], p[1]), p[2])) for name, p in pairs)
-
-    def summed(self) -> "Terms":
-        return Terms(self.names, lax.psum(self.parts, AXIS))
+    value: jax.Array
 
 
-def with_named_terms(loss_fn: LossFn) -> Callable[[Any, Any], dict[str, tuple[jax.Array, ...]]]:
-    """Makes `loss_fn` return `(values,)` or `(values * weights, weights)` by name, loss first."""
+#: The loss and the metrics of a batch, by name. Ordered, since JAX would sort a plain dict.
+Figures = dict[str, Mean | Sum]
+
+
+class Term(NamedTuple):
+    """The loss or one metric, as the traced function returns it."""
+
+    mean: Any = None
+    #: None if the mean counts by its batch's rows.
+    weight: Any = None
+    summed: Any = None
+    #: The mean over one device's rows, if that is asked for.
+    own_mean: Any = None
+
+
+def with_named_terms(
+    loss_fn: LossFn, own_means: bool = False
+) -> Callable[[Any, Any], dict[str, Term]]:
+    """Makes `loss_fn` return a `Term` for each name, the loss first."""
     if not callable(loss_fn):
         raise TypeError(f"`loss_fn` must be a function of (model, batch), but is {loss_fn!r}.")
 
-    def named_terms(model: Any, batch: Any) -> dict[str, tuple[jax.Array, ...]]:
+    def named_terms(model: Any, batch: Any) -> dict[str, Term]:
         loss, metrics = loss_fn(model, batch), {}
         if type(loss) in (tuple, list) and len(loss) == 2:
             loss, metrics = loss
@@ -72,12 +97,15 @@ def with_named_terms(loss_fn: LossFn) -> Callable[[Any, Any], dict[str, tuple[ja
                 "The second result of `loss_fn` must be a dict of metrics, none of them named "
                 f"'loss', but is {found}."
             )
-        return {name: _term(name, value) for name, value in [("loss", loss), *_named(metrics)]}
+        named = [("loss", loss), *_named(metrics)]
+        return {name: _term(name, value, own_means) for name, value in named}
 
     return named_terms
 
 
-def _named(metrics: Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+def _named(
+    metrics: Mapping[object, object], prefix: tuple[str, ...] = ()
+) -> Iterator[tuple[str, object]]:
     if len(prefix) > MAX_DEPTH:
         raise ValueError(f"The metric `{prefix[0]}` is nested more than {MAX_DEPTH} levels deep.")
     for name, value in metrics.items():
@@ -85,57 +113,53 @@ def _named(metrics: Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> Iterator
         yield from _named(value, path) if isinstance(value, Mapping) else [("/".join(path), value)]
 
 
-def _term(name: str, value: Any) -> tuple[jax.Array, ...]:
+def _term(name: str, value: Any, own_means: bool) -> Term:
+    if isinstance(value, Summed) and name != "loss":
+        values = jnp.asarray(value.values)
+        is_counted = not jnp.issubdtype(values.dtype, jnp.inexact)
+        return Term(summed=values.astype(int if is_counted else at_least_float32(values.dtype)))
     if isinstance(value, Weighted):
-        return weigh(*value)
-    if is_array(value) or isinstance(value, int | float):
-        return (jnp.asarray(value),)
-    raise TypeError(
-        f"`loss_fn` returned a {type(value).__name__} as {name!r}. It must return `losses` or "
-        "`(losses, metrics)`, where `losses` and each metric is an array with one entry per row, "
-        "a scalar, or `Weighted(values, weights)`."
-    )
+        total, weight = map(batch_sum, weigh(*value))
+        term = Term(divide_or_zero(total, weight), lax.stop_gradient(weight))
+    elif is_array(value) or isinstance(value, int | float):
+        term, value = Term(batch_mean(value)), (value,)
+    else:
+        raise TypeError(
+            f"`loss_fn` returned a {type(value).__name__} as {name!r}. It must return `losses` or "
+            "`(losses, metrics)`, where `losses` and each metric is an array with one entry per "
+            "row, a scalar, or `Weighted(values, weights)`. A metric may be `Summed(values)`."
+        )
+    return term._replace(own_mean=batch_mean(*value, axis_name=None)) if own_means else term
 
 
-def objective(call: DeviceCall, outcome: Outcome) -> tuple[jax.Array, Terms]:
-    """This device's part of the batch's loss, and of every term. The parts sum to the loss."""
-    arrays = outcome.arrays
-    outputs: dict[str, tuple[int, ...]] = outcome.form.fill(range(len(arrays)))
-    parts = []
-    for values, *weights in outputs.values():
-        numerator = call.share(values, arrays[values])
-        if weights:
-            denominator = weight = call.share(weights[0], arrays[weights[0]])
+def terms_of(outcome: Outcome) -> dict[str, Term]:
+    return outcome.form.fill(outcome.arrays)
+
+
+def own_figures(part: Part, outcome: Outcome) -> Figures:
+    """This device's addends of the part's figures. Summed over the devices, they are the figures.
+
+    A mean is the same on all devices already, unless the code is written per device.
+    """
+    layouts = outcome.form.fill(part.program.layouts)
+    figures: Figures = OrderedDict()
+    for name, term in terms_of(outcome).items():
+        if term.summed is None:
+            weight = part.rows.astype(term.mean.real.dtype) if term.weight is None else term.weight
+            figures[name] = Mean(*(part.weighted(x, part.rows) for x in (term.mean, weight)))
+        elif layout := layouts[name].summed:
+            figures[name] = Sum(
+                term.summed.sum(layout.axis, where=part.share.mask(layout, term.summed.ndim))
+            )
         else:
-            denominator = call.entries(values, arrays[values]) * call.fraction(numerator.dtype)
-            weight = call.count
-        parts.append(jnp.stack([numerator, denominator, weight]).astype(numerator.dtype))
-    is_weighted = len(outputs["loss"]) == 2
-    whole = lax.psum(parts[0][1], AXIS) if is_weighted else call.entries(0, arrays[0])
-    return divide_or_zero(parts[0][0], whole), Terms(tuple(outputs), parts)
+            figures[name] = Sum(
+                jnp.where(lax.axis_index(AXIS) == jnp.argmax(part.share.counts), term.summed, 0)
+            )
+    return figures
 
 
-def gradients(
-    call: DeviceCall,
-    state: Sequence[jax.Array],
-    trained: Sequence[int],
-    salt: Sequence[Any],
-    remat: bool = False,
-) -> tuple[list[jax.Array], Terms, dict[int, jax.Array]]:
-    """This device's part of the `trained` slots' gradient, its terms, and the changed state."""
-    names: tuple[str, ...] = ()
-
-    def loss(params: list[jax.Array]) -> tuple[jax.Array, Any]:
-        nonlocal names
-        arrays = replaced(state, dict(zip(trained, params, strict=True)))
-        forward = functools.partial(call.forward, arrays, salt)
-        outcome = rematerialized(forward) if remat else forward()
-        part, (names, parts) = objective(call, outcome)
-        return part, (parts, outcome.changed)
-
-    grads, (parts, changed) = jax.grad(loss, has_aux=True)([state[slot] for slot in trained])
-    return grads, Terms(names, parts), call.agreed(changed)
-
-
-def replaced(arrays: Sequence[jax.Array], changed: Mapping[int, jax.Array]) -> list[jax.Array]:
-    return [changed.get(index, array) for index, array in enumerate(arrays)]
+def evaluate_figures(
+    call: DeviceCall, _: None, inputs: tuple[list[jax.Array], list[jax.Array]]
+) -> tuple[Figures, None]:
+    """The body of a call that wants the loss and the metrics, and no gradient."""
+    return lax.psum(own_figures(call.part(), call.forward(*inputs)), AXIS), None

@@ -32,7 +32,9 @@ def parallelize(
         return mapped
     # On CPU, temporaries are allocated at every call, and each fresh page faults. So order the
     # program to need few, and keep donated buffers that it does not read, which XLA can borrow.
-    return jax.jit(mapped, donate_argnums=0, keep_unused=True, compiler_options=_cpu_options())
+    return jax.jit(
+        mapped, donate_argnums=0, keep_unused=True, compiler_options=cpu_compiler_options()
+    )
 
 
 def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:
@@ -44,8 +46,9 @@ def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:
 
 
 @functools.cache
-def _cpu_options() -> dict[str, Any]:
-    options = {
+def cpu_compiler_options() -> dict[str, str | bool]:
+    """Options for an outermost `jax.jit` on CPU, under which a training step needs less memory."""
+    options: dict[str, str | bool] = {
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         # Else the optimizer's state is copied before it is updated in place.
         "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -56,3 +59,16 @@ def _cpu_options() -> dict[str, Any]:
     except jax.errors.JaxRuntimeError:  # XLA's options come and go
         return {}
     return options
+
+
+@jax.tree_util.register_static
+class _Token:
+    pass
+
+
+_token_of_context = jax.jit(lambda: _Token())
+
+
+def tracing_context() -> object:
+    """The same object while JAX would reuse a trace: with the same x64, precision or autocast."""
+    return _token_of_context.eval_shape()

@@ -3,110 +3,92 @@
 `Trainer`, `DataParallel` and `MultiDevicesTrainStep` all split, pad and mask through this.
 """
 
-import functools
-import logging
-import warnings
-from collections.abc import Callable
+import collections
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxsync._core import Devices, Fixed, Split, chunk_sizes, open_scope, values_per_channel
+from jaxsync._core import Devices, Split, chunk_sizes, warn_user
 from jaxsync._model import Assignments, Skeleton
 from jaxsync._parallel.batch import Batch
-from jaxsync._parallel.device_call import DeviceCall
+from jaxsync._parallel.device_call import DeviceCall, Stretch
 from jaxsync._parallel.forward import Forward
-from jaxsync._parallel.pmap import parallelize, trace_ahead
+from jaxsync._parallel.pmap import parallelize, trace_ahead, tracing_context
 from jaxsync._parallel.recompilation import Compilations
-from jaxsync._parallel.specialize import specialize
-from jaxsync._parallel.survey import Freedom, Survey, survey
+from jaxsync._parallel.rewriting import Variant, View
+from jaxsync._parallel.variants import Variants
+from jaxsync._rows import Step
 
 #: Runs on each device, on the donated and the shared arguments. Returns a result that is the same
 #: on all devices, and one of the device's own.
 Body = Callable[[DeviceCall, Any, Any], tuple[Any, Any]]
 
 MAX_CACHED_PROGRAMS = 64
-
-_FIX = (
-    "Return one loss per row, and let rows meet only in batch norm, `jaxsync.batch_mean(values, "
-    "weights)` or a collective."
-)
+#: How often a batch is padded to more than twice its size before it gets a program of its own.
+_PATIENCE = 2
 
 
 class RowMixingWarning(UserWarning):
-    """Rows interact in a way that cannot be split, so the batch runs on one device.
+    """A call runs on one device only, because of how its rows interact.
 
-    The result is exact, but slow. Make this warning an error to be stopped instead.
+    Every program is now spread over all devices, so nothing gives this warning.
     """
-
-
-class Plan(NamedTuple):
-    devices: Devices
-    split: Split
-    #: Whether one device has the batch as it is, so that nothing needs to be known about its rows.
-    is_whole: bool = False
 
 
 class Result(NamedTuple):
     replicated: Any
     per_device: Any
-    plan: Plan
+    launch: "Launch"
+
+
+class _Compiled(NamedTuple):
+    """What a compiled function is for."""
+
+    body: Body
+    stretches: tuple[Stretch, ...]
+    size: int
+
+
+class Launch:
+    """One call, with the user's function traced and nothing run yet."""
+
+    def __init__(
+        self,
+        program: "Program",
+        target: _Compiled,
+        variants: Sequence[Variant],
+        batch: Batch,
+        split: Split,
+    ) -> None:
+        self._program, self._target, self._variants = program, target, variants
+        self.batch, self.split, self.devices = batch, split, program.devices
+        self.variant = variants[-1]
+
+    def run(self, donated: object = (), shared: object = ()) -> Result:
+        """`donated` and `shared` must be replicated on all devices."""
+        numbers = [variant.numbers for variant in self._variants]
+        serial = np.uint32(next(self._program.family.serial_numbers))
+        common = shared, np.stack([self.split.counts, self.split.starts]), numbers, serial
+        operands = donated, (common, self.batch.place(self.split, self.devices))
+        return Result(*self._program.compiled(self._target, operands)(*operands), self)
 
 
 class Program:
     """One function, model structure and batch signature, for any number of rows."""
 
-    def __init__(
-        self, forward: Forward, batch: Batch, devices: Devices, family: "Programs"
-    ) -> None:
-        self._devices, self._family = devices, family
-        self.skeleton, self.signature = forward.skeleton, batch.signature
-        self._forward, self.survey, self._fixed, self._fingerprint = specialize(
-            forward, batch, functools.partial(survey, devices=len(devices), gathers=family.gathers)
-        )
-        #: The plain values that the call assigns to the model. Known once it has run.
+    def __init__(self, forward: Forward, devices: Devices, family: "Programs") -> None:
+        self.devices, self.family = devices, family
+        self.skeleton, self.signature = forward.skeleton, forward.signature
+        #: The plain values that the latest call assigns to the model.
         self.assigned: Assignments = ()
-        self._mapped: dict[tuple[Body, Plan], Any] = {}
-        self._sizes: set[int] = set()  # rows per device that have been compiled
-        self._fewest_rows = 1
-        self._has_told = False
-
-    def serves(self, skeleton: Skeleton, batch: Batch) -> bool:
-        return (
-            self.signature == batch.signature
-            and (self.skeleton is skeleton or self.skeleton == skeleton)
-            and all(Fixed(batch.values[index]) == value for index, value in self._fixed.items())
+        self._variants = Variants(forward, len(devices), family.has_own_scalars)
+        self._mapped: dict[_Compiled, Callable[..., Any]] = {}
+        #: For each compiled size, how often each smaller one used it since it was last filled.
+        self._underfilled: dict[int, collections.Counter[int]] = collections.defaultdict(
+            collections.Counter
         )
-
-    def absorb(self, other: "Program") -> bool:
-        """Takes over the batches of a program that looked at other values and came out the same."""
-        if self._fingerprint is None or (self.signature, self.skeleton, self._fingerprint) != (
-            other.signature,
-            other.skeleton,
-            other._fingerprint,
-        ):
-            return False
-        self._fixed = other._fixed
-        return True
-
-    def plan(self, counts: tuple[int, ...], may_resplit: bool = True) -> Plan:
-        """The fastest exact way to run rows that would be shared among the devices like this."""
-        freedom, rows, most = self.survey.freedom, sum(counts), max(counts)
-        if freedom is Freedom.ANY:
-            fitting = [size for size in self._sizes if size >= most]
-            size = min(fitting, default=max(most, self._fewest_rows))
-            return Plan(self._devices, Split(counts, size))
-        if freedom is Freedom.NO_PADDING and min(counts) == most >= self._fewest_rows:
-            return Plan(self._devices, Split(counts, most))
-        if len(counts) > 1 and not may_resplit:
-            self._raise_users_error(counts)
-        used = 1
-        if freedom is Freedom.NO_PADDING:
-            limit = min(len(counts), rows // self._fewest_rows)
-            used = max((n for n in range(1, limit + 1) if rows % n == 0), default=1)
-        split = Split((rows // used,) * used, rows // used)
-        return Plan(Devices(self._devices.all[:used]), split, is_whole=used == 1)
 
     def run(
         self,
@@ -114,114 +96,151 @@ class Program:
         batch: Batch,
         counts: tuple[int, ...] | None = None,
         *,
-        donated: Any = (),
-        shared: Any = (),
-        may_resplit: bool = True,
+        donated: object = (),
+        shared: object = (),
     ) -> Result:
-        """Runs `body` on each device. `donated` and `shared` must be replicated on all of them."""
-        counts = counts or chunk_sizes(batch.rows, len(self._devices))
-        plan = self.plan(counts, may_resplit)
-        self._check_counts(plan)
-        is_subset = plan.devices != self._devices
-        state = plan.devices.replicate((donated, shared)) if is_subset else (donated, shared)
-        real_rows = np.array(plan.split.counts, np.int32)
-        operands = state[0], ((state[1], real_rows), batch.place(plan.split, plan.devices))
+        return self.prepare(body, batch, counts).run(donated, shared)
 
-        key = body, plan._replace(split=Split((), plan.split.rows))
-        if (mapped := self._mapped.get(key)) is None:
-            mapped = self._parallelize(body, plan)
-            try:
-                # Whatever is going to raise does so here, before anything is donated.
-                trace_ahead(mapped, operands)
-            except Exception:
-                if plan.split.rows > 1 or plan.is_whole:
-                    raise
-                # One row is special to `squeeze()` and the like, and the whole batch would not be.
-                self._fewest_rows = 2
-                return self.run(
-                    body, batch, counts, donated=donated, shared=shared, may_resplit=may_resplit
-                )
-            if is_subset:
-                self._tell(plan)
-            self._family.compilations.note(
-                self.skeleton, self.signature, self._fixed, plan.split.rows
-            )
-            self._mapped[key] = mapped
-            self._sizes.add(plan.split.rows)
-        replicated, per_device = mapped(*operands)
-        return Result(
-            self._devices.replicate(replicated) if is_subset else replicated, per_device, plan
-        )
-
-    def _parallelize(self, body: Body, plan: Plan) -> Any:
-        found: Survey | None = None if plan.is_whole else self.survey
-
-        def on_device(donated: Any, inputs: Any) -> tuple[Any, Any]:
-            (shared, counts), arrays = inputs
-            call = DeviceCall(self._forward, found, arrays, counts, plan.split.rows)
-            with open_scope(call):
-                results = body(call, donated, shared)
-            self.assigned = call.assigned
-            return results
-
-        return parallelize(on_device, plan.devices, is_outermost=self._family.is_outermost)
-
-    def _check_counts(self, plan: Plan) -> None:
-        """The traced program cannot raise on the number of real rows, so the host does."""
-        counts = [count for count in plan.split.counts if count]
-        if min(counts) > 1 or plan.is_whole:
-            return
-        for reducer, is_synchronized, shape, layout in self.survey.sites:
-            if layout is not None:
-                shape = layout.resized(shape, sum(counts) if is_synchronized else min(counts))
-            reducer.check_count(values_per_channel(shape, reducer.kept_axes))
-
-    def _raise_users_error(self, counts: tuple[int, ...]) -> None:
-        if self.survey.error:
-            raise self.survey.error
-        raise ValueError(
-            f"Devices with {list(counts)} rows cannot give the result of one device, because "
-            f"{self.survey.reason}. {_FIX}"
-        )
-
-    def _tell(self, plan: Plan) -> None:
-        if self._has_told:
-            return
-        used = (
-            f"on {len(plan.devices)} of {len(self._devices)} devices, because {self.survey.reason}"
-        )
-        if self.survey.freedom is Freedom.ONE_DEVICE:
-            warnings.warn(f"Running {used}. {_FIX}", RowMixingWarning, stacklevel=2)
+    def prepare(
+        self, body: Body, batch: Batch, counts: tuple[int, ...] | None = None, parts: int = 1
+    ) -> Launch:
+        """`counts` are the rows of each device. With `parts`, `gradients` takes them in turn."""
+        counts = counts or chunk_sizes(batch.rows, len(self.devices))
+        split = Split.of(counts, [device.process_index for device in self.devices.all], parts)
+        variant = self._variants.find(batch, sum(counts), View.WHOLE_BATCH)
+        if variant is None and parts == 1 and len(counts) > 1:
+            variant = self._as_written(body, batch, counts)
+        variant = variant or self._variants.for_whole_batch(batch, sum(counts))
+        variants, stretches = [variant], [Stretch(variant.program, range(parts))]
+        if parts > 1 and isinstance(obstacle := variant.program.schedule, Step):
+            self.family.tell_about_micro_batches(obstacle)
+            split = split.apart()
+            variants, stretches = self._by_parts(batch, split)
+        for program, numbers, _ in stretches:
+            program.check_counts(split.counts[numbers.start : numbers.stop])
+        if variants[0].program.plan.tracing.is_per_device:
+            size = variants[0].program.plan.tracing.rows
         else:
-            logging.getLogger("jaxsync").warning("A batch that does not divide runs %s.", used)
-        self._has_told = True
+            compiled = [
+                t.size for t in self._mapped if (t.body, t.stretches) == (body, tuple(stretches))
+            ]
+            size = self._size_among(compiled, split.size)
+        self.assigned = variants[-1].form.assigned
+        return Launch(
+            self,
+            _Compiled(body, tuple(stretches), size),
+            variants,
+            batch,
+            split._replace(size=size),
+        )
+
+    def _as_written(self, body: Body, batch: Batch, counts: tuple[int, ...]) -> Variant | None:
+        """Code with collectives, as one device of several runs it, if that is right."""
+        programs = ((t.size, t.stretches[0].program) for t in self._mapped if t.body == body)
+        compiled = [
+            size
+            for size, each in programs
+            if each.plan.tracing.is_per_device and each.tolerates_padding
+        ]
+        size = self._size_among(compiled, max(counts))
+        variant = self._variants.find(batch, size, View.ONE_OF_SEVERAL)
+        return (
+            variant
+            if variant and (min(counts) == size or variant.program.tolerates_padding)
+            else None
+        )
+
+    def _by_parts(self, batch: Batch, split: Split) -> tuple[list[Variant], list[Stretch]]:
+        """Each part as a batch of its own."""
+        sizes = split.counts.sum(1).tolist()
+        ends = itertools.accumulate(sizes)
+        found = [
+            self._variants.for_whole_batch(batch.with_text_of(end - size, end), size)
+            for size, end in zip(sizes, ends, strict=True)
+        ]
+        variants, stretches = [], []
+        for _, group in itertools.groupby(range(len(found)), lambda part: id(found[part])):
+            parts = list(group)
+            variants.append(found[parts[0]])
+            stretches.append(
+                Stretch(variants[-1].program, range(parts[0], parts[-1] + 1), is_whole_batch=False)
+            )
+        return variants, stretches
+
+    def _size_among(self, compiled: Sequence[int], needed: int) -> int:
+        """A short last batch is padded to a compiled size. One that keeps coming is not."""
+        size = min((size for size in compiled if size >= needed), default=needed)
+        uses = self._underfilled[size]
+        if size <= 2 * needed:
+            uses.clear()
+            return size
+        uses[needed] += 1
+        return size if uses[needed] <= _PATIENCE else needed
+
+    def compiled(self, target: _Compiled, operands: tuple[object, ...]) -> Callable[..., Any]:
+        if (mapped := self._mapped.pop(target, None)) is None:
+            mapped = parallelize(_on_device(target), self.devices, self.family.is_outermost)
+            trace_ahead(mapped, operands)  # whatever is going to raise does so before any donation
+            self.family.compilations.note(
+                self.skeleton, self.signature, self._variants.fixed, target.size
+            )
+        self._mapped[target] = mapped
+        if len(self._mapped) > MAX_CACHED_PROGRAMS:
+            del self._mapped[next(iter(self._mapped))]
+        return mapped
+
+
+def _on_device(target: _Compiled) -> Callable[[Any, Any], tuple[Any, Any]]:
+    def on_device(donated: Any, inputs: Any) -> tuple[Any, Any]:
+        (shared, (counts, starts), numbers, serial), arrays = inputs
+        call = DeviceCall(target.stretches, target.size, arrays, counts, starts, numbers, serial)
+        return target.body(call, donated, shared)
+
+    return on_device
 
 
 class Programs:
     """The programs of one function, by model structure and batch signature.
 
     Args:
-        gathers: Whether outputs are handed back as they are, not reduced as losses.
+        has_own_scalars: Whether a scalar output is each device's own, as in `DataParallel`.
         is_outermost: Whether no JAX transformation is ever applied around the call.
     """
 
     def __init__(
-        self, function: Callable[..., Any], *, gathers: bool, is_outermost: bool = False
+        self,
+        function: Callable[..., object],
+        *,
+        has_own_scalars: bool = False,
+        is_outermost: bool = False,
     ) -> None:
-        self._function, self.gathers, self.is_outermost = function, gathers, is_outermost
+        self._function = function
+        self.has_own_scalars, self.is_outermost = has_own_scalars, is_outermost
         self.compilations = Compilations()
-        self._cache: list[tuple[Any, Program]] = []  # the most recently used first
+        self.serial_numbers = itertools.count()
+        self._cache: list[tuple[object, Program]] = []  # the most recently used first
+        self._has_told = False
 
     def find(self, skeleton: Skeleton, batch: Batch, devices: Devices) -> Program:
-        setting = devices, jax.dtypes.canonicalize_dtype(float)  # whether x64 is on
+        setting = devices, tracing_context()
         for position, (its_setting, program) in enumerate(self._cache):
-            if its_setting == setting and program.serves(skeleton, batch):
+            if (
+                its_setting == setting
+                and program.signature == batch.signature
+                and (program.skeleton is skeleton or program.skeleton == skeleton)
+            ):
                 self._cache.insert(0, self._cache.pop(position))
                 return program
-        forward = Forward(self._function, skeleton, batch.signature, {})
-        program = Program(forward, batch, devices, self)
-        for its_setting, known in self._cache:
-            if its_setting == setting and known.absorb(program):
-                return known
+        program = Program(Forward(self._function, skeleton, batch.signature, {}), devices, self)
         self._cache = [(setting, program), *self._cache][:MAX_CACHED_PROGRAMS]
         return program
+
+    def tell_about_micro_batches(self, obstacle: Step) -> None:
+        if not self._has_told:
+            warn_user(
+                "`micro_batches` cannot give the whole batch's gradient for this loss, since "
+                f"{obstacle.op.where()} needs all rows at once. Each part is taken as a batch of "
+                "its own, and their gradients are averaged. For the whole batch's, use "
+                "`micro_batches=1`, with `remat=True` to save memory."
+            )
+            self._has_told = True

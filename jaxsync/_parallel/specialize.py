@@ -1,31 +1,25 @@
-"""Decides which Python values a program must be compiled for, and which it may ignore."""
+"""Decides which Python values a function must be traced for, and which it may ignore."""
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable
 
 from jaxsync._core import Fixed, Watched
 from jaxsync._model import MISSING
 from jaxsync._parallel.batch import Batch, DeviceArray, Opaque
 from jaxsync._parallel.forward import Forward
-from jaxsync._parallel.survey import Survey
+from jaxsync._parallel.rewriting import Trace
+from jaxsync._rows import fingerprint
 
 
-class Specialized(NamedTuple):
-    forward: Forward
-    survey: Survey
-    #: The leaves of the batch that the program serves only these values of.
-    fixed: dict[int, Fixed]
-    #: If any are fixed, what tells whether other values make the same program.
-    fingerprint: Any = None
+def specialize(
+    forward: Forward, batch: Batch, trace: Callable[[Forward], Trace]
+) -> tuple[Trace, dict[int, Fixed]]:
+    """The trace, and the leaves of the batch that it serves only these values of.
 
-
-def specialize(forward: Forward, batch: Batch, survey: Callable[[Forward], Survey]) -> Specialized:
-    """Text is first tried as unread and numbers as traced, so that new values compile nothing.
-
-    What the program turns out to need as a Python value is fixed. If that value differs between
-    devices and the program differs with it, `pmap` cannot run it, and this raises.
+    Text is first tried as unread and numbers as traced, so that new values cost nothing. What the
+    function turns out to need as a Python value is fixed. If that value differs between devices
+    and the program differs with it, `pmap` cannot run it, and this raises.
     """
     specs = dict(enumerate(batch.signature.specs))
     opaque = {i: spec for i, spec in specs.items() if isinstance(spec, Opaque)}
@@ -34,11 +28,13 @@ def specialize(forward: Forward, batch: Batch, survey: Callable[[Forward], Surve
 
     def attempt(
         fixed: Collection[int], device: int = 0, moved: Collection[int] = ()
-    ) -> Specialized:
-        others: dict[int, Any] = {i: Watched(batch.values[i][0], i, read) for i in opaque}
+    ) -> Trace | Exception:
+        others: dict[int, object] = {i: Watched(batch.values[i][0], i, read) for i in opaque}
         others.update((i, batch.values[i][device if i in moved else 0]) for i in fixed)
-        candidate = dataclasses.replace(forward, others=others)
-        return Specialized(candidate, survey(candidate), {i: Fixed(batch.values[i]) for i in fixed})
+        try:
+            return trace(dataclasses.replace(forward, others=others))
+        except Exception as error:
+            return error
 
     # No stand-in notices `is None` or `hasattr`.
     fixed = {i for i, spec in opaque.items() if {type(None), type(MISSING)} & set(spec.types)}
@@ -48,12 +44,16 @@ def specialize(forward: Forward, batch: Batch, survey: Callable[[Forward], Surve
         result = attempt(fixed)
 
     flexible = {*opaque, *numbers}
-    if result.survey.error and flexible != fixed and not attempt(flexible).survey.error:
-        for group in _by_name(flexible - fixed, batch):
-            if attempt(flexible - group).survey.error:
-                fixed |= group
-        fixed |= read
-        result = attempt(fixed)
+    if isinstance(result, Exception) and flexible != fixed:
+        result = attempt(flexible)
+        if isinstance(result, Trace):
+            for group in _by_name(flexible - fixed, batch):
+                if isinstance(attempt(flexible - group), Exception):
+                    fixed |= group
+            fixed |= read
+            result = attempt(fixed)
+    if isinstance(result, Exception):
+        raise result
 
     varying = (
         i for i in fixed if any(Fixed(v) != Fixed(batch.values[i][0]) for v in batch.values[i])
@@ -61,17 +61,18 @@ def specialize(forward: Forward, batch: Batch, survey: Callable[[Forward], Surve
     for group in _by_name(varying, batch):
         values = batch.values[min(group)]
         for device in range(1, len(values)):
-            if attempt(fixed, device, group).survey.fingerprint() != result.survey.fingerprint():
+            if _summary(attempt(fixed, device, group)) != _summary(result):
                 raise ValueError(
                     f"`{batch.signature.paths[min(group)]}` is {values[0]!r} on device 0 of this "
                     f"call and {values[device]!r} on device {device}, and the program depends on "
                     "which. One program runs on all devices, so only arrays and numbers may "
                     "differ, and only in arithmetic: use `where` in place of `if`."
                 )
-    fingerprint = result.survey.fingerprint() if fixed and result.survey.traced else None
-    return result._replace(
-        survey=dataclasses.replace(result.survey, traced=None), fingerprint=fingerprint
-    )
+    return result, {i: Fixed(batch.values[i]) for i in fixed}
+
+
+def _summary(trace: Trace | Exception) -> Hashable:
+    return None if isinstance(trace, Exception) else (fingerprint(trace.plan()), trace.form)
 
 
 def _by_name(leaves: Iterable[int], batch: Batch) -> list[set[int]]:

@@ -1,261 +1,195 @@
-"""What one primitive does to the rows of its operands."""
+"""Along which axes each primitive may be computed piece by piece.
 
-import math
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+A *link* is one such dimension of an operation: its axis in each operand and then in each result,
+or None where that array lacks it. As in an `einsum`, a link that no result has is reduced. A
+primitive that is not listed here has no links, and gets its operands whole.
+"""
 
-import flax
+from collections.abc import Callable, Iterable, Iterator
+
 import jax
-import optax
-from jax.extend.core import JaxprEqn, Literal
 
-from jaxsync._rows.kinds import (
-    Global,
-    Kind,
-    Mixed,
-    Never,
-    RowCount,
-    RowIndex,
-    Rows,
-    Total,
-    layout_of,
-    row_axes,
+from jaxsync._rows.graph import Op
+from jaxsync._rows.indexing import gather_links, scatter_links
+
+Link = tuple[int | None, ...]
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc
+    exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
+    lgamma log log1p logistic lt lt_to max min mul mulhi name ne neg nextafter not or polygamma
+    population_count pow random_clone random_fold_in random_gamma random_seed real
+    reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage stop_gradient sub
+    tan tanh threefry2x32 xor zeta""".split()  # noqa: SIM905
 )
-
-# These move or copy entries, and compute nothing.
-_REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
-_REARRANGING |= {"convert_element_type", "copy", "name", "stop_gradient"}
-_REDUCTIONS = {"reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"}
-_MATRIX = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
-_ALONG_ONE_AXIS = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "sort", "top_k"}
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = tuple(
-    folder + os.sep
-    for folder in (
-        *(os.path.dirname(str(package.__file__)) for package in (jax, flax, optax)),
-        _OUR_FOLDER,
-        os.path.join(os.path.dirname(_OUR_FOLDER), "torch_bridge"),
-    )
+CONVOLUTIONS = frozenset(
+    {"conv_general_dilated", "jaxsync_conv", "jaxsync_conv_input_grad", "jaxsync_conv_kernel_grad"}
 )
+_REDUCTIONS = (
+    "reduce_sum reduce_max reduce_min reduce_and reduce_or jaxsync_row_sum jaxsync_moments"
+)
+#: The primitives whose reduction over rows can be completed across the devices.
+_COMPLETED = {*_REDUCTIONS.split(), *CONVOLUTIONS, "dot_general", "scatter-add"}
 
 
-@dataclass(frozen=True)
-class Step:
-    """One equation, and the kinds of its operands."""
-
-    eqn: JaxprEqn
-    kinds: Sequence[Kind]
-    rows: int
-
-    @property
-    def name(self) -> str:
-        return self.eqn.primitive.name
-
-    def shape(self, operand: int) -> tuple[int, ...]:
-        return shape_of(self.eqn.invars[operand])
-
-    def row_axis(self, operand: int) -> int:
-        return row_axes(self.shape(operand), self.rows)[0]
-
-    def with_rows(self) -> list[int]:
-        return [operand for operand, kind in enumerate(self.kinds) if isinstance(kind, Rows)]
-
-    def mixed(self, how: str = "combines different rows") -> Mixed:
-        return Mixed(f"{self.where()} {how}")
-
-    def where(self) -> str:
-        """The primitive, and the line of the user's that it came from."""
-        source = self.eqn.source_info
-        scopes = f" in `{source.name_stack}`" if str(source.name_stack) else ""
-        frames: Sequence[Any] = source.traceback.frames if source.traceback else ()
-        for frame in frames:
-            if not frame.file_name.startswith(_LIBRARIES):
-                return f"`{self.name}`{scopes} ({frame.file_name}:{frame.line_num})"
-        return f"`{self.name}`{scopes}"
+def links(op: Op) -> Iterator[Link]:
+    rule = _elementwise if op.name in ELEMENTWISE else _RULES.get(op.name)
+    values = [*op.inputs, *op.outputs]
+    for link in rule(op) if rule else ():
+        sizes = {v.shape[axis] for v, axis in zip(values, link, strict=True) if axis is not None}
+        if len(sizes) == 1 and (link[-1] is not None or op.name in _COMPLETED):
+            yield link
 
 
-def shape_of(var: Any) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
+def _elementwise(op: Op) -> Iterator[Link]:
+    for axis, size in enumerate(op.outputs[0].shape):
+        values = (*op.inputs, *op.outputs)
+        yield tuple(axis if v.ndim and v.shape[axis] == size else None for v in values)
 
 
-def result_kind(step: Step, shape: tuple[int, ...]) -> Kind:
-    """The kind of the result with this shape. No operand is `Mixed` or `Gathered`."""
-    kinds, axes = step.kinds, row_axes(shape, step.rows)
-    if step.name in _REARRANGING and isinstance(kinds[0], RowCount) and not axes:
-        return kinds[0]
-    if any(isinstance(kind, Total | RowCount) for kind in kinds):
-        return _from_totals(step, shape)
-    if len(axes) > 1:
-        return step.mixed("pairs every row with every other")
-    if any(isinstance(kind, Never) for kind in kinds):
-        return kinds[0] if step.name in _REARRANGING else _by_position(step)
-    if not step.with_rows():
-        if step.name == "iota" and step.eqn.params["dimension"] in axes:
-            return RowIndex(None)
-        return Rows(None) if axes else Global() if Global() in kinds else None
-    if any(isinstance(kind, RowIndex) for kind in kinds) and not _is_indexing(step):
-        return _from_row_index(step, shape)
-    if not axes:
-        if step.name in _REDUCTIONS:
-            reduced = layout_of(kinds[0], step.shape(0), step.rows)
-            return Total(step.where(), step.name, tuple(kinds), reduced=reduced)
-        return step.mixed()
-    return _from_rows(step, shape, axes[0])
+def _all_axes_but(touched: Callable[[Op], Iterable[int]]) -> Callable[[Op], Iterator[Link]]:
+    """For primitives that leave their other axes in place. Scalar operands have none."""
+
+    def rule(op: Op) -> Iterator[Link]:
+        rank, values = op.inputs[0].ndim, (*op.inputs, *op.outputs)
+        for axis in sorted(set(range(rank)) - {axis % rank for axis in touched(op)}):
+            yield tuple(axis if value.ndim > axis else None for value in values)
+
+    return rule
 
 
-def common_run(kinds: Iterable[Kind]) -> Rows | None:
-    """Rows that line up with all of these, or None if they do not line up."""
-    runs = {kind.run for kind in kinds if isinstance(kind, Rows) and kind.run}
-    return None if len(runs) > 1 else Rows(next(iter(runs), None))
+def _last(count: int) -> Callable[[Op], Iterable[int]]:
+    return lambda op: range(-count, 0)
 
 
-def _from_rows(step: Step, shape: tuple[int, ...], axis: int) -> Kind:
-    joined = common_run(step.kinds)
-    if joined is None:
-        return step.mixed("joins arrays whose rows were folded in different orders")
-    if step.name == "reshape":
-        return _reshaped(step, joined, shape, axis)
-    block = step.rows * (joined.run or 1)
-    if step.name in ("concatenate", "slice", "split", "tile"):
-        return joined if all(cut % block == 0 for cut in _cuts(step, axis)) else step.mixed()
-    for operand in step.with_rows():
-        own_axis = step.row_axis(operand)
-        if step.shape(operand)[own_axis] != shape[axis] or _acts_along(step, operand, own_axis):
-            return step.mixed()
-    return joined
+def _where(name: str, untouched: object) -> Callable[[Op], Iterable[int]]:
+    """The axes whose entry in the parameter `name` is not `untouched`."""
+    return lambda op: (i for i, entry in enumerate(op.params[name] or ()) if entry != untouched)
 
 
-def _reshaped(step: Step, rows: Rows, shape: tuple[int, ...], axis: int) -> Kind:
-    if rows.run is None:
-        return rows
-    order = step.eqn.params.get("dimensions") or range(len(step.shape(0)))
-    after = list(order)[list(order).index(step.row_axis(0)) + 1 :]
-    stride = rows.run * math.prod(step.shape(0)[other] for other in after)
-    run, rest = divmod(stride, math.prod(shape[axis + 1 :]) or 1)
-    if 0 in shape:
-        return Rows(None)
-    return step.mixed() if rest or shape[axis] % (run * step.rows) else Rows(run)
+def _windowed(op: Op) -> set[int]:
+    names = {"window_dimensions", "window_strides", "base_dilation", "window_dilation"}
+    rules = [_where("padding", (0, 0)), *(_where(name, 1) for name in names & op.params.keys())]
+    return {axis for rule in rules for axis in rule(op)}
 
 
-def _cuts(step: Step, axis: int) -> list[int]:
-    """The positions along the row axis at which the operands are cut or joined."""
-    params = step.eqn.params
-    if step.name == "slice":
-        strided = params["strides"] and params["strides"][axis] != 1
-        return [1] if strided else [params["start_indices"][axis], params["limit_indices"][axis]]
-    if step.name == "split":
-        return list(params["sizes"]) if params["axis"] == axis else []
-    if step.name == "tile":
-        return [step.shape(0)[axis]]
-    return [step.shape(operand)[axis] for operand in range(len(step.kinds))]
+def _reduction(op: Op) -> Iterator[Link]:
+    reduced = op.params["axes" if "axes" in op.params else "dimensions"]
+    kept = [axis for axis in range(op.inputs[0].ndim) if axis not in reduced]
+    for axis, size in enumerate(op.inputs[0].shape):
+        result = axis if op.params.get("spread") else kept.index(axis) if axis in kept else None
+        operands = [axis if v.ndim and v.shape[axis] == size else None for v in op.inputs]
+        yield (*operands, *[result] * len(op.outputs))
 
 
-def _acts_along(step: Step, operand: int, axis: int) -> bool:
-    """Whether entries along this axis meet or trade places, though its size stays.
-
-    A primitive that is not known here, such as a custom kernel, is taken at its shapes.
-    """
-    name, params, rank = step.name, step.eqn.params, len(step.shape(operand))
-    if name in _ALONG_ONE_AXIS:
-        return axis == params.get("axis", params.get("dimension", -1)) % rank
-    if name in _MATRIX:
-        return axis >= rank - 2
-    if name == "fft":
-        return axis >= rank - len(params["fft_lengths"])
-    if name == "rev":
-        return axis in params["dimensions"]
-    if name == "pad":
-        return any(params["padding_config"][axis])
-    if "window_dimensions" in params:
-        return params["window_dimensions"][axis] > 1 or any(params["padding"][axis])
-    if name == "dot_general":
-        return axis in params["dimension_numbers"][0][operand]
-    if name == "conv_general_dilated":
-        return _convolves_rows(step, operand, axis)
-    if name.startswith("jaxsync_conv"):
-        numbers = params["geometry"].dimension_numbers
-        return (name, operand, axis) not in [
-            ("jaxsync_conv", 0, numbers.lhs_spec[0]),
-            ("jaxsync_conv", 1, numbers.rhs_spec[0]),
-            ("jaxsync_conv_input_grad", 1, numbers.out_spec[0]),
-        ]
-    if _is_indexing(step):
-        return _indexes_other_rows(step, operand, axis)
-    return False
+def _broadcast(op: Op) -> Iterator[Link]:
+    (operand,), (result,) = op.inputs, op.outputs
+    sources = {to: axis for axis, to in enumerate(op.params["broadcast_dimensions"])}
+    for axis, size in enumerate(result.shape):
+        source = sources.get(axis)
+        yield source if source is not None and operand.shape[source] == size else None, axis
 
 
-def _convolves_rows(step: Step, operand: int, axis: int) -> bool:
-    numbers = step.eqn.params["dimension_numbers"]
-    if step.eqn.params["feature_group_count"] % step.rows == 0:  # a group for each row
-        return axis != (numbers.lhs_spec[1], numbers.rhs_spec[0])[operand]
-    return axis != (numbers.lhs_spec[0], numbers.rhs_spec[0])[operand]
+def _stacking(op: Op) -> Iterator[Link]:
+    values = [*op.inputs, *op.outputs]
+    rank = min(value.ndim for value in values)
+    for axis in range(rank):
+        yield tuple(axis + (v.ndim > rank and axis >= op.params["axis"]) for v in values)
 
 
-def _is_indexing(step: Step) -> bool:
-    return step.name == "gather" or step.name.startswith("scatter")
+def _random(op: Op) -> Iterator[Link]:
+    """A key for each row, or one key whose counters are cut: see `random.py`."""
+    (keys,), (result,) = op.inputs, op.outputs
+    yield from ((axis, axis) for axis in range(keys.ndim))
+    is_counted = str(keys.aval.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    if is_counted and not keys.ndim and result.aval.size < 2**32:
+        yield from ((None, axis) for axis in range(result.ndim))
 
 
-def _indexes_other_rows(step: Step, operand: int, axis: int) -> bool:
-    numbers, kind = step.eqn.params["dimension_numbers"], step.kinds[operand]
-    indexed = getattr(numbers, "start_index_map", None) or getattr(
-        numbers, "scatter_dims_to_operand_dims", ()
+def _dot(op: Op) -> Iterator[Link]:
+    contracted, batched = op.params["dimension_numbers"]
+    left, right = (
+        [axis for axis in range(value.ndim) if axis not in (*contracted[i], *batched[i])]
+        for i, value in enumerate(op.inputs)
     )
-    indices = step.kinds[1]
-    numbered = set(range(len(indexed))) if isinstance(indices, RowIndex) else set()
-    if isinstance(indices, RowIndex) and indices.columns is not None:
-        numbered = set(indices.columns)
-    if operand != 1 and isinstance(kind, RowIndex):
-        return True
-    if operand == 1:
-        row_axis = step.row_axis(0) if isinstance(step.kinds[0], Rows) else None
-        return axis == len(step.shape(1)) - 1 or any(indexed[c] != row_axis for c in numbered)
-    if operand == 2 or axis not in indexed or indexed.index(axis) in numbered:
-        return False
-    # A window as long as the axis can only start at its beginning.
-    return step.name != "gather" or step.eqn.params["slice_sizes"][axis] != step.shape(0)[axis]
+    kept = [*zip(*batched, strict=True), *((a, None) for a in left), *((None, a) for a in right)]
+    yield from ((*pair, axis) for axis, pair in enumerate(kept))
+    yield from ((*pair, None) for pair in zip(*contracted, strict=True))
 
 
-def _from_row_index(step: Step, shape: tuple[int, ...]) -> Kind:
-    index, operands = step.kinds[0], step.eqn.invars
-    sizes = [shape[axis] for axis in row_axes(shape, step.rows)]
-    if step.name == "concatenate" and step.eqn.params["dimension"] == len(shape) - 1:
-        columns, start = set[int](), 0
-        for operand, kind in enumerate(step.kinds):
-            width = step.shape(operand)[-1]
-            if isinstance(kind, RowIndex):
-                columns.update(start + column for column in kind.columns or range(width))
-            start += width
-        if (joined := common_run(step.kinds)) and step.row_axis(0) != len(shape) - 1:
-            return RowIndex(joined.run, frozenset(columns))
-    if isinstance(index, RowIndex) and sizes == [step.shape(0)[step.row_axis(0)]]:
-        if step.name in _REARRANGING and (index.columns is None or shape == step.shape(0)):
-            return index
-        constant = operands[-1].val if isinstance(operands[-1], Literal) else None
-        if step.name == "lt" and constant == 0:
-            return Never()
-        if (step.name, constant) in [("add", 0), ("mul", 1)]:
-            return index
-    return _by_position(step)
+def convolution_axes(op: Op) -> tuple[dict[str, tuple[int, ...]], str, int]:
+    """The axes of the input `x`, kernel `w` and output `y`, their order in `op`, and its groups."""
+    if op.name == "conv_general_dilated":
+        numbers, groups = op.params["dimension_numbers"], op.params["feature_group_count"]
+    else:
+        numbers, groups = op.params["geometry"].dimension_numbers, op.params["geometry"].groups
+    order = {"jaxsync_conv_input_grad": "wyx", "jaxsync_conv_kernel_grad": "xyw"}
+    return dict(zip("xwy", numbers, strict=True)), order.get(op.name, "xwy"), groups
 
 
-def _by_position(step: Step) -> Mixed:
-    return step.mixed("depends on a row's position on its device")
+def _convolution(op: Op) -> Iterator[Link]:
+    specs, order, groups = convolution_axes(op)
+    dimensions = [{"x": 0, "y": 0}, {"w": 0, "y": 1}, {"x": 1, "w": 1}]  # batch, outputs, inputs
+    if op.params.get("batch_group_count", 1) == 1:
+        for places in dimensions if groups == 1 else dimensions[:1]:
+            yield tuple(specs[role][places[role]] if role in places else None for role in order)
 
 
-def _from_totals(step: Step, shape: tuple[int, ...]) -> Kind:
-    totals = [kind for kind in step.kinds if isinstance(kind, Total)]
-    if row_axes(shape, step.rows) or any(isinstance(kind, Rows | Never) for kind in step.kinds):
-        if not totals:
-            return step.mixed("uses the number of rows on its device")
-        return Mixed(
-            f"{totals[0].where} covers one device's rows, and reaches every row in {step.where()}"
-        )
-    return Total(
-        totals[0].where if totals else step.where(),
-        step.name,
-        tuple(step.kinds),
-        is_global=Global() in step.kinds or any(total.is_global for total in totals),
-        has_constants=not all(step.kinds) or any(total.has_constants for total in totals),
-    )
+def scan_counts(op: Op) -> tuple[int, int, int]:
+    """How many operands of a scan are constants, carried, and scanned."""
+    (body,) = op.bodies
+    # Only the scanned operands and the stacked results have an axis that the body lacks.
+    scanned = sum(a.ndim > b.ndim for a, b in zip(op.inputs, body.inputs, strict=True))
+    carried = sum(a.ndim == b.ndim for a, b in zip(op.outputs, body.outputs, strict=True))
+    return len(op.inputs) - carried - scanned, carried, scanned
+
+
+def _map(op: Op) -> Iterator[Link]:
+    """`lax.map` over rows: a scan that hands nothing from one row to the next."""
+    fixed, carried, scanned = scan_counts(op)
+    if not carried and all(inner.name != "custom_vjp_call" for inner in op.with_nested()):
+        yield (None,) * fixed + (0,) * (scanned + len(op.outputs))
+
+
+_RULES: dict[str, Callable[[Op], Iterable[Link]]] = {
+    name: rule
+    for names, rule in [
+        (_REDUCTIONS + " reduce reduce_prod reduce_xor argmax argmin squeeze", _reduction),
+        (" ".join(CONVOLUTIONS), _convolution),
+        ("dot_general", _dot),
+        ("broadcast_in_dim", _broadcast),
+        ("transpose", lambda op: ((a, i) for i, a in enumerate(op.params["permutation"]))),
+        ("iota empty empty2", lambda op: ((axis,) for axis in range(op.outputs[0].ndim))),
+        ("stack unstack", _stacking),
+        ("random_bits random_split", _random),
+        ("gather", gather_links),
+        ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", scatter_links),
+        ("scan", _map),
+        # For these, equal sizes show that an axis is left alone.
+        ("dynamic_slice dynamic_update_slice split concatenate tile", _all_axes_but(_last(0))),
+        ("bitcast_convert_type random_unwrap ppermute", _all_axes_but(_last(0))),
+        ("slice", _all_axes_but(_where("strides", 1))),
+        ("pad", _all_axes_but(_where("padding_config", (0, 0, 0)))),
+        ("rev", _all_axes_but(lambda op: op.params["dimensions"])),
+        ("sort", _all_axes_but(lambda op: [op.params["dimension"]])),
+        ("approx_top_k", _all_axes_but(lambda op: [op.params["reduction_dimension"]])),
+        ("fft", _all_axes_but(lambda op: range(-len(op.params["fft_lengths"]), 0))),
+        (
+            "cumsum cumprod cummax cummin cumlogsumexp top_k",
+            _all_axes_but(lambda op: [op.params.get("axis", -1)]),
+        ),
+        (
+            "reduce_window reduce_window_sum reduce_window_max reduce_window_min",
+            _all_axes_but(_windowed),
+        ),
+        ("select_and_scatter_add select_and_gather_add", _all_axes_but(_windowed)),
+        ("random_wrap lu_pivots_to_permutation tridiagonal_solve", _all_axes_but(_last(1))),
+        (
+            "cholesky eig eigh lu qr geqrf householder_product schur svd triangular_solve",
+            _all_axes_but(_last(2)),
+        ),
+    ]
+    for name in names.split()
+}

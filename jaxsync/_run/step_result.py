@@ -1,13 +1,14 @@
 """The results of training steps, read a few steps late so that no step waits for the device."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxsync._core import first_copy, warn_user
-from jaxsync._parallel import Mean
+from jaxsync._parallel import Figures, Sum
 
 #: How many steps may be under way before the oldest is waited for and checked.
 LAG = 4
@@ -20,7 +21,7 @@ class NonFiniteWarning(RuntimeWarning):
 class StepReport(NamedTuple):
     """What the devices return from a step, beside the new state."""
 
-    means: dict[str, Mean]
+    means: Figures
     skipped_in_a_row: jax.Array
 
 
@@ -52,24 +53,44 @@ class StepResult:
 
     def __repr__(self) -> str:
         values = {"loss": self.loss, **self.metrics}
-        listed = ", ".join(f"{name}={float(value):.4g}" for name, value in values.items())
+        listed = ", ".join(
+            f"{name}={value.tolist() if value.ndim else format(float(value), '.4g')}"
+            for name, value in values.items()
+        )
         return f"StepResult(step={self.step}, {listed}{', skipped' if self.skipped else ''})"
 
 
 class Averages:
-    """The weighted averages of the losses and metrics of many batches, in float64."""
+    """The weighted averages of the losses and metrics of many batches, and the `Summed` totals."""
 
-    def __init__(self, totals: Mapping[str, list[float]] | None = None) -> None:
-        self.totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0], totals or {})
+    def __init__(self, totals: Mapping[str, list[Any]] | None = None) -> None:
+        #: By name, a sum and its weight in float64, or a sum alone as nested lists. Fit for JSON.
+        self.totals = dict(totals or {})
 
-    def add(self, means: Mapping[str, Mean]) -> None:
-        for name, (value, weight) in means.items():
-            self.totals[name][0] += float(value) * float(weight)
-            self.totals[name][1] += float(weight)
+    def add(self, figures: Figures) -> None:
+        for name, figure in figures.items():
+            if isinstance(figure, Sum):
+                self.totals[name] = [_added(name, self.totals.get(name), figure.value).tolist()]
+            else:
+                (total, weight), new = self.totals.get(name, (0.0, 0.0)), float(figure.weight)
+                self.totals[name] = [total + float(figure.value) * new, weight + new]
 
-    def values(self) -> dict[str, float]:
-        totals = {"loss": (float("nan"), 1.0), **self.totals}  # NaN if every step was skipped
-        return {name: total / (weight or 1) for name, (total, weight) in totals.items()}
+    def values(self) -> dict[str, Any]:
+        totals = {"loss": [float("nan"), 1.0], **self.totals}  # NaN if every step was skipped
+        return {
+            name: total / (weight[0] or 1) if weight else np.array(total)[()]
+            for name, (total, *weight) in totals.items()
+        }
+
+
+def _added(name: str, earlier: list[Any] | None, value: jax.Array) -> np.ndarray:
+    new = np.array(np.asarray(first_copy(value)).tolist())  # in 64 bits
+    if earlier is not None and np.shape(earlier[0]) != new.shape:
+        raise ValueError(
+            f"The `Summed` metric {name!r} has shape {new.shape} in this batch, and had "
+            f"{np.shape(earlier[0])} before. Only its first axis, the rows, may vary."
+        )
+    return new if earlier is None else new + earlier[0]
 
 
 class PendingSteps:

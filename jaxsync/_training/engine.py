@@ -1,14 +1,14 @@
 """Moves the training state forward, one step at a time. It is the `Learner` that `fit` drives."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import numpy as np
 
-from jaxsync._core import chunk_sizes, warn_user
+from jaxsync._core import warn_user
 from jaxsync._model import Skeleton, is_in_eval_mode
-from jaxsync._parallel import Body, Program, Programs, Result
+from jaxsync._parallel import Body, Launch, Programs
 from jaxsync._run import (
     LAG,
     ArrayTypes,
@@ -55,16 +55,19 @@ class Engine:
         store.take_edits()
         self._eval_mode_warning.check(store)
         programs = [found.find(store.skeleton, batch.own, self._devices) for found in self._losses]
+        counts, update = self._hosts.counts(batch.rows_by_host), store.update
+        bodies: list[Body] = [*[update.stage] * (len(programs) - 1), update.step]
+        *earlier, last = (
+            program.prepare(body, batch.own, counts, self._parts)
+            for program, body in zip(programs, bodies, strict=True)
+        )
         staged = nothing_staged()
-        for program in programs[:-1]:
-            part, inputs = self._begin_phase(program, batch, staged)
-            staged = self._read_only(program, store.update.stage, part, inputs).replicated
-        part, inputs = self._begin_phase(programs[-1], batch, staged)
-        self._fit_workspace(programs[-1], part.rows_by_host)
+        for launch in earlier:
+            state = store.arrays._replace(workspace=Workspace())
+            staged = launch.run(None, (state, self._inputs_after(staged))).replicated
+        self._fit_workspace(last)
         with interruptible_until_donated(store.arrays.counters):
-            arrays, report = self._run(
-                programs[-1], store.update.step, part, store.arrays, inputs
-            ).replicated
+            arrays, report = last.run(store.arrays, self._inputs_after(staged)).replicated
             store.advance(arrays, store.steps + 1)
             result = StepResult(store.steps, report)
             self._pending.add(result, averages)
@@ -96,16 +99,8 @@ class Engine:
         saved_state.load_state(self._store, state)
         self._pending.clear()
 
-    def _begin_phase(
-        self, program: Program, batch: HostBatch, staged: Staged
-    ) -> tuple[HostBatch, PhaseInputs]:
-        """Runs all micro-batches but the last, and returns that."""
-        inputs = PhaseInputs(staged, self._hyperparameters(len(staged.optimizers)), None)
-        *first, last = self._micro_batches(batch)
-        for part in first:
-            result = self._read_only(program, self._store.update.accumulate, part, inputs)
-            inputs = inputs._replace(earlier=result.replicated)
-        return last, inputs
+    def _inputs_after(self, staged: Staged) -> PhaseInputs:
+        return PhaseInputs(staged, self._hyperparameters(len(staged.optimizers)))
 
     def _hyperparameters(self, phase: int) -> jax.Array | None:
         """They are sent to the devices only when they have changed."""
@@ -115,49 +110,15 @@ class Engine:
             self._placed[phase] = numbers, self._devices.replicate(numbers)
         return self._placed[phase][1]
 
-    def _read_only(
-        self, program: Program, body: Body, batch: HostBatch, inputs: PhaseInputs
-    ) -> Result:
-        state = self._store.arrays._replace(workspace=Workspace())
-        return self._run(program, body, batch, None, (state, inputs))
-
-    def _run(
-        self, program: Program, body: Body, batch: HostBatch, donated: object, shared: object
-    ) -> Result:
-        return program.run(
-            body,
-            batch.own,
-            self._hosts.counts(batch.rows_by_host),
-            donated=donated,
-            shared=shared,
-            may_resplit=not self._hosts.are_several,
-        )
-
-    def _micro_batches(self, batch: HostBatch) -> Iterator[HostBatch]:
-        if self._parts == 1:
-            yield batch
-            return
-        start = 0
-        for sizes in zip(*(chunk_sizes(n, self._parts) for n in batch.rows_by_host), strict=True):
-            own = sizes[self._hosts.index]
-            if any(sizes):
-                part = batch.own.take(start, start + own) if own else batch.own
-                yield HostBatch(part, list(sizes))
-            start += own
-
-    def _fit_workspace(self, program: Program, rows_by_host: list[int]) -> None:
-        if not self._devices.are_local_cpus:
-            return
-        store, plan = self._store, program.plan(self._hosts.counts(rows_by_host))
-        need = program, store.update, plan.devices, plan.split.rows
-        if need == self._workspace_is_for:
+    def _fit_workspace(self, launch: Launch) -> None:
+        store = self._store
+        need = launch.variant.program, store.update, launch.split.size
+        if not self._devices.are_local_cpus or need == self._workspace_is_for:
             return
         self._workspace_is_for, store.arrays = None, store.arrays._replace(workspace=Workspace())
-        if plan.devices == self._devices and not store.update.options.remat:
-            products = [size * plan.split.rows for size in program.survey.product_bytes]
+        if not store.update.options.remat:
             trained = [store.skeleton.slots[slot].plain for slot in store.update.phases[-1].slots]
-            workspace = new_workspace(trained, products, self._devices)
-            store.arrays = store.arrays._replace(workspace=workspace)
+            store.arrays = store.arrays._replace(workspace=new_workspace(trained, launch))
         self._workspace_is_for = need
 
 

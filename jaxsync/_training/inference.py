@@ -10,16 +10,11 @@ from jaxsync._core import first_copy
 from jaxsync._model import ModelState, Skeleton
 from jaxsync._optimizers import Arrays
 from jaxsync._parallel import (
-    Batch,
     Body,
-    DeviceCall,
-    Mean,
-    Outputs,
-    Program,
     Programs,
     Result,
-    gather,
-    objective,
+    evaluate_figures,
+    join_batches,
     run_forward,
     unpad,
 )
@@ -42,7 +37,7 @@ class Inference:
         """`losses` has the programs of each phase."""
         phases = self._store.phases
         averages = [Averages() for _ in phases]
-        for number, _, result, _ in self._results(losses, _means, loader, ema):
+        for number, result in self._results(losses, evaluate_figures, loader, ema):
             averages[number].add(result.replicated)
         figures = {
             figure_name(phase.name, name): value
@@ -53,22 +48,19 @@ class Inference:
         return {"loss": total, **figures}
 
     def outputs(self, programs: Programs, loader: Iterable[object], ema: bool) -> object:
-        joined = Outputs()
-        for _, program, result, batch in self._results([programs], run_forward, loader, ema):
-            outputs = unpad(program, result, batch, jax.device_get)
-            joined += outputs
-            joined.layouts = outputs.layouts
-        return gather(joined, 0) if joined else None
+        results = self._results([programs], run_forward, loader, ema)
+        batches = [outputs for _, result in results if (outputs := unpad(result, jax.device_get))]
+        return join_batches(batches) if batches else None
 
     def _results(
         self, functions: Sequence[Programs], body: Body, loader: Iterable[object], ema: bool
-    ) -> Iterator[tuple[int, Program, Result, Batch]]:
+    ) -> Iterator[tuple[int, Result]]:
         """Yields each function's results a few batches late, so that the devices stay busy."""
         require_loader(loader, "loader")
         store, hosts = self._store, self._hosts
         skeleton, arrays = self._in_eval_mode(store.evaluation_weights(ema))
         call = self._next_call()
-        running: deque[tuple[int, Program, Result, Batch]] = deque()
+        running: deque[tuple[int, Result]] = deque()
         for position, (batch, rows_by_host) in enumerate(hosts.batches(loader)):
             for number, programs in enumerate(functions):
                 salt = list(map(np.uint32, [*call, position, number]))
@@ -79,9 +71,8 @@ class Inference:
                     hosts.counts(rows_by_host),
                     donated=None,
                     shared=(arrays, salt),
-                    may_resplit=not hosts.are_several,
                 )
-                running.append((number, program, result, batch))
+                running.append((number, result))
                 if len(running) > LAG:
                     yield running.popleft()
         if not running:
@@ -106,10 +97,3 @@ class Inference:
         steps, calls = self._last_call
         self._last_call = self._store.steps, calls + 1 if steps == self._store.steps else 0
         return self._store.counters().seed, *self._last_call
-
-
-def _means(
-    call: DeviceCall, _: None, inputs: tuple[list[jax.Array], list[jax.Array]]
-) -> tuple[dict[str, Mean], None]:
-    terms = objective(call, call.forward(*inputs))[1]
-    return terms.summed().means(), None

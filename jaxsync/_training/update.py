@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxsync._core import AXIS, at_least_float32, divide_or_zero
+from jaxsync._core import AXIS, at_least_float32
 from jaxsync._optimizers import Arrays, Objective, UpdateRule
-from jaxsync._parallel import DeviceCall, Mean, gradients, objective, replaced
+from jaxsync._parallel import DeviceCall, Figures, Mean, gradients, replaced, terms_of
 from jaxsync._run import StepReport
 from jaxsync._training.averaging import MovingAverage
 from jaxsync._training.phases import figure_name
@@ -52,23 +52,13 @@ class Staged(NamedTuple):
 
     model: dict[int, jax.Array]  # by slot
     optimizers: list[Arrays]
-    means: dict[str, Mean]
+    means: Figures
     are_finite: list[jax.Array]
-
-
-class Accumulated(NamedTuple):
-    """The micro-batches of a phase so far. Gradients and means are multiplied by their weights."""
-
-    grads: Arrays
-    totals: dict[str, Mean]
-    changed: dict[int, jax.Array]
-    micro_batches: jax.Array
 
 
 class PhaseInputs(NamedTuple):
     staged: Staged
     hyperparameters: jax.Array | None
-    earlier: Accumulated | None
 
 
 def nothing_staged() -> Staged:
@@ -95,13 +85,6 @@ class Update:
     phases: tuple[PhaseUpdate, ...]
     average: MovingAverage
     options: StepOptions
-
-    def accumulate(
-        self, call: DeviceCall, _: None, shared: tuple[TrainState, PhaseInputs]
-    ) -> tuple[Accumulated, None]:
-        """Adds a micro-batch."""
-        state, inputs = shared
-        return _add(inputs.earlier, *self._gradients(call, state, inputs)[1:]), None
 
     def stage(
         self, call: DeviceCall, _: None, shared: tuple[TrainState, PhaseInputs]
@@ -140,18 +123,8 @@ class Update:
         name, slots, rule = self.phases[number]
         own_grads, grads, means, changed = self._gradients(call, state, inputs)
         step_grads = [*own_grads, *grads]
-        if inputs.earlier is not None:
-            grads, totals, changed, _ = _add(inputs.earlier, grads, means, changed)
-            means = OrderedDict(
-                (name, Mean(divide_or_zero(*totals[name]), totals[name].weight)) for name in means
-            )
-            grads = [
-                divide_or_zero(grad, means["loss"].weight).astype(grad.dtype) for grad in grads
-            ]
 
         def loss_at(params: Arrays) -> tuple[jax.Array, Arrays]:
-            if inputs.earlier is not None:
-                raise ValueError("An optimizer that calls the loss cannot have `micro_batches`.")
             _, grads, means, _ = self._gradients(call, state, inputs, params)
             return means["loss"].value, grads
 
@@ -176,16 +149,15 @@ class Update:
 
     def _gradients(
         self, call: DeviceCall, state: TrainState, inputs: PhaseInputs, params: Arrays | None = None
-    ) -> tuple[Arrays, Arrays, dict[str, Mean], dict[int, jax.Array]]:
-        staged, _, earlier = inputs
+    ) -> tuple[Arrays, Arrays, Figures, dict[int, jax.Array]]:
+        staged = inputs.staged
         number, counters = len(staged.optimizers), Counters(*state.counters)
         slots = self.phases[number].slots
         salt = [counters.seed, counters.steps, *([number] if len(self.phases) > 1 else [])]
-        salt += [earlier.micro_batches] if earlier else []
-        model = replaced(state.model, staged.model | (earlier.changed if earlier else {}))
+        model = replaced(state.model, staged.model)
         model = replaced(model, dict(zip(slots, params or (), strict=False)))
-        own_grads, terms, changed = gradients(call, model, slots, salt, self.options.remat)
-        return own_grads, lax.psum(own_grads, AXIS), terms.summed().means(), changed
+        own_grads, means, changed = gradients(call, model, slots, salt, self.options.remat)
+        return own_grads, lax.psum(own_grads, AXIS), means, changed
 
     def _uphill(self, grads: Arrays) -> Arrays:
         grads = [grad.conj() for grad in grads]  # JAX's gradient of a complex value is conjugate
@@ -196,20 +168,20 @@ class Update:
         factor = jnp.minimum(1, most / (norm + 1e-6))  # as `torch.nn.utils.clip_grad_norm_`
         return [(grad * factor).astype(grad.dtype) for grad in grads]
 
-    def _with_total(self, means: dict[str, Mean]) -> dict[str, Mean]:
+    def _with_total(self, means: Figures) -> Figures:
         """With phases, `"loss"` is the sum of theirs."""
         if self.phases[0].name is None:
             return means
         losses = [means[figure_name(phase.name, "loss")] for phase in self.phases]
         total = jnp.stack([loss.value for loss in losses]).sum()
-        weight = jnp.stack([loss.weight for loss in losses]).max()
+        weight = jnp.stack([loss[1] for loss in losses]).max()
         return OrderedDict([("loss", Mean(total, weight)), *means.items()])
 
 
 def _used_parameters(call: DeviceCall, model: Arrays, slots: Sequence[int]) -> set[int]:
     def loss(params: Arrays) -> jax.Array:
         arrays = replaced(model, dict(zip(slots, params, strict=True)))
-        return objective(call, call.forward(arrays, ()))[0]
+        return terms_of(call.forward(arrays))["loss"].mean
 
     return inputs_behind(jax.make_jaxpr(loss)([model[slot] for slot in slots]).jaxpr, {0})
 
@@ -220,17 +192,3 @@ def _are_finite(arrays: Arrays) -> jax.Array:
     joined.append(jnp.concatenate([a.ravel() for a in arrays if a.size <= _SMALL_ARRAY]))
     # `a - a` is NaN exactly where `a` is not finite, and its sum fuses into one fast pass.
     return jnp.isfinite(jnp.stack([(array - array).sum() for array in joined]).sum())
-
-
-def _add(
-    earlier: Accumulated | None,
-    grads: Arrays,
-    means: dict[str, Mean],
-    changed: dict[int, jax.Array],
-) -> Accumulated:
-    grads = [grad * means["loss"].weight for grad in grads]
-    totals = {name: Mean(value * weight, weight) for name, (value, weight) in means.items()}
-    if earlier is None:
-        return Accumulated(grads, totals, changed, jnp.uint32(1))
-    grads, totals = jax.tree.map(jnp.add, (earlier.grads, earlier.totals), (grads, totals))
-    return Accumulated(grads, totals, earlier.changed | changed, earlier.micro_batches + 1)

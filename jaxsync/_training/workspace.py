@@ -5,14 +5,16 @@ to a third of the step. But XLA also puts temporaries into donated buffers that 
 read. So the step is given such buffers, and returns them for the next.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsync._core import Devices
+from jaxsync._parallel import Launch
+from jaxsync._rows import CONVOLUTIONS
 
 # Smaller needs are served from memory that the allocator keeps by itself.
 _LEAST_TOTAL_BYTES = 8 << 20
@@ -32,16 +34,23 @@ class Workspace(NamedTuple):
         )
 
 
-def new_workspace(
-    parameters: Sequence[jax.ShapeDtypeStruct], product_bytes: Sequence[int], devices: Devices
-) -> Workspace:
-    """`product_bytes` are the sizes of the results of the convolutions and matrix products."""
+def new_workspace(parameters: Sequence[jax.ShapeDtypeStruct], launch: Launch) -> Workspace:
     if sum(p.size * p.dtype.itemsize for p in parameters) < _LEAST_TOTAL_BYTES // 2:
         parameters = ()
     # The backward pass needs each result, and what a norm or an activation made of it.
-    sizes = [size for size in product_bytes if size >= _LEAST_BYTES] * 2
+    sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
     if sum(sizes) < _LEAST_TOTAL_BYTES:
         sizes = []
     gradients = [np.empty(p.shape, p.dtype) for p in parameters] * 2
     activations = [np.empty(-(-size // 4), np.float32) for size in sizes]
-    return Workspace(*([devices.own_copy(a) for a in group] for group in (gradients, activations)))
+    return Workspace(
+        *([launch.devices.own_copy(a) for a in group] for group in (gradients, activations))
+    )
+
+
+def _product_bytes(launch: Launch) -> Iterator[int]:
+    """The size on one device of the result of each convolution and matrix product."""
+    for step in launch.variant.program.plan.steps:
+        if step.name in ("dot_general", *CONVOLUTIONS) and (layout := step.outputs[0].layout):
+            result = step.outputs[0].value.aval
+            yield math.prod(layout.resized(result.shape, launch.split.size)) * result.dtype.itemsize

@@ -3,6 +3,7 @@
 """
 
 from jaxsync._wrappers.adaptor import ForwardAdaptor
+from jaxsync._wrappers.apply import ParallelCall
 from jaxsync._wrappers.callbacks import CallbackContext, execute_replication_callbacks
 from jaxsync._wrappers.convert import convert_model, patch_sync_batchnorm
 from jaxsync._wrappers.data_parallel import (

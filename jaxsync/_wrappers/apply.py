@@ -1,22 +1,29 @@
-"""Runs a module on the devices, given each device's arguments, and keeps the state it changed."""
+"""Runs a function of a module on the devices, and keeps the state that it changed."""
 
+import functools
+import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
-from jaxsync._core import Devices, is_staging, moved_like
+from jaxsync._core import DeviceLike, Devices, is_staging, moved_like, require_int
 from jaxsync._model import ModelState, assign
 from jaxsync._parallel import (
+    Batch,
+    Body,
     Outputs,
     Programs,
+    Result,
     flatten_batch,
     read_batch,
     require_rows,
     run_forward,
+    sharing_odd_arrays,
     unpad,
+    whole_outputs,
 )
 from jaxsync._wrappers.settings import Settings, applied, settings_of
 
@@ -25,29 +32,80 @@ from jaxsync._wrappers.settings import Settings, applied, settings_of
 state_lock = threading.RLock()
 
 
-class _Node:
+class _NnxArgument:
     """Marks an NNX object among the arguments, such as `Rngs`. It travels with the state."""
 
 
 class Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
 
-def _call(nodes: dict[str, Any], inputs: Arguments, settings: Settings) -> Any:
+def run_and_keep_state(
+    programs: Programs,
+    body: Body,
+    model: object,
+    state: ModelState,
+    batch: Batch,
+    devices: Devices,
+    counts: tuple[int, ...] | None,
+) -> Result:
+    """`body` takes the model's arrays and no salt, and its first result is those that changed."""
+    arrays, program = state.plain_arrays(), programs.find(state.skeleton, batch, devices)
+    result = program.run(body, batch, counts, shared=(devices.replicate(arrays), ()))
+    state.write(model, {i: moved_like(array, arrays[i]) for i, array in result.replicated.items()})
+    assign(model, program.assigned)
+    return result
+
+
+def _call(
+    function: Callable[..., object], nodes: dict[str, Any], inputs: Arguments, settings: Settings
+) -> object:
     leaves, paths, structure = flatten_batch(inputs, "")
     args, kwargs = structure.unflatten(
-        nodes[path] if leaf is _Node else leaf for leaf, path in zip(leaves, paths, strict=True)
+        nodes[path] if leaf is _NnxArgument else leaf
+        for leaf, path in zip(leaves, paths, strict=True)
     )
     with applied(settings, nodes["module"]):
-        return nodes["module"](*args, **kwargs)
+        return function(nodes["module"], *args, **kwargs)
+
+
+def _apply(
+    programs: Programs,
+    module: nnx.Module,
+    copies: Sequence[nnx.Module],
+    inputs: Sequence[Arguments],
+    devices: Devices,
+    dim: int,
+) -> Result:
+    """`inputs` are those of each device, or one for the whole batch."""
+    nodes = {"module": module}
+    parts = [_without_nodes(part, nodes) for part in inputs]
+    batch = require_rows(read_batch(parts, "", dim)).with_settings(settings_of(module, copies))
+    counts = batch.counts if len(inputs) == len(devices) else None
+    return run_and_keep_state(
+        programs, run_forward, nodes, ModelState.of(nodes), batch, devices, counts
+    )
+
+
+def _without_nodes(inputs: Arguments, nodes: dict[str, nnx.Module]) -> Arguments:
+    leaves, paths, structure = flatten_batch(inputs, "")
+    for index, (leaf, path) in enumerate(zip(leaves, paths, strict=True)):
+        if isinstance(leaf, nnx.Pytree):
+            nodes.setdefault(path, leaf)  # type: ignore[arg-type]
+            leaves[index] = _NnxArgument
+    return structure.unflatten(leaves)
+
+
+def _moved_to_first(devices: Devices, arrays: list[jax.Array]) -> list[jax.Array]:
+    return arrays if is_staging() else jax.device_put(arrays, devices.all[0])
 
 
 class Applier:
     """Holds compiled programs. To NNX, pickle and `copy` it is a constant; copies start empty."""
 
     def __init__(self) -> None:
-        self._programs = Programs(_call, gathers=True)
+        self._programs = Programs(functools.partial(_call, operator.call), has_own_scalars=True)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Applier)
@@ -55,7 +113,7 @@ class Applier:
     def __hash__(self) -> int:
         return 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Applier, ()
 
     def __call__(
@@ -66,31 +124,39 @@ class Applier:
         devices: Devices,
         dim: int,
     ) -> Outputs:
-        nodes = {"module": module}
-        parts = [_without_nodes(part, nodes) for part in inputs]
-        batch = require_rows(read_batch(parts, "", dim))
-        batch = batch.with_settings(settings_of(module, copies))
-        state = ModelState.of(nodes)
-        program = self._programs.find(state.skeleton, batch, devices)
-        arrays = state.plain_arrays()
-        result = program.run(
-            run_forward, batch, batch.counts, shared=(devices.replicate(arrays), ())
-        )
-        changed, _ = result.replicated
-        state.write(
-            nodes, {slot: moved_like(array, arrays[slot]) for slot, array in changed.items()}
-        )
-        assign(nodes, program.assigned)
-        first = devices.all[0]
-        return unpad(
-            program, result, batch, lambda x: x if is_staging() else jax.device_put(x, first)
-        )
+        result = _apply(self._programs, module, copies, inputs, devices, dim)
+        return unpad(result, functools.partial(_moved_to_first, devices))
 
 
-def _without_nodes(inputs: Arguments, nodes: dict[str, Any]) -> Arguments:
-    leaves, paths, structure = flatten_batch(inputs, "")
-    for index, (leaf, path) in enumerate(zip(leaves, paths, strict=True)):
-        if isinstance(leaf, nnx.Pytree):
-            nodes.setdefault(path, leaf)
-            leaves[index] = _Node
-    return structure.unflatten(leaves)
+class ParallelCall:
+    """Runs `function(model, *args, **kwargs)` under `jax.pmap`, as if on the whole batch.
+
+    Unlike in `DataParallel`, a scalar output stays one scalar, and an array whose length along
+    `dim` is not that of the first array goes to every device whole. State that the call changes
+    is written to `model`. The call can be differentiated, and put under `jax.jit`.
+
+    Args:
+        function: Takes an NNX module, and then any arguments.
+        devices: JAX devices or their ids. By default all of this host's.
+        dim: The axis of the arguments that holds their rows.
+
+    Examples:
+        >>> call = ParallelCall(lambda model, x: model(x).std())
+        >>> call(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), jax.numpy.ones((5, 2))).shape
+        ()
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        devices: Iterable[DeviceLike] | None = None,
+        dim: int = 0,
+    ) -> None:
+        self._programs = Programs(functools.partial(_call, function))
+        self._devices, self._dim = Devices.choose_local(devices, "devices"), require_int(dim, "dim")
+
+    def __call__(self, model: nnx.Module, /, *args: object, **kwargs: object) -> Any:
+        inputs = sharing_odd_arrays(Arguments(args, kwargs), self._dim)
+        with state_lock:
+            result = _apply(self._programs, model, [model], [inputs], self._devices, self._dim)
+        return whole_outputs(result, functools.partial(_moved_to_first, self._devices))

@@ -10,10 +10,10 @@ from jaxsync._core import (
     DeviceLike,
     Devices,
     as_nnx,
-    current_scope,
     extend,
     find_device,
     flatten,
+    in_parallel_call,
     is_staging,
     is_torch_wrapper,
     require_int,
@@ -68,7 +68,7 @@ class DataParallel(Wrapper):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The parallel call. It takes the steps below, each of which a subclass can override."""
         replicates = _is_overridden(self, "replicate")
-        if current_scope.get() is not None:  # under a trainer or another wrapper: parallel already
+        if in_parallel_call():  # under a trainer or another wrapper: parallel already
             if replicates:
                 raise ValueError(
                     f"This {type(self).__name__} is inside another parallel call, where its "

@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from jaxsync._core import DeviceLike, Devices, TorchMirror, as_nnx, is_torch_module, moved_like
-from jaxsync._model import ModelState, Parameters, assign
+from jaxsync._core import DeviceLike, Devices, TorchMirror, as_nnx, is_torch_module
+from jaxsync._model import ModelState, Parameters
 from jaxsync._parallel import (
     DeviceCall,
     LossFn,
     Programs,
     count_rows,
+    differentiate_part,
     flatten_batch,
-    gradients,
+    own_figures,
     read_batch,
+    terms_of,
     with_named_terms,
     without_rows,
 )
-from jaxsync._wrappers.apply import state_lock
+from jaxsync._wrappers.apply import run_and_keep_state, state_lock
 
 
 class Progress(NamedTuple):
@@ -35,7 +37,8 @@ class DeviceOutput(NamedTuple):
     """What one device made of its batch."""
 
     device_id: int
-    #: The mean over this device's rows, as is each metric. A scalar is the whole batch's.
+    #: The mean over this device's rows, as is each metric. A scalar is the whole batch's. Those
+    #: of a `Summed` metric add up to the whole batch's.
     loss: jax.Array
     metrics: dict[str, jax.Array]
     items: int
@@ -55,7 +58,7 @@ class MultiDeviceStepError(RuntimeError):
 
 
 @dataclass(eq=False)
-class _Source:
+class _Loader:
     """One device's loader, and the batch drawn from it that no step has used yet."""
 
     iterator: Iterator[Any]
@@ -65,7 +68,7 @@ class _Source:
 
 @dataclass
 class _Epoch:
-    sources: list[_Source]
+    sources: list[_Loader]
     rows_done: int = 0
 
 
@@ -85,7 +88,7 @@ class MultiDevicesTrainStep:
     """
 
     def __init__(self, loss_fn: LossFn, devices: Iterable[DeviceLike] | None = None) -> None:
-        self._programs = Programs(with_named_terms(loss_fn), gathers=False)
+        self._programs = Programs(with_named_terms(loss_fn, own_means=True))
         self._devices = Devices.choose_local(devices, "devices")
         self._epochs: list[_Epoch] = []  # the latest first
         self._mirror = TorchMirror()
@@ -140,12 +143,12 @@ class MultiDevicesTrainStep:
                 )
             # Also from another set, so that replacing a failed loader loses no other's batch.
             known = (epoch.sources[position] for epoch in self._epochs)
-            sources.append(next((s for s in known if s.iterator is iterator), _Source(iterator)))
+            sources.append(next((s for s in known if s.iterator is iterator), _Loader(iterator)))
         epoch = next((epoch for epoch in self._epochs if epoch.sources == sources), _Epoch(sources))
         self._epochs = [epoch, *(e for e in self._epochs if e is not epoch)][:_REMEMBERED_EPOCHS]
         return epoch
 
-    def _draw(self, sources: list[_Source]) -> None:
+    def _draw(self, sources: list[_Loader]) -> None:
         for source, device in zip(sources, self._devices.all, strict=True):
             try:
                 while not source.rows:
@@ -160,26 +163,17 @@ class MultiDevicesTrainStep:
                 )
                 raise MultiDeviceStepError(message, device.id) from error
 
-    def _run(self, sources: list[_Source], model: nnx.Module) -> list[DeviceOutput]:
+    def _run(self, sources: list[_Loader], model: nnx.Module) -> list[DeviceOutput]:
         nothing = without_rows(next(source.batch for source in sources if source.rows))
         batch = read_batch(
             [source.batch if source.rows else nothing for source in sources], "batch"
         )
         state = ModelState.of(model)
-        parameters, arrays = Parameters.of(state), state.plain_arrays()
-        program = self._programs.find(state.skeleton, batch, self._devices)
-        result = program.run(
-            self._body(parameters.slots),
-            batch,
-            batch.counts,
-            shared=self._devices.replicate(arrays),
-            may_resplit=False,
+        parameters = Parameters.of(state)
+        body = self._body(parameters.slots)
+        result = run_and_keep_state(
+            self._programs, body, model, state, batch, self._devices, batch.counts
         )
-        changed = result.replicated
-        state.write(
-            model, {slot: moved_like(array, arrays[slot]) for slot, array in changed.items()}
-        )
-        assign(model, program.assigned)
 
         # All on one device, so that they can be added as they are.
         grads, losses, metrics = jax.device_put(result.per_device, self._devices.all[0])
@@ -197,14 +191,18 @@ class MultiDevicesTrainStep:
 
 
 def _device_gradients(
-    trained: tuple[int, ...], call: DeviceCall, _: Any, state: Any
-) -> tuple[Any, Any]:
-    grads, terms, changed = gradients(call, state, trained, salt=())
-    metrics = {name: mean.value for name, mean in terms.means().items()}
-    return changed, (grads, metrics.pop("loss"), metrics)
+    trained: tuple[int, ...], call: DeviceCall, _: None, inputs: tuple[list[jax.Array], tuple[()]]
+) -> tuple[dict[int, jax.Array], object]:
+    grads, outcome, _totals = differentiate_part(part := call.part(), *inputs, trained=trained)
+    sums = own_figures(part, outcome)
+    terms = terms_of(outcome).items()
+    metrics = {
+        name: sums[name].value if term.own_mean is None else term.own_mean for name, term in terms
+    }
+    return call.agreed(outcome.changed), (grads, metrics.pop("loss"), metrics)
 
 
-def _dataset_rows(sources: list[_Source]) -> int | None:
+def _dataset_rows(sources: list[_Loader]) -> int | None:
     # A DataLoader's iterator keeps its dataset under the second name.
     datasets = [
         getattr(s.iterator, "dataset", getattr(s.iterator, "_dataset", None)) for s in sources

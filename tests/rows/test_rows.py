@@ -149,29 +149,16 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", MIXING)
-def test_mixed_rows_run_on_one_device_with_a_warning(name):
-    with pytest.warns(jaxsync.RowMixingWarning, match="1 of 2 devices.*batch_mean"):
-        check(MIXING[name], size=6, devices=2)
-
-
-def test_the_warning_names_the_line_and_as_an_error_loses_nothing():
-    trainer = Trainer(Model(), optax.sgd(1.0), MIXING["reversed"], devices=[0, 1])
-    with pytest.raises(jaxsync.RowMixingWarning, match=r"`rev`.*test_rows.py:\d+"):
-        trainer.step(np.ones((2, 2, 3)))
-    assert_close(trainer.model.w[...], Model().w[...])
-
-
-def test_one_device_needs_no_warning():
-    check(MIXING["contrastive"], devices=1)
+def test_mixed_rows_are_exact_on_every_device(name):
+    check(MIXING[name], size=6, devices=4)
 
 
 @pytest.mark.parametrize("size", [8, 6])
-def test_own_collectives_never_see_padding(size, caplog):
+def test_own_collectives_never_see_padding(size):
     def gathered(m, x):
         return jax.nn.logsumexp(m(x[:, 0]) @ lax.all_gather(m(x[:, 1]), "batch", tiled=True).T, 1)
 
     check(gathered, size, 4, lambda m, x: jax.nn.logsumexp(m(x[:, 0]) @ m(x[:, 1]).T, 1))
-    assert ("on 3 of 4 devices" in caplog.text) == (size == 6)
 
 
 def test_state_that_follows_from_a_plain_mean_is_the_whole_batchs():

@@ -21,7 +21,6 @@ from twins import (
     twins,
 )
 
-import jaxsync
 from jaxsync import DataParallel
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -201,10 +200,10 @@ def test_a_scalar_is_one_value_for_each_device(backend, devices, chunks):
     assert_close(total, [part.sum() for part in parts])
 
 
-def test_any_other_scalar_is_computed_without_padding(backend):
+def test_a_scalar_in_which_rows_meet_is_the_whole_batchs(backend):
     x = rows(6)[0]
     spread = DataParallel(module_of(lambda x: (x @ x.T).sum(), backend), range(4))(x)
-    assert_close(spread, [(part @ part.T).sum() for part in np.split(x, 3)])
+    assert_close(spread, [(x @ x.T).sum()] * 4)
 
 
 def test_a_loss_inside_a_torch_model_is_the_whole_batchs():
@@ -222,8 +221,7 @@ def test_gradients_of_scalars_stay_finite_beside_an_empty_device():
 
 def test_mixed_rows_give_the_result_of_one_device(backend):
     x = rows(6)[0]
-    with pytest.warns(jaxsync.RowMixingWarning):
-        assert_close(DataParallel(module_of(lambda x: x - x.mean(0), backend))(x), x - x.mean(0))
+    assert_close(DataParallel(module_of(lambda x: x - x.mean(0), backend))(x), x - x.mean(0))
     assert_close(DataParallel(module_of(lambda x: x.mean(0), backend))(x), x.mean(0))
 
 

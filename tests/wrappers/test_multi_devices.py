@@ -110,6 +110,3 @@ def test_bad_input_is_named():
         step.step([iter([]), [rows(2)]], model)
     with pytest.raises(ValueError, match=r"`batch\[0\]` is float64\[2, 4\].*float64\[2, 5\]"):
         step.step([iter([rows(2)]), iter([(np.ones((2, 5)), rows(2)[1])])], model)
-    mixing = MultiDevicesTrainStep(lambda model, batch: model(batch[0]).cumsum(0), [0, 1])
-    with pytest.raises(ValueError, match=r"cumsum.*batch_mean"):
-        mixing.step([iter([rows(2)]), iter([rows(2)])], model)

@@ -11,7 +11,7 @@ import torch
 from flax import nnx
 from jax import lax
 
-from jaxsync.extend import Flat, Structure, is_array
+from jaxsync.extend import Flat, Structure, in_parallel_call, is_array
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,
@@ -158,8 +158,8 @@ def _run(
     if lowered.is_random:
         key = draw_key()
         key = key if device is None else jax.random.fold_in(key, device)
-    # Inside someone else's trace, batch norm has to see the enclosing map and its padding.
-    is_eager = device is None and all(map(_is_concrete, [*arrays, key]))
+    # Inside someone else's trace, batch norm has to see the enclosing map or parallel call.
+    is_eager = device is None and not in_parallel_call() and all(map(_is_concrete, [*arrays, key]))
     return (lowered.compiled if is_eager else lowered)(arrays, key)
 
 
@@ -178,6 +178,9 @@ def _draw_key(flat: FlatModel) -> jax.Array:
 
 
 def _device_index(axis_name: str | None) -> jax.Array | None:
+    """In a map of the user's own, each device must draw other numbers."""
+    if in_parallel_call():
+        return None
     try:
         return lax.axis_index("batch" if axis_name is None else axis_name)
     except NameError:

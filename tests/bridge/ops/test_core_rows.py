@@ -1,6 +1,5 @@
-"""Lowerings must leave the batch axis recognisable, or padded batches could not be trusted."""
+"""Lowerings must keep rows apart, or every device would compute them on the whole batch."""
 
-import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -8,10 +7,7 @@ import torch.nn.functional as F
 from bridge.op_harness import Call, Calls
 
 import torch_bridge
-from jaxsync._rows.flow import RowFlow
-from jaxsync._rows.kinds import Mixed, Rows, Total
-
-ROWS = 43
+from jaxsync._rows import Action, Graph, Layout, Tracing, make_plan, note_scaling
 
 
 def assigned(x, where, value):
@@ -19,13 +15,18 @@ def assigned(x, where, value):
     return x
 
 
-def kinds(function):
-    """What the results are to the rows, for a batch of 4x4 matrices and a label each."""
+def actions(function):
+    """What the devices do, for a batch of 4x4 matrices and a label each."""
     model = torch_bridge.convert(Calls([Call(function, (torch.zeros(1), torch.zeros(1).long()))]))
-    program = jax.make_jaxpr(lambda *args: model([list(args)]))(
-        jax.ShapeDtypeStruct((ROWS, 4, 4), jnp.float32), jax.ShapeDtypeStruct((ROWS,), jnp.int32)
-    )
-    return RowFlow(ROWS, may_count_rows=False).follow(program, [Rows(1), Rows(1)])
+
+    def graph(rows):
+        x, labels = jnp.zeros((rows, 4, 4)), jnp.zeros(rows, int)
+        return Graph.of(Tracing(rows, 2)(lambda *args: model([list(args)]), x, labels))
+
+    traced = graph(5)
+    assert note_scaling(traced, graph(10))
+    plan = make_plan(Tracing(5, 2), traced, [Layout(0), Layout(0)], {})
+    return {step.action for step in plan.all_steps()}
 
 
 ROW_BY_ROW = {
@@ -63,17 +64,24 @@ ROW_BY_ROW = {
 
 @pytest.mark.parametrize("name", ROW_BY_ROW)
 def test_rows_stay_apart(name):
-    assert [kind for kind in kinds(ROW_BY_ROW[name]) if type(kind) is not Rows] == []
+    assert actions(ROW_BY_ROW[name]) == {Action.LOCAL}
 
 
-def test_means_over_the_batch_stay_recognisable():
-    found = kinds(lambda x, i: [x.mean(), x.mean() / 3, x.sum() / len(x), 0.5 * x.mean() + 1])
-    assert [type(kind) for kind in found] == [Total] * 4
+def test_means_over_the_batch_gather_nothing():
+    found = actions(lambda x, i: [x.mean(), x.mean() / 3, x.sum() / len(x), x - x.mean(0)])
+    assert found == {Action.LOCAL, Action.TOTAL}
 
 
-def test_mixing_rows_stays_visible():
-    def mixing(x, i):
-        across = x.as_strided((len(x), 4), (8, 1))
-        return [x.roll(1, 0), x.flip(0), x[i], x.cumsum(0), x.masked_scatter(x > 0, x), across]
-
-    assert {type(kind) for kind in kinds(mixing)} == {Mixed}
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        lambda x, i: x.roll(1, 0),
+        lambda x, i: x.flip(0),
+        lambda x, i: x[i],
+        lambda x, i: x.cumsum(0),
+        lambda x, i: x.masked_scatter(x > 0, x),
+        lambda x, i: x.as_strided((len(x), 4), (8, 1)),
+    ],
+)
+def test_mixing_rows_gathers_them(mixing):
+    assert Action.GATHER in actions(mixing)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxsync._core import AxisName, divide_or_zero
+from jaxsync._core import AxisName, Peers, divide_or_zero
 
 Groups = Sequence[Sequence[int]] | None
+_Operands = tuple[jax.Array, jax.Array | None]
 
 #: The most rows in a reduced buffer. This bounds the bytes that one layer sends.
 MAX_BUFFER_ROWS = 8
@@ -51,35 +52,15 @@ class _Summary(NamedTuple):
     var: jax.Array
 
 
-def moments(
-    x: jax.Array,
-    feature_axes: tuple[int, ...],
-    mask: jax.Array | None,
-    axis_name: AxisName,
-    groups: Groups,
-) -> Moments:
-    """Statistics of `x` where `mask`, which has the rank of `x`, is true."""
-    if jnp.iscomplexobj(x):
-        real, imag = (
-            moments(part, feature_axes, mask, axis_name, groups) for part in (x.real, x.imag)
-        )
-        return Moments(real.count, lax.complex(real.mean, imag.mean), real.var + imag.var)
-    axes = tuple(axis for axis in range(x.ndim) if axis not in feature_axes)
-    group_of = None
-    if axis_name is not None and groups is not None:
-        group_of = _group_of(groups, lax.axis_size(axis_name))
-    return _moments(x, mask, axes, _Peers(axis_name, group_of))
-
-
-class _Peers(NamedTuple):
-    """The devices that share statistics."""
-
-    axis_name: AxisName
-    group_of: tuple[int, ...] | None
+def peers_along(axis_name: AxisName, groups: Groups) -> Peers:
+    if axis_name is None or groups is None:
+        return Peers(axis_name)
+    return Peers(axis_name, _group_of(groups, lax.axis_size(axis_name)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _moments(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: _Peers) -> Moments:
+def moments(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: Peers) -> Moments:
+    """Statistics of a real `x` over `axes`, where `mask`, which has the rank of `x`, is true."""
     summary = _summarize(x, mask, axes)
     if peers.axis_name is not None:
         is_small = lax.axis_size(peers.axis_name) <= MAX_BUFFER_ROWS
@@ -88,16 +69,16 @@ def _moments(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers:
     return Moments(count, pivot + offset, jnp.maximum(var, 0))
 
 
-@_moments.defjvp
+@moments.defjvp
 def _moments_jvp(
-    axes: tuple[int, ...], peers: _Peers, primals: Any, tangents: Any
+    axes: tuple[int, ...], peers: Peers, primals: _Operands, tangents: _Operands
 ) -> tuple[Moments, Moments]:
-    """The care that the values need is not needed here: one plain sum over the devices will do."""
+    """Tangents do not suffer from cancellation, so one plain sum over the devices will do."""
     (x, mask), (change, _) = primals, tangents
-    batch = _moments(x, mask, axes, peers)
+    batch = moments(x, mask, axes, peers)
     centred = x - jnp.expand_dims(batch.mean, axes)
     sums = [_sum(change, mask, axes), 2 * _sum(change * centred, mask, axes)]
-    mean, var = divide_or_zero(_sum_over_peers(sums, peers), batch.count)
+    mean, var = divide_or_zero(sum_over_peers(sums, peers), batch.count)
     return batch, Moments(jnp.zeros_like(batch.count), mean, var)
 
 
@@ -134,7 +115,7 @@ def _uniform_axes(mask: jax.Array | None, axes: tuple[int, ...]) -> tuple[int, .
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _merge_in_one_round(own: _Summary, peers: _Peers) -> _Summary:
+def _merge_in_one_round(own: _Summary, peers: Peers) -> _Summary:
     """Each device writes its summary into its own row, so one `pmean` shows all rows to all."""
     devices, device = lax.axis_size(peers.axis_name), lax.axis_index(peers.axis_name)
     rows = lax.pmean(_in_row(jnp.stack(own), device, devices), peers.axis_name) * devices
@@ -152,18 +133,18 @@ def _merge_in_one_round(own: _Summary, peers: _Peers) -> _Summary:
     return _Summary(count, pivot, offset, (shares * (variances + (offsets - offset) ** 2)).sum(0))
 
 
-def _merge_in_two_rounds(own: _Summary, peers: _Peers) -> _Summary:
+def _merge_in_two_rounds(own: _Summary, peers: Peers) -> _Summary:
     """The first round agrees on a pivot, around which sums can be added as they are."""
-    count, total = _sum_over_peers([own.count, own.count * own.pivot], peers)
+    count, total = sum_over_peers([own.count, own.count * own.pivot], peers)
     count = jnp.round(count)
     pivot = divide_or_zero(total, count)
     own_offset = jnp.where(own.count > 0, own.pivot - pivot + own.offset, 0)
     terms = [own.count * own_offset, own.count * (own.var + own_offset**2)]
-    offset, squares = divide_or_zero(_sum_over_peers(terms, peers), count)
+    offset, squares = divide_or_zero(sum_over_peers(terms, peers), count)
     return _Summary(count, pivot, offset, squares - offset**2)
 
 
-def _sum_over_peers(terms: list[jax.Array], peers: _Peers) -> jax.Array:
+def sum_over_peers(terms: list[jax.Array], peers: Peers) -> jax.Array:
     row, (axis_name, group_of) = jnp.stack(terms), peers
     if axis_name is None:
         return row

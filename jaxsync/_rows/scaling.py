@@ -1,0 +1,84 @@
+"""Finds what grows with the batch, by comparing traces of one function at two batch sizes.
+
+What is found makes programs faster, and lets batches of different sizes share a compilation. A
+graph without these notes, or with wrong ones, still gives the whole batch's result.
+"""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxsync._rows.graph import Graph, Op, Value
+
+
+def note_scaling(graph: Graph, doubled: Graph) -> bool:
+    """Notes on `graph` how it differs from the trace at twice the batch size, if they match."""
+    pairs = _pair_ops(graph, doubled)
+    if len(graph.outputs) == len(doubled.outputs):
+        for value, other in zip(graph.outputs, doubled.outputs, strict=True):
+            value.growing_axes = _doubling_axes(value, other)
+    if pairs is None:
+        return False
+    for value, other in _pair_values(graph, doubled, pairs):
+        value.growing_axes = _doubling_axes(value, other)
+    numbers = 0
+    for op, twin in pairs:
+        if _is_number(op):
+            own, doubled_number = (np.asarray(each.params["value"]) for each in (op, twin))
+            if own.tobytes() != doubled_number.tobytes():
+                op.number, numbers = numbers, numbers + 1
+                op.is_proportional = bool(doubled_number == own * 2)
+    return True
+
+
+def copy_scaling(graph: Graph, noted: Graph) -> bool:
+    """Takes over the notes of a trace at another batch size, if it matches."""
+    if (pairs := _pair_ops(graph, noted)) is None:
+        return False
+    for value, other in _pair_values(graph, noted, pairs):
+        value.growing_axes = other.growing_axes
+    for op, twin in pairs:
+        op.number, op.is_proportional = twin.number, twin.is_proportional
+    return True
+
+
+def numbers_in(graph: Graph) -> list[np.ndarray]:
+    """The constants that change with the batch size. They reach the devices as data."""
+    ops = (op for op in graph.all_ops() if op.number is not None)
+    return [np.asarray(op.params["value"], op.outputs[0].aval.dtype) for op in ops]
+
+
+def _pair_ops(graph: Graph, other: Graph) -> list[tuple[Op, Op]] | None:
+    def outline(op: Op) -> object:
+        types = [(getattr(value.aval, "dtype", None), value.ndim) for value in op.outputs]
+        return op.primitive, len(op.inputs), len(op.bodies), types, _is_number(op)
+
+    ours, theirs = list(graph.all_ops()), list(other.all_ops())
+    if list(map(outline, ours)) != list(map(outline, theirs)):
+        return None
+    return list(zip(ours, theirs, strict=True))
+
+
+def _pair_values(
+    graph: Graph, other: Graph, pairs: list[tuple[Op, Op]]
+) -> Iterator[tuple[Value, Value]]:
+    yield from zip(graph.inputs, other.inputs, strict=False)
+    for op, twin in pairs:
+        yield from zip(op.outputs, twin.outputs, strict=True)
+        for body, twin_body in zip(op.bodies, twin.bodies, strict=True):
+            yield from zip(body.inputs, twin_body.inputs, strict=False)
+
+
+def _doubling_axes(value: Value, doubled: Value) -> tuple[int, ...]:
+    if value.ndim != doubled.ndim or 0 in value.shape:
+        return ()
+    return tuple(axis for axis, size in enumerate(value.shape) if doubled.shape[axis] == 2 * size)
+
+
+def _is_number(op: Op) -> bool:
+    if op.name != "constant" or isinstance(op.params["value"], jax.core.Tracer):
+        return False
+    (value,) = op.outputs
+    return math.prod(value.shape) == 1 and isinstance(value.aval.dtype, np.dtype)
