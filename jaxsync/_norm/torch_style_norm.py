@@ -21,6 +21,7 @@ class _SynchronizedBatchNorm(nnx.Module):
         momentum: None keeps a cumulative average.
         affine: Whether to learn a `weight` and a `bias`.
         track_running_stats: If false, eval mode uses the batch's statistics too.
+        bias: If false, an affine layer has only a `weight`.
         eps_mode: `"clamp"` uses `max(var, eps)`, as Synchronized-BatchNorm-PyTorch does.
         axis_name: The mapped axis to synchronize over, or None for each device's own statistics.
         dtype: Of the variables. By default float32, or float64 when JAX has x64 on.
@@ -36,6 +37,7 @@ class _SynchronizedBatchNorm(nnx.Module):
         affine: bool = True,
         track_running_stats: bool = True,
         *,
+        bias: bool = True,
         eps_mode: EpsMode = "plus",
         axis_name: AxisName = AXIS,
         dtype: DTypeLike | None = None,
@@ -55,7 +57,7 @@ class _SynchronizedBatchNorm(nnx.Module):
 
         tracked = track_running_stats
         self.weight = variable(nnx.Param, jnp.ones(num_features, dtype), affine)
-        self.bias = variable(nnx.Param, jnp.zeros(num_features, dtype), affine)
+        self.bias = variable(nnx.Param, jnp.zeros(num_features, dtype), affine and bias)
         self.running_mean = variable(nnx.BatchStat, jnp.zeros(num_features, dtype), tracked)
         self.running_var = variable(nnx.BatchStat, jnp.ones(num_features, dtype), tracked)
         self.num_batches_tracked = variable(nnx.BatchStat, jnp.zeros((), int), tracked)

@@ -11,7 +11,7 @@ from torch_bridge._base.errors import (
     data_dependent,
     unsupported,
 )
-from torch_bridge._base.precision import autocast, autocast_dtype
+from torch_bridge._base.precision import autocast, autocast_dtype, autocast_policy, default_platform
 from torch_bridge._base.registry import (
     LoweringT,
     find_lowering,

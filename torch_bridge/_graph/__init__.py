@@ -10,6 +10,7 @@ from torch_bridge._graph.graph import (
     calls_behind,
     digest,
     find_nested,
+    gradient,
     map_nested,
 )
 from torch_bridge._graph.lowered import LoweredGraph
@@ -19,6 +20,7 @@ from torch_bridge._graph.mutation import (
     inverse_of,
     overwrite,
     pure_variant,
+    with_defaults_for,
     written_arguments,
 )
 from torch_bridge._graph.shapes import SameAs, ShapeDependsOnData, infer, meta_like

@@ -56,6 +56,13 @@ class Call:
     #: A value, or a sequence of them.
     results: Any = None
     inputs: list[Value] = field(default_factory=list)
+    #: The calls of `torch.utils.checkpoint` that this was made in, by number, outermost first.
+    checkpoints: tuple[int, ...] = ()
+
+
+def gradient(outputs: object, inputs: object, cotangents: object) -> None:
+    """Marks a call of `torch.autograd.grad`, which is lowered from the calls behind `outputs`."""
+    raise NotImplementedError("a gradient that is a constant, or taken in a custom backward pass")
 
 
 def map_nested(kind: Any, function: Callable[[Any], Any], nested: Any) -> Any:
@@ -100,6 +107,7 @@ class Graph:
     def __init__(self) -> None:
         self._calls: dict[Hashable, Call] = {}
         self._leaves: dict[Hashable, Value] = {}
+        self.checkpoints: tuple[int, ...] = ()
 
     def placeholder(self, key: Hashable, like: torch.Tensor, source: Source) -> Value:
         return self._leaves.setdefault(key, Value(tuple(like.shape), like.dtype, source))
@@ -128,12 +136,13 @@ class Graph:
 
         `draw` numbers the calls that are random, which differ even if their arguments do not.
         """
-        key = op, as_key(args), as_key(kwargs), stops_gradient, strides, draw
+        key = op, as_key(args), as_key(kwargs), stops_gradient, strides, draw, self.checkpoints
         if (known := self._calls.get(key)) is not None:
             return known.results
         call = Call(
             op, args, kwargs, place, origin or op, stops_gradient, strides, len(self._calls)
         )
+        call.checkpoints = self.checkpoints
         call.inputs = list(find_nested(Value, (args, kwargs)))
         sources = 0 if draw is None else int(Source.RANDOM)
         for value in call.inputs:

@@ -29,8 +29,13 @@ from torch_bridge._graph.graph import (
     calls_behind,
     digest,
     find_nested,
+    gradient,
     map_nested,
 )
+from torch_bridge._graph.overflow import OverflowCheck
+
+#: The arrays of the values that have been computed, some of them channels-last.
+Known = dict[Value, jax.Array]
 
 
 class LoweredGraph:
@@ -41,11 +46,11 @@ class LoweredGraph:
     ) -> None:
         self.inputs, self.outputs, self.axis_name = list(inputs), list(outputs), axis_name
         self._calls = calls_behind(outputs, set(inputs).__contains__)
-        self._lowerings = [_lowering_of(call) for call in self._calls]
-        if None in self._lowerings:
-            missing = (call for call in self._calls if _lowering_of(call) is None)
+        self._lowerings = {call: _lowering_of(call) for call in self._calls}
+        if missing := [call for call in self._calls if self._lowerings[call] is None]:
             raise unsupported((str(call.origin), call.place) for call in missing)
         self._layouts = ChannelsLast(self._calls)
+        self._overflow = OverflowCheck(self._calls, self.inputs)
         self.used = {*outputs, *(value for call in self._calls for value in call.inputs)}
         self.is_random = any(value.sources & Source.RANDOM for value in self.outputs)
         self._constants = {
@@ -54,50 +59,18 @@ class LoweredGraph:
             if value.constant is not None
         }
 
-    def __call__(self, arrays: Sequence[Any], key: jax.Array | None = None) -> list[jax.Array]:
-        known: dict[Value, Any] = {value: jnp.asarray(x) for value, x in self._constants.items()}
-        known.update(zip(self.inputs, arrays, strict=True))
-        draws = itertools.count()
+    def __call__(
+        self, arrays: Sequence[jax.Array | None], key: jax.Array | None = None
+    ) -> list[jax.Array]:
+        known: Known = {value: jnp.asarray(x) for value, x in self._constants.items()}
+        known.update(
+            (value, x) for value, x in zip(self.inputs, arrays, strict=True) if x is not None
+        )
+        _Execution(self._lowerings, self._layouts, self.axis_name, key).run(self._calls, known)
+        return [self._layouts.read(value, known[value]) for value in self.outputs]
 
-        def next_key() -> jax.Array:
-            if key is None:
-                raise NotImplementedError("random numbers are not available here")
-            return jax.random.fold_in(key, next(draws))
-
-        def read(call: Call | None, value: Value) -> Any:
-            return self._layouts.read(value, known[value], call)
-
-        def abstract(call: Call, value: Value) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(self._layouts.shape(value, call), jax_dtype(value.dtype))
-
-        for call, lowering in zip(self._calls, self._lowerings, strict=True):
-            args, kwargs = map_nested(
-                Value, functools.partial(read, call), (call.args, call.kwargs)
-            )
-            if call.stops_gradient:
-                args, kwargs = map_nested(jax.Array, lax.stop_gradient, (args, kwargs))
-            result = map_nested(Value, functools.partial(abstract, call), call.results)
-            context = OpContext(
-                tuple(result) if isinstance(result, list) else result,
-                next_key,
-                self.axis_name,
-                call.place.module_path,
-                call.strides,
-            )
-            token = current_op.set(context)
-            try:
-                with jax.named_scope(call.place.module_path):
-                    _store(call, lowering(*args, **kwargs), known, self._layouts)
-            except UnsupportedOpError:
-                raise
-            except NotImplementedError as error:
-                raise unsupported([(str(call.origin), call.place)], f": {error}") from error
-            except Exception as error:
-                error.add_note(f"While computing {_name(call)} in {call.place}.")
-                raise
-            finally:
-                current_op.reset(token)
-        return [read(None, value) for value in self.outputs]
+    def warn_of_overflow(self, arrays: Sequence[jax.Array | None]) -> None:
+        self._overflow.run(arrays)
 
     def signature(self) -> Hashable:
         """Equal for two graphs that compute the same in the same way."""
@@ -108,7 +81,15 @@ class LoweredGraph:
         }
         names.update((x, digest(x.constant)) for x in self.used if x.constant is not None)
         steps = [
-            (call.op, call.args, call.kwargs, call.stops_gradient, call.strides, call.place)
+            (
+                call.op,
+                call.args,
+                call.kwargs,
+                call.stops_gradient,
+                call.strides,
+                call.place,
+                call.checkpoints,
+            )
             for call in self._calls
         ]
         named = map_nested(Value, names.__getitem__, [steps, values, self.outputs])
@@ -119,6 +100,112 @@ class LoweredGraph:
         return jax.jit(self.__call__)
 
 
+class _Execution:
+    """One pass over the calls of a graph. Some are run again, for a gradient within the graph."""
+
+    def __init__(
+        self,
+        lowerings: dict[Call, Any],
+        layouts: ChannelsLast,
+        axis_name: str | None,
+        key: jax.Array | None,
+    ) -> None:
+        self._lowerings, self._layouts, self._axis_name, self._key = (
+            lowerings,
+            layouts,
+            axis_name,
+            key,
+        )
+        #: A number for each key that each call has drawn, so that it draws the same again.
+        self._draws: dict[tuple[Call, int], int] = {}
+
+    def run(self, calls: Sequence[Call], known: Known, depth: int = 0) -> None:
+        """Adds the results of `calls` to `known`. They lie within `depth` checkpoints."""
+        for checkpoint, group in itertools.groupby(
+            calls, lambda c: c.checkpoints[depth : depth + 1]
+        ):
+            if checkpoint:
+                self._run_checkpointed(list(group), known, depth + 1)
+                continue
+            for call in group:
+                self._run_call(call, known)
+
+    def _run_checkpointed(self, calls: list[Call], known: Known, depth: int) -> None:
+        inputs = list({x: None for call in calls for x in call.inputs if x in known})
+        results = [x for call in calls for x in find_nested(Value, call.results)]
+
+        def piece(*arrays: jax.Array) -> list[jax.Array]:
+            inner = known | dict(zip(inputs, arrays, strict=True))
+            self.run(calls, inner, depth)
+            return [inner[value] for value in results]
+
+        arrays = jax.checkpoint(piece)(*(known[value] for value in inputs))
+        known.update(zip(results, arrays, strict=True))
+
+    def _run_call(self, call: Call, known: Known) -> None:
+        layouts, draws = self._layouts, itertools.count()
+
+        def next_key() -> jax.Array:
+            if self._key is None:
+                raise NotImplementedError("random numbers are not available here")
+            number = self._draws.setdefault((call, next(draws)), len(self._draws))
+            return jax.random.fold_in(self._key, number)
+
+        def abstract(value: Value) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(layouts.shape(value, call), jax_dtype(value.dtype))
+
+        args, kwargs = map_nested(
+            Value, lambda value: layouts.read(value, known[value], call), (call.args, call.kwargs)
+        )
+        if call.stops_gradient:
+            args, kwargs = map_nested(jax.Array, lax.stop_gradient, (args, kwargs))
+        result = map_nested(Value, abstract, call.results)
+        result = tuple(result) if isinstance(result, list) else result
+        path = call.place.module_path
+        token = current_op.set(OpContext(result, next_key, self._axis_name, path, call.strides))
+        try:
+            with jax.named_scope(path):
+                if call.op is gradient:
+                    _store(call, self._gradient(call, known, args[2]), known, layouts)
+                else:
+                    _store(call, self._lowerings[call](*args, **kwargs), known, layouts)
+        except UnsupportedOpError:
+            raise
+        except NotImplementedError as error:
+            raise unsupported([(str(call.origin), call.place)], f": {error}") from error
+        except Exception as error:
+            error.add_note(f"While computing {_name(call)} in {call.place}.")
+            raise
+        finally:
+            current_op.reset(token)
+
+    def _gradient(self, call: Call, known: Known, cotangents: list[jax.Array]) -> list[jax.Array]:
+        """Runs again what lies between the inputs and the outputs, with a nudge on each input."""
+        outputs, inputs, _ = call.args
+        between, reached = [], set(inputs)
+        for earlier in calls_behind(outputs):
+            if not reached.isdisjoint(earlier.inputs):
+                between.append(earlier)
+                reached.update(find_nested(Value, earlier.results))
+        if not all(earlier in self._lowerings for earlier in between):
+            gradient(*call.args)
+        distinct = list(dict.fromkeys(inputs))
+
+        def nudged(nudges: list[jax.Array]) -> list[jax.Array]:
+            by_value = dict(zip(distinct, nudges, strict=True))
+            inner = known | {value: known[value] + by_value[value] for value in distinct}
+            for earlier in between:
+                self._run_call(earlier, inner)
+                for value in by_value.keys() & find_nested(Value, earlier.results):
+                    inner[value] += by_value[value]
+            return [self._layouts.read(value, inner[value]) for value in outputs]
+
+        results, pull_back = jax.vjp(nudged, [jnp.zeros_like(known[value]) for value in distinct])
+        pairs = zip(cotangents, results, strict=True)
+        (found,) = pull_back([c.astype(y.dtype).reshape(y.shape) for c, y in pairs])
+        return [self._layouts.read(value, found[distinct.index(value)]) for value in inputs]
+
+
 def _lowering_of(call: Call) -> Any:
     return find_lowering(call.op) if isinstance(call.op, torch._ops.OpOverload) else call.op
 
@@ -127,7 +214,7 @@ def _name(call: Call) -> str:
     return str(call.op) if isinstance(call.op, torch._ops.OpOverload) else call.op.__name__
 
 
-def _store(call: Call, arrays: Any, known: dict[Value, Any], layouts: ChannelsLast) -> None:
+def _store(call: Call, arrays: Any, known: Known, layouts: ChannelsLast) -> None:
     """Holds what a lowering returned to torch's shapes, and casts it to torch's dtypes."""
     values = call.results
     if isinstance(values, Value):

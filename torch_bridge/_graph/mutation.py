@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
+from torch._ops import OpOverload
 
-from torch_bridge._graph.graph import Call, Value
+from torch_bridge._graph.graph import Args, Call, Kwargs, Value
 
 _RESHAPES = {"view", "alias", "detach", "squeeze", "unsqueeze", "expand", "_reshape_alias"}
 
@@ -42,6 +43,25 @@ def pure_variant(op: Any) -> Any:
             if not overload._schema.is_mutable and signature(overload) == signature(op):
                 return overload
     return None
+
+
+def with_defaults_for(
+    pure: OpOverload, op: OpOverload, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """Torch drops arguments that equal their defaults in `op`, which `pure` may not share."""
+    own = [arg for arg in op._schema.arguments if not arg.is_out]
+    positional = [arg for arg in own if not arg.kwarg_only]
+    theirs = [arg for arg in pure._schema.arguments if not arg.kwarg_only]
+    count = max(
+        (
+            position + 1
+            for position, (a, b) in enumerate(zip(positional, theirs, strict=False))
+            if a.has_default_value()
+            and not (b.has_default_value() and a.default_value == b.default_value)
+        ),
+        default=0,
+    )
+    return (*args, *(arg.default_value for arg in positional[len(args) : count])), kwargs
 
 
 _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory"}

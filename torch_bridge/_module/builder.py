@@ -1,6 +1,5 @@
 """Turns a torch module into a tree of NNX modules with the same shape."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -10,8 +9,22 @@ from flax import nnx
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from jaxsync.extend import warn_user
 from torch_bridge._base import jax_dtype, to_jax
-from torch_bridge._state import Buffer, CallThrough, Copier, Frozen, Node, Origin, join
+from torch_bridge._state import (
+    DERIVATION,
+    OBSTACLE,
+    Buffer,
+    CallThrough,
+    Copier,
+    Frozen,
+    Node,
+    Origin,
+    Ties,
+    join,
+    named_weights,
+    tie_key,
+)
 
 MAX_DEPTH = 100
 
@@ -40,30 +53,38 @@ class Builder:
         _check(module, path, [], set())
         self._axis_name, self._scratch, self._make_node = axis_name, scratch, make_node
         self._rngs = nnx.RngStream(jax.random.key(seed), tag="dropout")
-        registered = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+        weights = {join(path, name): tensor for name, tensor in named_weights(module).items()}
+        self._registered, self._ties = set(map(id, weights.values())), Ties(weights)
+        #: The weight that each placeholder stands for, by the placeholder's `id`.
         self._sources: dict[int, torch.Tensor] = {}
-
-        def strip(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) not in registered:
-                return tensor.detach().to("cpu", copy=True)
-            placeholder = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            self._sources[id(placeholder)] = tensor
-            return placeholder
-
         self._variables: dict[Hashable, nnx.Variable] = {}
         self._nodes: dict[int, Node] = {}
-        copier = Copier(strip)
-        self.root = self._node(copier(module), path)
-        for source in module.modules():
-            if (node := self._nodes.get(id(copier.memo.get(id(source))))) is not None:
-                node._origin.source = weakref.ref(source)
+        self._copier = Copier(self._without_values)
+        self.root = self._node(self._copier(module), path)
         is_narrowed = jax_dtype(torch.float64).itemsize < 8
         if is_narrowed and any(tensor.dtype == torch.float64 for tensor in module.parameters()):
-            warnings.warn(
+            warn_user(
                 "The module's float64 parameters were rounded to float32. To keep them, first "
-                'call `jax.config.update("jax_enable_x64", True)`.',
-                stacklevel=3,
+                'call `jax.config.update("jax_enable_x64", True)`.'
             )
+
+    def _without_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A placeholder for a weight or a view of one, and a copy of any other tensor."""
+        is_weight = id(tensor) in self._registered
+        derivation = None if is_weight else self._ties.derivation(tensor)
+        if is_weight or (derivation is not None and derivation.view is not None):
+            made = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        else:
+            made = tensor.detach().to("cpu", copy=True)
+        self._copier.memo[id(tensor)] = made
+        if is_weight:
+            self._sources[id(made)] = tensor
+            vars(made).update(self._copier(vars(tensor)))
+            if obstacle := self._ties.obstacle(tensor):
+                setattr(made, OBSTACLE, obstacle)
+        elif derivation is not None:
+            setattr(made, DERIVATION, derivation._replace(weights=self._copier(derivation.weights)))
+        return made
 
     def _node(self, module: nn.Module, path: str) -> Node:
         if id(module) in self._nodes:
@@ -90,17 +111,7 @@ class Builder:
         kind: type[nnx.Variable] = nnx.BatchStat if isinstance(module, _BatchNorm) else Buffer
         if name in module._parameters:
             kind = nnx.Param if tensor.requires_grad else Frozen
-        # Tensors are tied if they are the same object, or cover the same memory.
-        key: Hashable = id(tensor)
-        if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
-            key = (
-                kind,
-                tensor.device,
-                tensor.data_ptr(),
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-            )
+        key = kind, tie_key(tensor)
         if key not in self._variables:
             self._variables[key] = kind(to_jax(tensor, f"`{join(path, name)}`"))
         return self._variables[key]
@@ -129,7 +140,7 @@ def _check(module: nn.Module, path: str, ancestors: list[nn.Module], seen: set[i
     tensors = (*module._parameters.values(), *module._buffers.values())
     if any(tensor is not None and nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise ValueError(f"{title} is lazy and has no weights yet. Call it once, then convert it.")
-    if module._backward_hooks or module._backward_pre_hooks:
+    if any(module._get_backward_hooks()) or module._get_backward_pre_hooks():
         raise ValueError(
             f"{title} has a backward hook, which JAX would never call. Remove it, or change "
             "gradients with a `torch.autograd.Function`."

@@ -15,6 +15,7 @@ from jaxsync.extend import Flat, Structure, in_parallel_call, is_array
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,
+    autocast_policy,
     flatten_call,
     jax_dtype,
     registry_revision,
@@ -118,6 +119,7 @@ def _find_or_capture(
         torch.get_default_dtype(),
         jax_dtype(torch.int64),
         autocast_dtype(),
+        autocast_policy(),
     )
     key = method, structure, tuple(map(Fingerprints(), leaves)), flat.key(), settings
     if (captured := captures.get(key)) is None:
@@ -160,7 +162,9 @@ def _run(
         key = key if device is None else jax.random.fold_in(key, device)
     # Inside someone else's trace, batch norm has to see the enclosing map or parallel call.
     is_eager = device is None and not in_parallel_call() and all(map(_is_concrete, [*arrays, key]))
-    return (lowered.compiled if is_eager else lowered)(arrays, key)
+    results = (lowered.compiled if is_eager else lowered)(arrays, key)
+    lowered.warn_of_overflow(arrays)
+    return results
 
 
 def _draw_key(flat: FlatModel) -> jax.Array:

@@ -14,15 +14,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from jaxsync.extend import Structure
 from torch_bridge._base import CallSite, CaptureError, flatten, leaves_in
-from torch_bridge._graph import Cell, LoweredGraph, Source, Traced, Value
+from torch_bridge._graph import LoweredGraph, Source, Traced, Value
 from torch_bridge._module.closed_over import ClosedOverModules
+from torch_bridge._module.traced_weights import TracedWeights, traced
 from torch_bridge._record import CumulativeMomentum, SelectingRecorder, recording
 from torch_bridge._state import (
     Change,
     Copier,
     FlatModel,
-    Replica,
-    Weight,
     captured_replica,
     changed_trainability,
     changes_since,
@@ -97,16 +96,16 @@ class _Tracer:
         self, flat: FlatModel, method: Callee, leaves: list[Any], structure: Structure
     ) -> None:
         self.flat, self.method, self.leaves, self.structure = flat, method, leaves, structure
-        self.recorder = SelectingRecorder(self._locate, self._check_outsider)
-        self.state = [
-            Value(weight.array.shape, weight.dtype, _source(weight), name=weight.path)
-            for weight in flat.weights
-        ]
+        self.recorder = SelectingRecorder(self._locate)
+        if callable(method):
+            self.recorder.check_outsider = self._check_outsider
+        self._numbers: dict[int, int] = {}
+        self.weights = TracedWeights(flat, self.recorder)
+        self.state, self.replica = self.weights.inputs, self.weights.replica
         arguments = [
             Value(*leaf, Source.ARGUMENT) for leaf in leaves if isinstance(leaf, ArraySpec)
         ]
         self.inputs = self.state + arguments
-        self.replica = Replica(flat, list(map(_traced, self.state)), self.recorder.adopt)
         self._numbers = {id(module): i for i, module in enumerate(self.replica.modules)}
         self.closed_over = ClosedOverModules(self._numbers)
         for module in self.replica.modules:
@@ -115,7 +114,7 @@ class _Tracer:
 
     def run(self) -> _Run:
         self.recorder.draws = itertools.count()
-        arrays = map(_traced, self.inputs[len(self.state) :])
+        arrays = map(traced, self.inputs[len(self.state) :])
         copier = Copier(self.recorder.adopt)
 
         def argument(leaf: object) -> object:
@@ -128,7 +127,7 @@ class _Tracer:
         args, kwargs = self.structure.unflatten(map(argument, self.leaves))
         token = captured_replica.set(self.replica)
         try:
-            with recording(self.recorder):
+            with recording(self.recorder, takes_gradients=True):
                 callee = self.method
                 callee = getattr(self.replica.root, callee) if isinstance(callee, str) else callee
                 result = callee(*args, **kwargs)
@@ -137,7 +136,7 @@ class _Tracer:
         finally:
             captured_replica.reset(token)
         leaves, _, structure = flatten(result, "result")
-        return _Run([self._result(leaf) for leaf in leaves], structure, self._take_updates())
+        return _Run([self._result(leaf) for leaf in leaves], structure, self.weights.take_updates())
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.Module) and id(leaf) in self._numbers:
@@ -148,29 +147,6 @@ class _Tracer:
                 "weights. Call it on the torch module, and convert the result."
             )
         return self.recorder.adopt(leaf).cell.read() if isinstance(leaf, torch.Tensor) else leaf
-
-    def _take_updates(self) -> dict[int, Value]:
-        """The weights' new values. Puts the old ones back, ready for another run."""
-        tensors = self.replica.tensors
-        final = dict(enumerate(tensors))
-        attributes = self.replica.attributes()
-        for module, held, positions in zip(
-            self.replica.modules, attributes, self.flat.positions, strict=True
-        ):
-            for name, position in positions.items():
-                new, old = held.get(name), self.state[position]
-                if new is tensors[position] or not isinstance(new, torch.Tensor):
-                    continue
-                if tuple(new.shape) == old.shape:  # assigned, as in `self.n = self.n + 1`
-                    final[position] = self.recorder.adopt(new)
-                    tables = module._parameters, module._buffers, vars(module)
-                    next(table for table in tables if name in table)[name] = tensors[position]
-        values = {position: tensor.cell.read() for position, tensor in final.items()}
-        for tensor, value, weight in zip(tensors, self.state, self.flat.weights, strict=True):
-            if tuple(tensor.shape) != value.shape:
-                raise CaptureError(f"The call resizes `{weight.path}`. Weights keep their shapes.")
-            tensor.cell = Cell(value)
-        return {i: value for i, value in values.items() if value is not self.state[i]}
 
     def kept_changes(self, changes: list[Change]) -> list[Change]:
         """The assignments that reach the converted module. A tensor may only be a cache."""
@@ -240,12 +216,8 @@ class _Tracer:
 
     def _check_outsider(self, tensor: torch.Tensor) -> None:
         """A function may close over parameters, as constants, but not over those being trained."""
-        if isinstance(self.method, str) or tensor.is_meta:
-            raise CaptureError(
-                f"In {self._locate()}, a parameter of shape {tuple(tensor.shape)} is used that "
-                "does not belong to the module being called, so it could not be trained. Register "
-                "it, or the layer that owns it, as an attribute of that module."
-            )
+        if tensor.is_meta:
+            self.recorder.refuse_outsider(tensor)
         if (path := self._source_parameters.get(id(tensor))) is not None:
             raise CaptureError(
                 f"In {self._locate()}, `{path}` is read from the torch module that the model was "
@@ -259,8 +231,8 @@ class _Tracer:
         return {
             id(parameter): join(self.flat.full_path(number), name)
             for number, node in enumerate(self.flat.nodes)
-            if (source := node._origin.source()) is not None
-            for name, parameter in source._parameters.items()
+            for name, reference in node._origin.source_parameters.items()
+            if (parameter := reference()) is not None
         }
 
     def _name(self) -> str:
@@ -289,14 +261,6 @@ class _Tracer:
         if number is None and callable(self.method):
             return CallSite(self._name(), line)
         return CallSite(self.flat.full_path(number or 0), line)
-
-
-def _source(weight: Weight) -> Source:
-    return Source.STATE | Source.PARAMETER if weight.is_trained else Source.STATE
-
-
-def _traced(value: Value) -> Traced:
-    return Traced(Cell(value), torch.empty(value.shape, dtype=value.dtype, device="meta"))
 
 
 def _tensors_in(value: Any) -> list[Any]:

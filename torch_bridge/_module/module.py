@@ -12,6 +12,7 @@ from torch import nn
 from torch_bridge._base import leaves_in, to_jax
 from torch_bridge._module.builder import Builder
 from torch_bridge._module.call import call
+from torch_bridge._module.eager import call_method
 from torch_bridge._module.hooks import HOOK, run_hook
 from torch_bridge._record import is_thread_based
 from torch_bridge._state import (
@@ -20,7 +21,6 @@ from torch_bridge._state import (
     Origin,
     Replica,
     contents,
-    fingerprint,
     is_immutable,
     join,
     walk,
@@ -108,7 +108,7 @@ class TorchModule(Node):
         for table in (module._parameters, module._buffers, module._modules):
             if name in table and table[name] is None:
                 return None
-        found = inspect.getattr_static(module, name, _MISSING)
+        found = origin.own_attributes.get(name, inspect.getattr_static(module, name, _MISSING))
         if name == HOOK and found is not _MISSING and not is_thread_based(module):
             return functools.partial(run_hook, self)
         if found is _MISSING or name == HOOK:
@@ -123,7 +123,7 @@ class TorchModule(Node):
         if inspect.isroutine(found) or isinstance(
             found, functools.partial | functools.partialmethod
         ):
-            return functools.partial(call, self, name)
+            return functools.partial(call_method, self, name)
         return self._plain(name, found)
 
     def _plain(self, name: str, value: Any) -> Any:
@@ -133,8 +133,6 @@ class TorchModule(Node):
             return to_jax(value)
         if any(isinstance(x, torch.Tensor | nn.Module) for x in leaves_in(value)):
             return call(self, "__getattribute__", name)
-        if name in vars(self._origin.module):  # so that a later edit in place is noticed
-            self._origin.handed_out.setdefault(name, fingerprint(value))
         return value
 
     def __dir__(self) -> list[str]:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from torch_bridge._base import CaptureError, current_op
 from torch_bridge._graph import Cell, LoweredGraph, Source, Traced, Value, calls_behind, map_nested
+from torch_bridge._record.gradients import recomputed
 from torch_bridge._record.recorder import Recorder
 
 
@@ -81,6 +82,12 @@ class _Backward:
         return attach(results, inputs, saved)
 
 
+def refuse_gradient(recorder: Recorder, value: Value, inputs: list[Value], reason: str) -> Value:
+    """`value`, but asking for its gradient with respect to `inputs` raises a `CaptureError`."""
+    rule = _Backward((), (), (), CaptureError(reason))
+    return recorder.apply(rule, ([value], inputs, []), [value])[0]
+
+
 @contextlib.contextmanager
 def custom_functions_captured(recorder: Recorder) -> Iterator[None]:
     """No mode sees `Function.apply`, which is C++. This steps in where that looks up `forward`."""
@@ -118,8 +125,10 @@ def _takes_context(function: Any) -> bool:
 
 def _apply(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is CheckpointFunction:
+        with recomputed(recorder):
+            results = args[0](*args[2:])
         # `apply` would detach a result that is one of the arguments.
-        return map_nested(Traced, lambda x: Traced(x.cell, x.meta), args[0](*args[2:]))
+        return map_nested(Traced, lambda x: Traced(x.cell, x.meta), results)
     context = _Context(args)
     inputs = [arg for arg in args if _is_differentiable(arg)]
     before = [x.cell.read() for x in inputs]

@@ -26,11 +26,6 @@ class CumulativeMomentum(float):
         return momentum
 
 
-def is_thread_based(module: torch.nn.Module) -> bool:
-    """Whether this is a copy of Synchronized-BatchNorm-PyTorch's layer."""
-    return isinstance(module, _BatchNorm) and "_sync_master" in vars(module)
-
-
 def functional_batch_norm(
     recorder: Recorder,
     input: torch.Tensor,

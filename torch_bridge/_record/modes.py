@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +11,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_bridge._base import CaptureError, autocast_dtype
-from torch_bridge._graph import Cell, Source, Traced, find_nested
+from torch_bridge._base import CaptureError, autocast_policy
+from torch_bridge._graph import Cell, Source, Traced, Value, View, cast, find_nested, overwrite
 from torch_bridge._record.autograd import custom_functions_captured
 from torch_bridge._record.batch_norm import functional_batch_norm
+from torch_bridge._record.gradients import checkpoints_captured, grad, make_leaf
+from torch_bridge._record.mixed_precision import autocast_for_both_device_types
+from torch_bridge._record.on_cpu import call_on_cpu, without_gpus
+from torch_bridge._record.patches import recording_lock, replaced
 from torch_bridge._record.recorder import Recorder
 from torch_bridge._record.scalar_index import narrow_to_scalars
 from torch_bridge._record.selection import SIZE_QUERIES, Selection
+from torch_bridge._record.thread_based import thread_based_layers_as_trained
 from torch_bridge.ops.rewrites import REWRITES
 
 _Tensor: Any = torch.Tensor
@@ -26,12 +30,18 @@ _READERS = {
     getattr(_Tensor, name)
     for name in ("tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__bool__")
 }
-_NO_AUTOGRAD = "torch's autograd is called. Take that gradient with `jax.grad`, around the model."
 _REFUSED = {
-    _Tensor.register_hook: "a hook is put on a tensor's gradient, and JAX would never call it. "
-    "Change gradients with a `torch.autograd.Function`.",
-    **dict.fromkeys([torch.autograd.grad, torch.autograd.backward, _Tensor.backward], _NO_AUTOGRAD),
+    **dict.fromkeys(
+        [_Tensor.register_hook, _Tensor.register_post_accumulate_grad_hook, _Tensor.retain_grad],
+        "a hook is put on a tensor's gradient, and JAX would never call it. "
+        "Change gradients with a `torch.autograd.Function`.",
+    ),
+    **dict.fromkeys(
+        [torch.autograd.grad, torch.autograd.backward, _Tensor.backward],
+        "torch's autograd is called. Return the loss, and take its gradient with `jax.grad`.",
+    ),
 }
+_ASK_FOR_GRADIENT = (_Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 _Key = torch._C.DispatchKey
 # With autograd out of the way, composite operators reach the recorder whole.
 _AUTOGRAD = functools.reduce(
@@ -40,24 +50,26 @@ _AUTOGRAD = functools.reduce(
     torch._C.DispatchKeySet(_Key.AutogradFunctionality),
 )
 
-# Some of the settings below are global, so one thread records at a time.
-recording_lock = threading.RLock()
+_CPU_AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU)
 
 
 @contextlib.contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
-    dtype = autocast_dtype()
+def recording(recorder: Recorder, *, takes_gradients: bool = False) -> Iterator[None]:
+    """`takes_gradients` admits `torch.autograd.grad`."""
     with (
         recording_lock,
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=False),
+        autocast_for_both_device_types(),
         torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD),
         # Libraries skip their shortcuts that look at data while `torch.compiler.is_compiling()`.
-        _replaced(torch.compiler, "_is_compiling_flag", True),
-        _replaced(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
+        replaced(torch.compiler, "_is_compiling_flag", True),
+        replaced(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
+        without_gpus(),
+        thread_based_layers_as_trained(),
+        checkpoints_captured(recorder),
         custom_functions_captured(recorder),
-        _PythonCalls(recorder),
+        _PythonCalls(recorder, takes_gradients),
         recorder,
     ):
         yield
@@ -66,9 +78,10 @@ def recording(recorder: Recorder) -> Iterator[None]:
 class _PythonCalls(TorchFunctionMode):
     """Treats the calls that never become an operator, or look at a tensor before they do."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, takes_gradients: bool) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._takes_gradients = recorder, takes_gradients
+        self._follows_cuda = autocast_policy() == "cuda"
         self._rewriting: list[Any] = []
 
     def __torch_function__(
@@ -91,6 +104,11 @@ class _PythonCalls(TorchFunctionMode):
             args = (*narrow_to_scalars(recorder, *args[:2]), *args[2:])
         if function == _Tensor.requires_grad.__get__ and isinstance(args[0], Traced):
             return function(*args) or _carries_gradient(args[0])
+        if self._takes_gradients and function is torch.autograd.grad:
+            return grad(recorder, *args, **kwargs)
+        if self._takes_gradients and function in _ASK_FOR_GRADIENT and _is_activation(args[0]):
+            with _disable_current_modes():
+                make_leaf(recorder, args[0])
         if function in _REFUSED:
             raise CaptureError(f"In {recorder.locate()}, {_REFUSED[function]}")
         if isinstance(function, torch._ops.HigherOrderOperator):
@@ -98,10 +116,6 @@ class _PythonCalls(TorchFunctionMode):
                 f"In {recorder.locate()}, torch's `{function.name()}` takes a function, which "
                 "cannot be captured. Write it out, with `torch.where` or a Python loop."
             )
-        if function is _Tensor.cuda:
-            return args[0]
-        if function is _Tensor.to or "device" in kwargs:
-            args, kwargs = _on_cpu(function, args, kwargs)
         if function in (torch.tensor, torch.as_tensor) and args and _is_list_of_traced(args[0]):
             return _stacked(args[0]).detach().to(kwargs.get("dtype"))
         if function is _Tensor.__deepcopy__ and isinstance(args[0], Traced):
@@ -110,7 +124,14 @@ class _PythonCalls(TorchFunctionMode):
             return repr(args[0])
         if function in REWRITES and function not in self._rewriting:
             return self._rewrite(function, args, kwargs)
-        return function(*args, **kwargs)
+        if not (self._follows_cuda and torch.is_autocast_enabled("cpu")):
+            return call_on_cpu(function, args, kwargs)
+        recorder.cuda_autocast = torch.get_autocast_dtype("cpu")
+        try:
+            with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST):
+                return call_on_cpu(function, args, kwargs)
+        finally:
+            recorder.cuda_autocast = None
 
     def _rewrite(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A rewrite may call batch norm, other rewritten functions, and the one it replaces."""
@@ -122,18 +143,32 @@ class _PythonCalls(TorchFunctionMode):
             self._rewriting.pop()
 
     def _assign(self, target: Traced, source: Traced) -> None:
-        if (target.shape, target.dtype) != (source.shape, source.dtype):
-            target.become(Traced(Cell(source.cell.read()), source.meta))
+        """`target.data = source`: the source's memory, and the target's place in autograd.
+
+        Views of the target keep the memory that it had.
+        """
+        apply, old = self._recorder.apply, target.cell.read()
+        if source.cell is target.cell:
             return
-        with torch.no_grad():
-            self._recorder.write(target, source.cell.read())
+        if target.shape != source.shape or not source.is_floating_point():
+            with torch.no_grad():
+                target.become(self._recorder.dispatch(torch.ops.aten.alias.default, (source,), {}))
+            return
+
+        def replace(old: Value, new: Value) -> Value:
+            old = old if old.dtype == new.dtype else apply(cast, (old,), new)
+            return apply(overwrite, (old, new), new)
+
+        seen = source.cell.read()
+        view = View(source.cell, seen, lambda new, own: replace(own, new), replace)
+        target.become(Traced(Cell(replace(old, seen), view), source.meta))
 
 
-def _on_cpu(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """JAX decides where arrays live, so code that names a GPU works without one."""
-    if function is _Tensor.to:
-        args = tuple("cpu" if isinstance(x, str | torch.device) else x for x in args)
-    return args, kwargs | {"device": "cpu"} if kwargs.get("device") is not None else kwargs
+def _is_activation(tensor: object) -> bool:
+    """Whether this is a tensor that asks for a gradient for the first time."""
+    if type(tensor) is not Traced or isinstance(tensor, nn.Parameter):
+        return False
+    return not tensor.requires_grad and not _carries_gradient(tensor)
 
 
 def _is_list_of_traced(data: Any) -> bool:
@@ -155,13 +190,3 @@ def _carries_gradient(tensor: Traced) -> bool:
 def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
     """Torch would compare the mask's values with a causal one's, only to choose a kernel."""
     return is_causal is True
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

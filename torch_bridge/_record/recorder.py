@@ -34,8 +34,10 @@ from torch_bridge._graph import (
     meta_like,
     overwrite,
     pure_variant,
+    with_defaults_for,
     written_arguments,
 )
+from torch_bridge._record.mixed_precision import cast_as_on_cuda
 
 aten = torch.ops.aten
 
@@ -46,12 +48,12 @@ SPECIAL_OPS: dict[Any, Callable[["Recorder", dict[str, Any]], Any]] = {}
 class Recorder(TorchDispatchMode):
     """Keeps an operator whole if it has a lowering, and lets torch decompose it otherwise."""
 
-    def __init__(
-        self, locate: Callable[[], CallSite], check_outsider: Callable[[torch.Tensor], None]
-    ) -> None:
-        """`check_outsider` raises for a parameter from elsewhere that may not be a constant."""
+    def __init__(self, locate: Callable[[], CallSite]) -> None:
         super().__init__()
-        self._check_outsider = check_outsider
+        #: Raises for a parameter from outside the module, unless it may serve as a constant.
+        self.check_outsider: Callable[[torch.Tensor], None] = self.refuse_outsider
+        #: The autocast dtype, while operators are to be cast by CUDA's policy.
+        self.cuda_autocast: torch.dtype | None = None
         self.graph = Graph()
         self.locate = locate
         self.draws = itertools.count()
@@ -68,7 +70,17 @@ class Recorder(TorchDispatchMode):
         for name in written_arguments(op):
             self.check_writable(bind(op, args, kwargs)[name], op)
         args, kwargs = map_nested(torch.Tensor, self.adopt, (args, kwargs))
-        return self.dispatch(op, args, kwargs)
+        if (narrow := self.cuda_autocast) is None:
+            return self.dispatch(op, args, kwargs)
+        self.cuda_autocast = None
+        try:
+            with self:
+                changed = cast_as_on_cuda(op, args, kwargs, narrow)
+            if changed is None and is_composite(op):  # autocast applies to its parts
+                self.cuda_autocast = narrow
+            return self.dispatch(op, *(changed or (args, kwargs)))
+        finally:
+            self.cuda_autocast = narrow
 
     def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         if special := SPECIAL_OPS.get(op.overloadpacket):
@@ -98,6 +110,13 @@ class Recorder(TorchDispatchMode):
                 "is closed over, make that a submodule of the model, or put it in eval mode."
             )
 
+    def refuse_outsider(self, tensor: torch.Tensor) -> None:
+        raise CaptureError(
+            f"In {self.locate()}, a parameter of shape {tuple(tensor.shape)} is used that does "
+            "not belong to the module being called, so it could not be trained. Register it, "
+            "or the layer that owns it, as an attribute of that module."
+        )
+
     def adopt(self, tensor: torch.Tensor) -> Traced:
         """Makes a constant of a tensor that has values."""
         if isinstance(tensor, Traced):
@@ -105,7 +124,7 @@ class Recorder(TorchDispatchMode):
                 return self._record(aten.detach.default, (tensor,), {})
             return tensor
         if tensor.is_meta or tensor.requires_grad:
-            self._check_outsider(tensor)
+            self.check_outsider(tensor)
         value = self.graph.constant(tensor)
         return Traced(Cell(value), meta_like(typing.cast(torch.Tensor, value.constant)))
 
@@ -246,6 +265,7 @@ class Recorder(TorchDispatchMode):
             return results
         targets = list(find_nested(Traced, [given[name] for name in names]))
         kwargs = {name: value for name, value in kwargs.items() if name not in names}
+        args, kwargs = with_defaults_for(pure, op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             twin = Traced(targets[0].cell, targets[0].meta)
             targets[0].become(self.dispatch(pure, (twin, *args[1:]), kwargs))

@@ -10,7 +10,7 @@ from torch_bridge._state.changes import (
     path_of,
     snapshot,
 )
-from torch_bridge._state.copying import CallThrough, Copier, copy_module
+from torch_bridge._state.copying import CallThrough, Copier, copy_module, named_weights
 from torch_bridge._state.fingerprints import Fingerprints, fingerprint, is_immutable
 from torch_bridge._state.node import Buffer, Frozen, Node, Origin, contents, join, walk
 from torch_bridge._state.replica import (
@@ -21,3 +21,4 @@ from torch_bridge._state.replica import (
     captured_replica,
     is_being_captured,
 )
+from torch_bridge._state.sharing import DERIVATION, OBSTACLE, Derivation, Obstacle, Ties, tie_key

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_bridge._record import is_thread_based
+from torch_bridge._record import BranchChoices, is_thread_based
 from torch_bridge._state.fingerprints import IMMUTABLE
+from torch_bridge._state.sharing import Ties, tie_key
 
 
 class CallThrough(nn.Module):
@@ -33,6 +34,7 @@ class Copier:
         #: Copies by the `id` of their originals.
         self.memo: dict[int, Any] = {}
         self._originals: list[Any] = []
+        self._branch_choices = BranchChoices()
 
     def __call__(self, value: Any) -> Any:
         if id(value) in self.memo:
@@ -74,8 +76,12 @@ class Copier:
             return wrapper
         made = self._keep(module, object.__new__(type(module)))
         attributes = vars(module) | {"_compiled_call_impl": None}
-        if is_thread_based(module):  # told that it is alone, it calls plain `F.batch_norm`
-            attributes |= {"_sync_master": None, "_slave_pipe": None, "_is_parallel": False}
+        if is_thread_based(module):
+            master = attributes["_sync_master"]
+            master = master if isinstance(master, BranchChoices) else self._branch_choices
+            attributes |= {"_sync_master": master, "_slave_pipe": None, "_is_parallel": False}
+        if isinstance(module, nn.SyncBatchNorm):
+            attributes["process_group"] = None
         vars(made).update((name, self(value)) for name, value in attributes.items())
         return made
 
@@ -137,13 +143,27 @@ def _is_wrapper(module: nn.Module) -> bool:
     return isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
 
 
-def copy_module(module: nn.Module) -> nn.Module:
-    """An independent copy on the CPU, with the same values."""
+def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """An independent copy on the CPU, with floats in `dtype`. Views of weights stay views."""
+    weights = named_weights(module)
+    ties, registered = Ties(weights), set(map(id, weights.values()))
+    tied: dict[object, torch.Tensor] = {}
 
     def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
-        made = tensor.detach().to("cpu", copy=True)
-        return (
-            nn.Parameter(made, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else made
-        )
+        derivation = None if id(tensor) in registered else ties.derivation(tensor)
+        if derivation is not None and derivation.view is not None:
+            return derivation.view_of(copier(derivation.weights[0]))
+        wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+        made = tensor.detach().to("cpu", wanted, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(tensor, nn.Parameter):
+            made = tied.setdefault(tie_key(tensor), nn.Parameter(made, tensor.requires_grad))
+        copier.memo[id(tensor)] = made
+        vars(made).update(copier(vars(tensor)))
+        return made
 
-    return Copier(copy_tensor)(module)
+    copier = Copier(copy_tensor)
+    return copier(module)
+
+
+def named_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())

@@ -1,8 +1,10 @@
 """What a converted module stores: its weights, its mode, and where it came from."""
 
 import dataclasses
+import functools
+import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,9 +13,11 @@ import torch
 from flax import nnx
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from torch_bridge._base import to_jax
+from torch_bridge._base import leaves_in, to_jax
+from torch_bridge._state.copying import Copier
 from torch_bridge._state.fingerprints import fingerprint, is_immutable
 
+MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
 _BOXED = "_boxed_"
 _MODES = ("deterministic", "use_running_average")
 _OWN = {"_origin", "_rngs", *_MODES}
@@ -28,7 +32,11 @@ class Buffer(nnx.Variable):
 
 
 class Origin:
-    """A torch module without its weights. Every copy of a converted module shares the same one."""
+    """A torch module without its weights, and the graphs that have been captured from it.
+
+    Flax treats it as a constant. A deep copy shares the module and the graphs, but has mutable
+    attributes, such as a config, of its own.
+    """
 
     def __init__(
         self, module: torch.nn.Module, path: str, axis_name: str | None, scratch: frozenset[str]
@@ -36,22 +44,67 @@ class Origin:
         self.module, self.path, self.axis_name, self.scratch = module, path, axis_name, scratch
         #: The attribute through which Flax switches such a layer to eval mode.
         self.mode_name = _MODES[isinstance(module, _BatchNorm)]
-        #: The fingerprints that mutable attributes had when they were first handed out.
-        self.handed_out: dict[str, Hashable] = {}
+        #: The fingerprints that the attributes which can be edited in place had at first.
+        self._unedited = {
+            name: fingerprint(value)
+            for name, value in vars(module).items()
+            if name not in MODULE_INTERNALS and is_editable(value)
+        }
+        #: In a deep copy, the mutable attributes that stand in for the module's.
+        self.own_attributes: dict[str, object] = {}
+        #: The same object in all deep copies.
+        self.lineage = object()
         self.captures: dict[Hashable, Any] = {}
-        #: The user's own module, while it lives.
-        self.source: Callable[[], torch.nn.Module | None] = lambda: None
         #: The parameters that it was converted from, by which a torch optimizer finds their copies.
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
 
-    def __deepcopy__(self, memo: Any) -> "Origin":
-        return self
+    def attribute(self, name: str) -> object:
+        return self.own_attributes.get(name, vars(self.module)[name])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.module, self.path, self.axis_name, self.scratch)
+    def edits(
+        self, summarize: Callable[[object], Hashable] = fingerprint
+    ) -> list[tuple[str, Hashable]]:
+        """The attributes that have been changed in place, with their fingerprints."""
+        now = [(name, summarize(self.attribute(name))) for name in self._unedited]
+        return [(name, found) for name, found in now if found != self._unedited[name]]
+
+    def __eq__(self, other: object) -> bool:
+        """Copies are equal until one is edited, so that they share compiled programs."""
+        if not isinstance(other, Origin) or self.lineage is not other.lineage:
+            return False
+        return self is other or not (self.edits() or other.edits())
+
+    def __hash__(self) -> int:
+        return hash(self.lineage)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Origin":
+        if not self._unedited:
+            return self
+        # One copier for the whole model, whose layers may share an attribute.
+        copier = memo.setdefault(id(Origin), _PlainValueCopier(lambda tensor: tensor))
+        made = object.__new__(Origin)
+        vars(made).update(vars(self))
+        made.own_attributes = {name: copier(self.attribute(name)) for name in self._unedited}  # type: ignore[operator]
+        return made
+
+    def __reduce__(self) -> tuple[object, ...]:
+        state = {"own_attributes": self.own_attributes}
+        return Origin, (self.module, self.path, self.axis_name, self.scratch), state
 
     def __repr__(self) -> str:
         return f"Origin({type(self.module).__name__}, {self.path!r})"
+
+
+class _PlainValueCopier(Copier):
+    def _module(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module
+
+
+def is_editable(value: object) -> bool:
+    """Whether this is a plain value, such as a list or a config, that can be changed in place."""
+    if is_immutable(value) or isinstance(value, types.MethodType | functools.partial):
+        return False
+    return not any(isinstance(x, torch.Tensor | torch.nn.Module) for x in leaves_in(value))
 
 
 class Boxed:
@@ -97,6 +150,20 @@ class Node(nnx.Module):
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(_BOXED + name if _BOXED + name in vars(self) else name)
+
+    # After a transformation, Flax rebuilds a module from the graph definition in its cache, which
+    # may be an equal copy's. These two steps of that keep the module's own mutable values.
+
+    def _graph_node_clear(self) -> None:
+        own = {name: x for name, x in vars(self).items() if isinstance(x, Origin | Boxed)}
+        super()._graph_node_clear()
+        vars(self)["__before"] = own
+
+    def _graph_node_init(self, attributes: Iterable[tuple[str | int, object]]) -> None:
+        own = vars(self).pop("__before", {})
+        super()._graph_node_init(
+            (name, own[name] if name in own and own[name] == x else x) for name, x in attributes
+        )
 
     def _put(self, name: str, value: Any) -> None:
         if isinstance(value, dataclasses.Field):  # `nnx.data` or `nnx.static`

@@ -13,9 +13,8 @@ from torch_bridge._base import jax_dtype, to_torch, torch_dtype
 from torch_bridge._graph import Traced
 from torch_bridge._state.copying import Copier
 from torch_bridge._state.fingerprints import Fingerprints
-from torch_bridge._state.node import Node, join, walk
-
-_MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
+from torch_bridge._state.node import MODULE_INTERNALS, Node, join, walk
+from torch_bridge._state.sharing import DERIVATION, Derivation
 
 
 class Weight(NamedTuple):
@@ -76,17 +75,19 @@ class FlatModel:
         ]
         for node, held, positions in zip(self.nodes, self.contents, self.positions, strict=True):
             origin = node._origin
-            key += origin, node.training, *positions.items()
+            key += origin.lineage, node.training, *positions.items()
             for name, value in held.items():
                 if name not in positions:
                     key += (
                         name,
                         numbers[id(value)] if isinstance(value, Node) else fingerprint(value),
                     )
-            for name, before in list(origin.handed_out.items()):
-                if (now := fingerprint(vars(origin.module)[name])) != before:
-                    key += name, now
+            key += origin.edits(fingerprint)
         return tuple(key)
+
+
+def _derive(tensor: torch.Tensor, derivation: Derivation) -> torch.Tensor:
+    return tensor.clone() if derivation.view is None else derivation.view_of(*derivation.weights)
 
 
 class Replica:
@@ -97,10 +98,20 @@ class Replica:
         flat: FlatModel,
         tensors: list[Any],
         constant: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.clone,
+        derive: Callable[[torch.Tensor, Derivation], torch.Tensor] = _derive,
     ) -> None:
+        """`constant` copies a plain tensor, and `derive` one that came from the given weights."""
         self.flat, self.tensors = flat, tensors
         self.modules = [object.__new__(type(node._origin.module)) for node in flat.nodes]
-        copier = Copier(lambda tensor: tensor if tensor.is_meta else constant(tensor))
+
+        def rebuild(tensor: torch.Tensor) -> torch.Tensor:
+            if (derivation := getattr(tensor, DERIVATION, None)) is not None:
+                weights = copier(derivation.weights)
+                if all(id(weight) in own for weight in weights):
+                    return derive(tensor, derivation._replace(weights=weights))
+            return tensor if tensor.is_meta else constant(tensor)
+
+        copier, own = Copier(rebuild), set(map(id, tensors))
         for tensor, weight in zip(tensors, flat.weights, strict=True):
             if weight.is_trained:
                 tensor.requires_grad_()
@@ -133,7 +144,7 @@ class Replica:
     def attributes(self) -> list[dict[str, Any]]:
         """For each module, all that it holds but submodules, and torch's own bookkeeping."""
         return [
-            {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
+            {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
             | module._parameters
             | module._buffers
             | {"training": module.training}
@@ -159,7 +170,11 @@ class Replica:
             }
             for table in ("_parameters", "_buffers", "_modules")
         }
-        plain = {name: copier(value) for name, value in vars(source).items() if name not in tables}
+        own = vars(source) | node._origin.own_attributes
+        plain = {name: copier(value) for name, value in own.items() if name not in tables}
+        for name, position in positions.items():
+            if (placeholder := _placeholder(source, name)) is not None:
+                vars(self.tensors[position]).update(copier(vars(placeholder)))
         for name, value in self.flat.contents[number].items():
             table = next((table for table in tables.values() if name in table), None)
             if isinstance(value, Node):

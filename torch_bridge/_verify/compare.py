@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from torch_bridge._base import (
     to_torch,
 )
 from torch_bridge._module import convert
+from torch_bridge._record import OnCpu, thread_based_layers_as_trained, without_gpus
 from torch_bridge._state import FlatModel, argument_dtype, copy_module
 from torch_bridge._verify.derandomize import derandomize
 from torch_bridge._verify.report import Difference, VerificationReport
@@ -55,8 +57,16 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Verificatio
             f"`verify` takes the `torch.nn.Module` itself, but got a {type(module).__name__}."
         )
     inputs = map_arrays(_as_tensor, {"args": args, "kwargs": kwargs})
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        jax.default_matmul_precision("highest"),
+    ):
         try:
+            jax.eval_shape(
+                lambda: _run_jax(module, inputs)
+            )  # as it is, with its noise and its hooks
             report = _compare(module, inputs)
         except (CaptureError, UnsupportedOpError) as error:
             return VerificationReport(error=error)
@@ -70,8 +80,9 @@ def _compare(module: torch.nn.Module, inputs: Any) -> VerificationReport:
     expected = _run_torch(copy_module(module), inputs)
     exact = expected
     with contextlib.suppress(RuntimeError):  # the module may insist on its own dtype
-        exact = _run_torch(copy_module(module).double(), map_arrays(_widen, inputs))
-    actual = _run_jax(copy_module(module), inputs, list(expected.outputs))
+        exact = _run_torch(copy_module(module, torch.float64), map_arrays(_widen, inputs))
+    found = _run_jax(derandomize(copy_module(module)), inputs, list(expected.outputs))
+    actual = _Results(*jax.tree.map(to_torch, found))
     shapes = {name: buffer.shape for name, buffer in module.named_buffers()}
     for name in [name for name, x in expected.buffers.items() if shapes.get(name) != x.shape]:
         del expected.buffers[name]  # a cache, which the converted module does without
@@ -79,10 +90,18 @@ def _compare(module: torch.nn.Module, inputs: Any) -> VerificationReport:
     return VerificationReport(outputs, gradients, buffers)
 
 
+@contextlib.contextmanager
+def _in_torch() -> Iterator[None]:
+    """The reference runs on this CPU, and thread-based layers as they were trained."""
+    with without_gpus(), thread_based_layers_as_trained(), OnCpu():
+        yield
+
+
 def _run_torch(module: torch.nn.Module, inputs: Any) -> _Results:
     inputs = map_arrays(lambda x: x.clone().requires_grad_(x.is_floating_point()), inputs)
     own = map_arrays(torch.clone, inputs)  # which the module may change in place
-    outputs = _arrays(derandomize(module)(*own["args"], **own["kwargs"]), "output")
+    with _in_torch():
+        outputs = _arrays(derandomize(module)(*own["args"], **own["kwargs"]), "output")
     sources = dict(module.named_parameters()) | _arguments(inputs)
     sources = {name: x for name, x in sources.items() if x.requires_grad}
     gradients = {name: torch.zeros_like(x) for name, x in sources.items()}
@@ -92,13 +111,17 @@ def _run_torch(module: torch.nn.Module, inputs: Any) -> _Results:
         if x.requires_grad
     ]
     if terms and sources:
-        found = torch.autograd.grad(terms, list(sources.values()), materialize_grads=True)
+        with _in_torch():
+            found = torch.autograd.grad(terms, list(sources.values()), materialize_grads=True)
         gradients = dict(zip(sources, found, strict=True))
     return _Results(outputs, gradients, dict(module.named_buffers()))
 
 
-def _run_jax(module: torch.nn.Module, inputs: Any, output_names: list[str]) -> _Results:
-    graphdef, state = nnx.split(convert(derandomize(module)))
+def _run_jax(
+    module: torch.nn.Module, inputs: Any, output_names: list[str] | None = None
+) -> tuple[dict[str, jax.Array], ...]:
+    """Outputs, gradients and buffers."""
+    graphdef, state = nnx.split(convert(module))
     flat = flatten(inputs, "")
     leaves = dict(zip(flat.paths, flat.leaves, strict=True))
     tensors = {path: x for path, x in leaves.items() if is_array(x)}
@@ -119,7 +142,7 @@ def _run_jax(module: torch.nn.Module, inputs: Any, output_names: list[str]) -> _
         outputs = _arrays(model(*given["args"], **given["kwargs"]), "output")
         terms = [
             (outputs[name] * _cotangent(i, outputs[name].shape)).sum().real
-            for i, name in enumerate(output_names)
+            for i, name in enumerate(output_names or outputs)
             if name in outputs and jnp.issubdtype(outputs[name].dtype, jnp.inexact)
         ]
         buffers = {w.path: w.array for w in weights if not isinstance(w.holder, nnx.Param)}
@@ -127,7 +150,7 @@ def _run_jax(module: torch.nn.Module, inputs: Any, output_names: list[str]) -> _
 
     gradients, (outputs, buffers) = jax.jit(jax.grad(objective, has_aux=True))(free, state, arrays)
     gradients = jax.tree.map(jnp.conj, gradients)  # torch's convention for complex numbers
-    return _Results(*jax.tree.map(to_torch, (outputs, gradients, buffers)))
+    return outputs, gradients, buffers
 
 
 def _differences(actual: Arrays, expected: Arrays, exact: Arrays) -> tuple[Difference, ...]:
@@ -189,7 +212,8 @@ def _calls_of_children(module: torch.nn.Module, inputs: Any) -> list[tuple[str, 
         layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
         layer.register_forward_hook(leave)
     own = map_arrays(torch.clone, inputs)
-    copy(*own["args"], **own["kwargs"])
+    with _in_torch():
+        copy(*own["args"], **own["kwargs"])
     return calls
 
 

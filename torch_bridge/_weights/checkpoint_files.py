@@ -1,7 +1,9 @@
 """Reads one checkpoint file, known by its content, without running any code from it."""
 
+import itertools
 import pickle
 import re
+import tarfile
 import threading
 import warnings
 import zipfile
@@ -92,7 +94,22 @@ def read_file(path: Path) -> Any:
         return _read_torch(path)
     if head.startswith(pickle.PROTO):
         return _read_torch(path)
+    if _is_legacy_tar(path):
+        raise CheckpointError(
+            f"{path} is in the tar format of torch's first releases, which cannot be read without "
+            f"the risk of running code. {_SAVE_AGAIN}"
+        )
     raise CheckpointError(f"{path} {_describe_other_file(head)}")
+
+
+def _is_legacy_tar(path: Path) -> bool:
+    try:
+        with tarfile.open(path, "r:") as archive:
+            return {"pickle", "storages", "tensors"} <= {
+                x.name for x in itertools.islice(archive, 8)
+            }
+    except tarfile.TarError:
+        return False
 
 
 def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:

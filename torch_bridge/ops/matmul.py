@@ -1,23 +1,53 @@
 """Matrix products."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from torch_bridge._base import register_op
-from torch_bridge.ops._promotion import Number, compute_dtype, promote, result_dtype
+from torch_bridge.ops._promotion import Number, compute_dtype, is_inexact, promote, result_dtype
 from torch_bridge.ops.arithmetic import scaled
+
+Product = Callable[..., Array]
+
+
+def wide_product(product: Product, x: Array, y: Array) -> Array:
+    """`product(x, y)`, in at least float32, so that a bias is added before it is rounded.
+
+    Half-precision operands stay narrow in both passes, which is what makes them fast.
+    """
+    wide = compute_dtype(jnp.result_type(x, y))
+    if x.dtype == wide or x.dtype != y.dtype:
+        return product(x, y)
+    return _accumulated(product, x, y)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _accumulated(product: Product, x: Array, y: Array) -> Array:
+    return product(x, y, preferred_element_type=jnp.float32)
+
+
+@functools.partial(_accumulated.defjvp, symbolic_zeros=True)
+def _(product: Product, primals: tuple[Array, Array], tangents: tuple) -> tuple[Array, Array]:
+    (x, y), (dx, dy) = primals, tangents
+    pairs = [pair for pair in ((dx, y), (x, dy)) if SymbolicZero not in map(type, pair)]
+    terms = [product(*pair).astype(jnp.float32) for pair in pairs]
+    return _accumulated(product, x, y), functools.reduce(jnp.add, terms)
 
 
 def _product(x: Array, y: Array) -> Array:
-    # Half-precision operands stay narrow, for the hardware's sake, and accumulate in float32.
-    return jnp.matmul(x, y, preferred_element_type=compute_dtype(result_dtype()))
+    return wide_product(jnp.matmul, x, y)
 
 
 @register_op("aten.mm", "aten.bmm", "aten.mv", "aten.dot", "aten.matmul", "aten._int_mm")
 def matmul(x: Array, y: Array, out_dtype: object = None) -> Array:
-    return _product(x, y)
+    if is_inexact(x) and x.dtype != result_dtype():
+        return _product(x, y)
+    return jnp.matmul(x, y, preferred_element_type=result_dtype())
 
 
 @register_op("aten.vdot")
@@ -27,9 +57,11 @@ def vdot(x: Array, y: Array) -> Array:
 
 @register_op("aten.linear")
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
-    dtype = compute_dtype(result_dtype())
-    y = jnp.tensordot(x, weight, (-1, -1), preferred_element_type=dtype)
-    return y if bias is None else y + bias.astype(dtype)
+    product = functools.partial(jnp.tensordot, axes=(-1, -1))
+    if bias is None:
+        return product(x, weight)
+    y = wide_product(product, x, weight)
+    return y + bias.astype(y.dtype)
 
 
 def _add_product(x: Array, product: Array, beta: Number, alpha: Number) -> Array:
@@ -58,7 +90,7 @@ def addr(x: Array, first: Array, second: Array, *, beta: Number = 1, alpha: Numb
 def einsum(equation: str, tensors: Sequence[Array], *, path: Sequence[int] | None = None) -> Array:
     dtype = result_dtype()
     operands = [x.astype(dtype) for x in tensors]
-    return jnp.einsum(equation, *operands, preferred_element_type=compute_dtype(dtype))
+    return jnp.einsum(equation, *operands, preferred_element_type=dtype)
 
 
 @register_op("aten.bilinear")

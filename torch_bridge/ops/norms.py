@@ -54,7 +54,8 @@ def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None = None) -> Ar
 def euclidean_dist(x1: Array, x2: Array) -> Array:
     x1, x2 = promote(x1, x2)
     lengths = jnp.sum(x1**2, -1)[..., :, None] + jnp.sum(x2**2, -1)[..., None, :]
-    return root(jnp.maximum(lengths - 2 * x1 @ x2.mT, 0))
+    # A difference of large terms, of which TF32 would leave nothing for points that are close.
+    return root(jnp.maximum(lengths - 2 * jnp.matmul(x1, x2.mT, precision="highest"), 0))
 
 
 @register_op("aten._pdist_forward")

@@ -5,7 +5,7 @@ The keys come from the converted model, so a `generator` argument has no effect.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,17 +29,34 @@ def _draw(sampler: Callable[..., jax.Array], *parameters: Any) -> jax.Array:
     return sampler(_key(), *parameters, shape=result.shape, dtype=dtype)
 
 
-def _kept(p: float, shape: Sequence[int]) -> jax.Array:
-    """Random bits for each vector and for each place in it, scrambled together.
+class DropoutBits(NamedTuple):
+    """Random bits for each vector and for each place in it, which are scrambled together.
 
     On CPU that is nine times faster than JAX's generator on every entry.
     """
-    *leading, last = shape or [1]
-    bits = jax.random.bits(_key(), (*leading, 1), jnp.uint32)
-    bits ^= jax.random.bits(_key(), (1,) * len(leading) + (last,), jnp.uint32)
-    for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35)]:  # MurmurHash3's finalizer
-        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
-    return (bits >> 8 >= round(p * 2**24)).reshape(shape)
+
+    p: float
+    rows: jax.Array
+    columns: jax.Array
+
+    @classmethod
+    def draw(cls, p: float, shape: Sequence[int]) -> "DropoutBits":
+        *leading, last = shape or [1]
+        rows = jax.random.bits(_key(), (*leading, 1), jnp.uint32)
+        return cls(p, rows, jax.random.bits(_key(), (1,) * len(leading) + (last,), jnp.uint32))
+
+    def kept(self) -> jax.Array:
+        bits = self.rows ^ self.columns
+        for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35)]:  # MurmurHash3's finalizer
+            bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
+        return bits >> 8 >= round(self.p * 2**24)
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        return _rescale(x, self.kept(), self.p)
+
+
+def _kept(p: float, shape: Sequence[int]) -> jax.Array:
+    return DropoutBits.draw(p, shape).kept().reshape(shape)
 
 
 def _per_channel(x: jax.Array) -> tuple[int, ...]:

@@ -93,7 +93,7 @@ def test_register_op_refuses_what_is_no_operator(ops):
         (lambda self, x: (x * self.n, setattr(self, "n", 1))[0], "second call"),
         (lambda self, x: setattr(self, "last", x * 2) or x, r"stores a tensor in `last`.*scratch"),
         (lambda self, x: self.register_buffer("new", torch.ones(2)) or x, "creates or resizes"),
-        (lambda self, x: torch.autograd.grad(x.sum(), x), "jax.grad"),
+        (lambda self, x: x.sum().backward(), "jax.grad"),
         (lambda self, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "`cond`"),
         (lambda self, x: X.add_(x), "does not belong to the module"),
         (lambda self, x: setattr(self, "new", nn.ReLU()) or x, "replaces the submodule `new`"),

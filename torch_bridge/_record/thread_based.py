@@ -1,0 +1,172 @@
+"""Copies of Synchronized-BatchNorm-PyTorch's layer, which synchronizes threads through pipes.
+
+Its `forward` has two branches. Alone, it calls `F.batch_norm`. On several devices it sends its sums
+to a master and normalizes by hand. In the original the two agree but for where `eps` goes, and the
+first is used, since it is more accurate. Many copies were edited in the second branch only, which
+is the one that their authors trained with. Those take it, as the only replica.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel._functions import Broadcast, ReduceAddCoalesced
+
+from jaxsync.extend import warn_user
+from torch_bridge._graph import Args, Kwargs, find_nested, map_nested
+from torch_bridge._record.on_cpu import OnCpu
+from torch_bridge._record.patches import recording_lock, wrapped
+
+
+def is_thread_based(module: object) -> bool:
+    """Whether this is a copy of Synchronized-BatchNorm-PyTorch's layer."""
+    return isinstance(module, _BatchNorm) and "_sync_master" in vars(module)
+
+
+class BranchChoices:
+    """Remembers which branch the layers of one model take, so that the user is told once.
+
+    In a copy of a layer, it takes the place of the master, which holds locks.
+    """
+
+    __slots__ = ("_differs", "_told")
+
+    def __init__(self) -> None:
+        self._differs: dict[Hashable, bool] = {}
+        self._told: set[type] = set()
+
+    def __deepcopy__(self, memo: object) -> "BranchChoices":
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return BranchChoices, ()
+
+    def call(
+        self, layer: _BatchNorm, forward: Callable[..., object], args: Args, kwargs: Kwargs
+    ) -> object:
+        """Calls `forward`, a method of `layer`, on the branch that it was trained with."""
+        if not layer.training or not self._takes_second_branch(layer, args, kwargs):
+            return forward(*args, **kwargs)
+        with recording_lock, _as_only_replica(layer):
+            return forward(*args, **kwargs)
+
+    def _takes_second_branch(self, layer: _BatchNorm, args: Args, kwargs: Kwargs) -> bool:
+        if not hasattr(layer, "_data_parallel_master"):
+            return False
+        given = map_nested(Tensor, lambda x: f"{x.dim()}-d", (args, kwargs))
+        settings = [x for x in vars(layer).items() if isinstance(x[1], bool | float | str)]
+        key = type(layer), repr(given), tuple(settings)
+        if key not in self._differs:
+            # Another thread has none of the modes that a capture has switched on in this one.
+            with recording_lock, ThreadPoolExecutor(1) as pool:
+                failure = (
+                    outcome := pool.submit(_branches_differ, layer, args, kwargs)
+                ).exception()
+            self._differs[key] = failure is None and outcome.result()
+            if self._differs[key]:
+                self._tell(
+                    type(layer),
+                    "computes something else on several devices than on one. Its multi-device "
+                    "branch is used, on any number of devices, since that is how it was trained.",
+                )
+            elif failure is not None and not isinstance(failure, AssertionError):
+                self._tell(
+                    type(layer),
+                    f"has a multi-device branch that cannot run here ({failure!r}). Its one-device "
+                    "branch is used, synchronized. Check that the two compute the same.",
+                )
+        return self._differs[key]
+
+    def _tell(self, kind: type, finding: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            warn_user(f"`{kind.__module__}.{kind.__name__}` {finding}")
+
+
+_OF_OLD_PICKLES = BranchChoices()
+
+
+def thread_based_layers_as_trained() -> contextlib.AbstractContextManager[None]:
+    """Has each copied layer that this thread calls take the branch that it was trained with."""
+
+    def call(
+        original: Callable[..., object], layer: Any, /, *args: object, **kwargs: object
+    ) -> object:
+        if not is_thread_based(layer):
+            return original(layer, *args, **kwargs)
+        choices = layer._sync_master
+        choices = choices if isinstance(choices, BranchChoices) else _OF_OLD_PICKLES
+        return choices.call(layer, original.__get__(layer), args, kwargs)
+
+    return wrapped(_BatchNorm, "_call_impl", call)
+
+
+class _MasterOfOne:
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def run_master(self, message: object) -> object:
+        ((_, reply),) = self._layer._data_parallel_master([(0, message)])
+        return reply
+
+
+@contextlib.contextmanager
+def _as_only_replica(layer: _BatchNorm) -> Iterator[None]:
+    state = {"_is_parallel": True, "_parallel_id": 0, "_sync_master": _MasterOfOne(layer)}
+    before = {name: vars(layer).get(name) for name in state}
+    vars(layer).update(state)
+    try:
+        with (
+            wrapped(ReduceAddCoalesced, "apply", lambda _, device, count, *sums: sums),
+            wrapped(Broadcast, "apply", lambda _, devices, *tensors: tensors),
+        ):
+            yield
+    finally:
+        vars(layer).update(before)
+
+
+def _branches_differ(layer: _BatchNorm, args: Args, kwargs: Kwargs) -> bool:
+    """Compares outputs, gradients and buffers on small random inputs, with next to no `eps`."""
+    results = []
+    for is_parallel in (False, True):
+        generator = torch.Generator().manual_seed(0)
+        probe = _with_random_weights(layer, generator)
+        vars(probe).update(eps=1e-14, _is_parallel=False)
+        given = map_nested(Tensor, lambda x, g=generator: _small_like(x, g), (args, kwargs))
+        with OnCpu(), _as_only_replica(probe) if is_parallel else contextlib.nullcontext():
+            outputs = list(find_nested(Tensor, probe.forward(*given[0], **given[1])))
+        inputs = [x for x in find_nested(Tensor, given) if x.requires_grad]
+        total = sum(output.sin().sum() for output in outputs)
+        gradients = torch.autograd.grad(total, inputs, materialize_grads=True)
+        results.append([*outputs, *gradients, *probe.buffers()])
+    pairs = zip(*results, strict=True)
+    return not all(torch.allclose(a.double(), b.double(), 1e-6, 1e-6) for a, b in pairs)
+
+
+def _with_random_weights(module: nn.Module, generator: torch.Generator) -> nn.Module:
+    probe = object.__new__(type(module))
+    vars(probe).update(vars(module))
+    for table in ("_parameters", "_buffers"):
+        vars(probe)[table] = map_nested(
+            Tensor, lambda x: _random(x.shape, x.dtype, generator), vars(module)[table]
+        )
+    vars(probe)["_modules"] = map_nested(
+        nn.Module, lambda child: _with_random_weights(child, generator), module._modules
+    )
+    return probe
+
+
+def _small_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    """All channels are kept. A vector beside the input may be one entry per row or per channel."""
+    shape = [n if axis < 2 else min(n, 3) for axis, n in enumerate(x.shape)]
+    return _random(shape, x.dtype, generator).requires_grad_(x.dtype.is_floating_point)
+
+
+def _random(shape: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    if not dtype.is_floating_point:
+        return torch.zeros(shape, dtype=dtype)
+    return 0.5 + torch.rand(shape, dtype=torch.float64, generator=generator)
