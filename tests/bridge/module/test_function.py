@@ -38,7 +38,6 @@ def assert_same_gradients(loss_fn, net, *args):
     assert_same_state(model, net)
 
 
-@pytest.mark.filterwarnings("ignore::jaxsync.RowMixingWarning")
 @pytest.mark.parametrize("devices", [1, 3])
 def test_a_recipe_trains_as_in_torch(devices):
     net, teacher = new_net(), randomized(nn.utils.spectral_norm(nn.Linear(3, 3))).eval()

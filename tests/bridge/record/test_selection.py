@@ -88,7 +88,6 @@ def test_selections_equal_torchs(x64):
     assert_like_torch(CASES, randn(5, 3, 4), LABELS)
 
 
-@pytest.mark.filterwarnings("ignore::jaxsync.RowMixingWarning")
 @settings(max_examples=4)
 @given(rows=st.integers(1, 7), devices=st.integers(1, 4), seed=st.integers(0, 99))
 def test_a_selection_covers_the_whole_batch(rows, devices, seed):

@@ -85,7 +85,6 @@ def on_several_devices(net):
     return net
 
 
-@pytest.mark.filterwarnings("ignore::jaxsync.RowMixingWarning")
 @pytest.mark.parametrize(("kind", "has_gain"), [(BiasCorrected, False), (Original, True)])
 def test_an_edited_layer_takes_its_multi_device_branch(kind, has_gain):
     reference, x = two_layers(kind, has_gain), randn(5, 3, 2)
