@@ -43,6 +43,7 @@ from jaxsync._core.torch_seam import (
     TorchMirror,
     as_nnx,
     bridge,
+    explaining_torch_code,
     is_converted,
     is_tensor,
     is_torch,

@@ -1,6 +1,10 @@
 """The seam to PyTorch, which is optional: a torch object can exist only once torch is imported."""
 
+import contextlib
+import re
 import sys
+import traceback
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -62,6 +66,38 @@ def as_nnx(module: Any, argument: str = "module") -> nnx.Module:
         f"{type(module).__name__}. Wrap a Linen module with "
         "`nnx.bridge.ToNNX(module, rngs=nnx.Rngs(0)).lazy_init(example)`."
     )
+
+
+@contextlib.contextmanager
+def explaining_torch_code(loss_fn: Callable[..., object], *args: object) -> Iterator[None]:
+    """Torch code fails on JAX arrays with errors such as "'int' object is not callable"."""
+    try:
+        yield
+    except (TypeError, AttributeError, ValueError, NotImplementedError) as error:
+        if "torch" not in sys.modules or not _is_torch_code(error, loss_fn, args):
+            raise
+        raise TypeError(
+            f"`loss_fn` seems to be written in torch, but got JAX arrays ({error}). Pass "
+            "`torch_bridge.function(loss_fn)`, inside which the model is the torch module and "
+            "arrays are tensors. A criterion goes in as `torch_bridge.function(lambda model, "
+            "batch: criterion(model(batch[0]), batch[1]))`."
+        ) from error
+
+
+def _is_torch_code(error: Exception, fn: Callable[..., object], args: tuple[object, ...]) -> bool:
+    """Whether `fn` failed in torch's hands, or works when it is given tensors."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    is_getattr = isinstance(error, AttributeError) and "converted module has no" in str(error)
+    if "torch_bridge" in packages and not is_getattr:
+        return False  # the code that failed did get tensors
+    if "torch" in packages or re.search(r"(must be|expected) (tuple of )?Tensor", str(error)):
+        return True
+    try:
+        bridge().function(fn)(*args)
+    except Exception:
+        return False
+    return True
 
 
 class TorchMirror:

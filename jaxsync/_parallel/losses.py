@@ -16,6 +16,7 @@ from jaxsync._core import (
     batch_mean,
     batch_sum,
     divide_or_zero,
+    explaining_torch_code,
     is_array,
     weigh,
 )
@@ -88,7 +89,8 @@ def with_named_terms(
         raise TypeError(f"`loss_fn` must be a function of (model, batch), but is {loss_fn!r}.")
 
     def named_terms(model: Any, batch: Any) -> dict[str, Term]:
-        loss, metrics = loss_fn(model, batch), {}
+        with explaining_torch_code(loss_fn, model, batch):
+            loss, metrics = loss_fn(model, batch), {}
         if type(loss) in (tuple, list) and len(loss) == 2:
             loss, metrics = loss
         if not isinstance(metrics, Mapping) or "loss" in metrics:

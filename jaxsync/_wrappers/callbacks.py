@@ -4,8 +4,10 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxsync._core import is_torch_module
-from jaxsync._model import walk
+from flax import nnx
+
+from jaxsync._core import is_converted, is_torch_module
+from jaxsync._model import Path, walk
 
 _HOOK = "__data_parallel_replicate__"
 
@@ -48,3 +50,19 @@ def with_callbacks(copies: Sequence[Any]) -> list[Any]:
     if not isinstance(copies, _CalledBack):
         execute_replication_callbacks(copies)
     return _CalledBack(copies)
+
+
+def awaiting_hooks(module: nnx.Module) -> list[Path]:
+    """Where the module holds a converted `torch.nn.DataParallel` that would have run hooks."""
+    return [path for path, node in walk(module) if _awaits_hooks(node)]
+
+
+def run_awaited_hooks(copies: Sequence[nnx.Module], paths: Sequence[Path]) -> None:
+    nodes = [dict(walk(copy)) for copy in copies]
+    for path in paths:
+        if _awaits_hooks(nodes[0][path]):  # unless those of a wrapper around it have run
+            execute_replication_callbacks([by_path[path] for by_path in nodes])
+
+
+def _awaits_hooks(node: object) -> bool:
+    return is_converted(node) and getattr(node, "awaits_hooks", False)

@@ -12,7 +12,8 @@ from flax import nnx
 from jaxsync._core import AXIS, AxisName, as_nnx, bridge, extend, is_torch_module, is_torch_wrapper
 from jaxsync._model import walk
 from jaxsync._norm import SyncBatchNorm, synchronizing
-from jaxsync._wrappers.data_parallel import DataParallel
+from jaxsync._wrappers.callbacks import awaiting_hooks
+from jaxsync._wrappers.data_parallel import DataParallel, DataParallelWithCallback
 
 
 def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
@@ -29,7 +30,9 @@ def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
     """
     if is_torch_wrapper(module):
         dim = getattr(module, "dim", 0)  # torch sets it only if there is a GPU
-        return DataParallel(convert_model(module.module, axis_name=axis_name), dim=dim)
+        wrapped = bridge().convert(module, axis_name=axis_name)
+        kind = DataParallelWithCallback if awaiting_hooks(wrapped)[:1] == [()] else DataParallel
+        return kind(wrapped.module, dim=dim)
     if is_torch_module(module):
         return bridge().convert(module, axis_name=axis_name)
     converted = nnx.clone(as_nnx(module))

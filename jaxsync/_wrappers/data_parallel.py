@@ -20,7 +20,7 @@ from jaxsync._core import (
 )
 from jaxsync._parallel import gather, scatter
 from jaxsync._wrappers.apply import Applier, Arguments, state_lock
-from jaxsync._wrappers.callbacks import with_callbacks
+from jaxsync._wrappers.callbacks import awaiting_hooks, run_awaited_hooks, with_callbacks
 from jaxsync._wrappers.forwarding import Wrapper
 
 
@@ -79,8 +79,10 @@ class DataParallel(Wrapper):
             inputs, keywords = self.scatter(args, kwargs, self.device_ids)
             # Copies cost time, and only matter to code that may change them.
             copies = [self.module] * len(inputs)
-            if replicates or _is_overridden(self, "parallel_apply"):
+            awaiting = awaiting_hooks(self.module)
+            if replicates or awaiting or _is_overridden(self, "parallel_apply"):
                 copies = self.replicate(self.module, self.device_ids[: len(inputs)])
+                run_awaited_hooks(copies, awaiting)
             outputs = self.parallel_apply(copies, inputs, keywords)
         return self.gather(outputs, self.output_device)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxsync._core import Fixed, is_array
+from jaxsync._core import Fixed, is_array, is_converted
 from jaxsync._model import MISSING, attributes, dotted, put, walk
 
 
@@ -28,11 +28,11 @@ def settings_of(module: nnx.Module, copies: Sequence[nnx.Module]) -> list[Settin
                 f"A copy of `{dotted(('module', *path))}` was replaced or removed. All devices run "
                 "one program, so `replicate` and its hooks may only set arrays and plain values."
             )
-        for name in sorted({name for holder in (node, *others) for name in attributes(holder)}):
-            old, values = (
-                vars(node).get(name, MISSING),
-                [vars(o).get(name, MISSING) for o in others],
-            )
+        own = [_attributes(holder) for holder in (node, *others)]
+        for name in sorted({name for held in own for name in held}):
+            old, *values = (held.get(name, MISSING) for held in own)
+            if is_converted(node):  # which holds only what was assigned since the conversion
+                values = [getattr(node, name, x) if x is MISSING else x for x in values]
             if not all(_is_copy(value, old) for value in values):
                 for setting, value in zip(settings, values, strict=True):
                     is_variable = isinstance(value, nnx.Variable) and isinstance(old, nnx.Variable)
@@ -40,6 +40,10 @@ def settings_of(module: nnx.Module, copies: Sequence[nnx.Module]) -> list[Settin
                         value.get_raw_value() if is_variable else value
                     )
     return settings
+
+
+def _attributes(node: Any) -> dict[str, object]:
+    return node._assigned() if is_converted(node) else attributes(node)
 
 
 def _is_copy(value: Any, old: Any) -> bool:
@@ -77,7 +81,7 @@ def applied(settings: Settings, module: nnx.Module) -> Iterator[None]:
         if isinstance(old, nnx.Variable):
             if old.get_raw_value() is value:  # else forward changed it, and that is kept
                 old.set_raw_value(old_value)
-        elif vars(node).get(name, MISSING) is not value:
+        elif _attributes(node).get(name, MISSING) is not value:
             raise ValueError(
                 f"`{path}` is set by a replication hook and assigned again in the call, on a copy "
                 "that is thrown away. Keep the value in an `nnx.Variable`, or return it."

@@ -172,3 +172,60 @@ def test_torchs_own_wrapper_is_patched():
 def test_anything_else_cannot_be_patched(offset):
     with pytest.raises(TypeError, match=offset.__name__):
         patch_replication_callback(offset())
+
+
+class Gain:
+    def __init__(self):
+        super().__init__()
+        self.offset, self.sizes = 0, [0, 5]
+        is_flax = isinstance(self, nnx.Module)
+        self.gain = nnx.Param(jnp.ones(())) if is_flax else torch.nn.Parameter(torch.ones(()))
+
+    def __data_parallel_replicate__(self, ctx, copy_id):
+        if copy_id == 0:
+            ctx.doubled = 2 * self.gain[...]
+        self.offset, self.sizes, self.doubled = copy_id, [copy_id, 5], ctx.doubled
+
+    def forward(self, x):
+        return x * (self.gain[...] + self.doubled) + self.offset + self.sizes[0] * self.sizes[1]
+
+
+class FlaxGain(Gain, nnx.Module):
+    __call__ = Gain.forward
+
+
+class TorchGain(Gain, torch.nn.Module):
+    pass
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_a_hook_may_keep_a_value_on_one_copy_and_trains(backend, transform):
+    parallel = DataParallelWithCallback((FlaxGain if backend == "flax" else TorchGain)(), [0, 1])
+    x = jnp.arange(4.0)
+    assert transform(lambda model: model(x))(parallel).tolist() == [0, 3, 12, 15]
+    loss, gradients = transform(nnx.value_and_grad(lambda model: model(x).sum()))(parallel)
+    assert (loss, gradients["module"]["gain"][...]) == (30, 18)
+    assert (parallel.offset, parallel.sizes) == (0, [0, 5])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: DataParallel(inner, [0, 1]),
+        lambda inner: DataParallel(torch.nn.Sequential(inner), [0, 1]),
+        lambda inner: DataParallelWithCallback(inner, [0, 1]),
+    ],
+)
+def test_a_patched_torch_wrapper_inside_ours_runs_its_hooks_once(wrap):
+    inner = patched(TorchOffset(), None, torch.nn.DataParallel)
+    assert wrap(inner)(np.zeros(4)).tolist() == [0, 0, 1, 1]
+    assert len(calls) == 2
+    assert wrap(torch.nn.DataParallel(torch.nn.Identity()))(np.zeros(2)).tolist() == [0, 0]
+
+
+def test_the_hooks_of_a_patched_torch_wrapper_are_not_lost_elsewhere():
+    inner = patched(TorchOffset(), None, torch.nn.DataParallel)
+    assert jaxsync.convert_model(inner)(np.zeros(3)).tolist() == [0, 1, 2]
+    step = jaxsync.MultiDevicesTrainStep(lambda model, x: model(x), [0])
+    with pytest.raises(ValueError, match="runs replication hooks"):
+        step.step([iter([np.zeros(2)])], inner)

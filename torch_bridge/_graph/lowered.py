@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from torch_bridge._base import (
     OpContext,
     UnsupportedOpError,
     current_op,
+    default_platform,
     find_lowering,
     jax_dtype,
     registry_revision,
@@ -66,7 +68,7 @@ class LoweredGraph:
         known.update(
             (value, x) for value, x in zip(self.inputs, arrays, strict=True) if x is not None
         )
-        _Execution(self._lowerings, self._layouts, self.axis_name, key).run(self._calls, known)
+        _Execution(self, key).run(self._calls, known)
         return [self._layouts.read(value, known[value]) for value in self.outputs]
 
     def warn_of_overflow(self, arrays: Sequence[jax.Array | None]) -> None:
@@ -103,21 +105,27 @@ class LoweredGraph:
 class _Execution:
     """One pass over the calls of a graph. Some are run again, for a gradient within the graph."""
 
-    def __init__(
-        self,
-        lowerings: dict[Call, Any],
-        layouts: ChannelsLast,
-        axis_name: str | None,
-        key: jax.Array | None,
-    ) -> None:
-        self._lowerings, self._layouts, self._axis_name, self._key = (
-            lowerings,
-            layouts,
-            axis_name,
-            key,
+    def __init__(self, graph: LoweredGraph, key: jax.Array | None) -> None:
+        self._lowerings, self._layouts, self._outputs = (
+            graph._lowerings,
+            graph._layouts,
+            graph.outputs,
         )
+        self._axis_name, self._key = graph.axis_name, key
         #: A number for each key that each call has drawn, so that it draws the same again.
         self._draws: dict[tuple[Call, int], int] = {}
+
+    @functools.cached_property
+    def _readers(self) -> dict[Value, list[Call | None]]:
+        """The calls that read each value. None stands for a reader that may be anywhere."""
+        readers: dict[Value, list[Call | None]] = defaultdict(list)
+        takes_gradient = any(call.op is gradient for call in self._lowerings)
+        for call in self._lowerings:
+            for value in call.inputs:
+                readers[value].append(None if takes_gradient else call)
+        for value in self._outputs:
+            readers[value].append(None)
+        return readers
 
     def run(self, calls: Sequence[Call], known: Known, depth: int = 0) -> None:
         """Adds the results of `calls` to `known`. They lie within `depth` checkpoints."""
@@ -132,14 +140,16 @@ class _Execution:
 
     def _run_checkpointed(self, calls: list[Call], known: Known, depth: int) -> None:
         inputs = list({x: None for call in calls for x in call.inputs if x in known})
-        results = [x for call in calls for x in find_nested(Value, call.results)]
+        made = (x for call in calls for x in find_nested(Value, call.results))
+        inside = set(calls)
+        results = [x for x in made if not inside.issuperset(self._readers[x])]
 
         def piece(*arrays: jax.Array) -> list[jax.Array]:
             inner = known | dict(zip(inputs, arrays, strict=True))
             self.run(calls, inner, depth)
             return [inner[value] for value in results]
 
-        arrays = jax.checkpoint(piece)(*(known[value] for value in inputs))
+        arrays = _checkpointed(piece, [known[value] for value in inputs])
         known.update(zip(results, arrays, strict=True))
 
     def _run_call(self, call: Call, known: Known) -> None:
@@ -204,6 +214,20 @@ class _Execution:
         pairs = zip(cotangents, results, strict=True)
         (found,) = pull_back([c.astype(y.dtype).reshape(y.shape) for c, y in pairs])
         return [self._layouts.read(value, found[distinct.index(value)]) for value in inputs]
+
+
+def _checkpointed(
+    piece: Callable[..., list[jax.Array]], arrays: list[jax.Array]
+) -> list[jax.Array]:
+    """XLA on CPU merges a recomputation with the first one, unless it lies in a conditional."""
+    piece = jax.checkpoint(piece)
+    if default_platform() != "cpu":
+        return piece(*arrays)
+    shapes = jax.eval_shape(piece, *arrays)
+    is_always_true = lax.optimization_barrier(jnp.asarray(True))
+    return lax.cond(
+        is_always_true, piece, lambda *_: [jnp.zeros(x.shape, x.dtype) for x in shapes], *arrays
+    )
 
 
 def _lowering_of(call: Call) -> Any:

@@ -11,7 +11,7 @@ import torch
 from flax import nnx
 from jax import lax
 
-from jaxsync.extend import Flat, Structure, in_parallel_call, is_array
+from jaxsync.extend import Flat, Structure, in_parallel_call, is_array, next_key
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,
@@ -85,11 +85,11 @@ def replay(
     captured: Capture,
     flat: FlatModel,
     arrays: list[jax.Array],
-    draw_key: Callable[[], jax.Array] | None = None,
+    draw: Callable[[], jax.Array] | None = None,
 ) -> Any:
     """Runs the graph on the model's weights and `arrays`, and keeps the state that it changes."""
-    draw_key = draw_key or functools.partial(_draw_key, flat)
-    results = iter(_run(captured, [*(weight.array for weight in flat.weights), *arrays], draw_key))
+    draw = draw or functools.partial(draw_key, flat)
+    results = iter(_run(captured, [*(weight.array for weight in flat.weights), *arrays], draw))
     result = captured.structure.unflatten(
         next(results)
         if isinstance(leaf, Value)
@@ -98,7 +98,10 @@ def replay(
         else leaf
         for leaf in captured.leaves
     )
-    _keep_state(captured, flat, list(results))
+    keep_updates(flat, dict(zip(captured.updated, results, strict=True)))
+    flip_trainability(flat, captured.flipped)
+    for number, name, value in captured.assigned:
+        setattr(flat.nodes[number], name, value if is_immutable(value) else copy.copy(value))
     return result
 
 
@@ -145,9 +148,7 @@ def _capture_method(
         ) from None
 
 
-def _run(
-    captured: Capture, arrays: list[Any], draw_key: Callable[[], jax.Array]
-) -> list[jax.Array]:
+def _run(captured: Capture, arrays: list[Any], draw: Callable[[], jax.Array]) -> list[jax.Array]:
     lowered = captured.lowered
     if not lowered.outputs:
         return []
@@ -158,7 +159,7 @@ def _run(
     device = _device_index(lowered.axis_name)
     key = None
     if lowered.is_random:
-        key = draw_key()
+        key = draw()
         key = key if device is None else jax.random.fold_in(key, device)
     # Inside someone else's trace, batch norm has to see the enclosing map or parallel call.
     is_eager = device is None and not in_parallel_call() and all(map(_is_concrete, [*arrays, key]))
@@ -167,11 +168,13 @@ def _run(
     return results
 
 
-def _draw_key(flat: FlatModel) -> jax.Array:
+def draw_key(flat: FlatModel) -> jax.Array:
     """From the model's stream. A function that draws may be given a model without one."""
     for node in flat.nodes:
         if "_rngs" in vars(node):
             return vars(node)["_rngs"]()
+    if (key := next_key()) is not None:
+        return key
     if not _is_concrete(key := jax.random.key(int(torch.randint(2**31, ())))):
         raise CaptureError(
             "This call draws random numbers, but its model has no random stream, and a compiled "
@@ -195,8 +198,9 @@ def _is_concrete(array: Any) -> bool:
     return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
 
 
-def _keep_state(captured: Capture, flat: FlatModel, updates: list[jax.Array]) -> None:
-    for position, array in zip(captured.updated, updates, strict=True):
+def keep_updates(flat: FlatModel, updates: dict[int, jax.Array]) -> None:
+    """Gives new values to the weights at these positions."""
+    for position, array in updates.items():
         weight = flat.weights[position]
         array = lax.stop_gradient(array).astype(weight.array.dtype)
         if isinstance(weight.holder, nnx.Variable):
@@ -205,6 +209,3 @@ def _keep_state(captured: Capture, flat: FlatModel, updates: list[jax.Array]) ->
         for node, positions in zip(flat.nodes, flat.positions, strict=True):
             for name in (name for name in positions if positions[name] == position):
                 setattr(node, name, array)
-    flip_trainability(flat, captured.flipped)
-    for number, name, value in captured.assigned:
-        setattr(flat.nodes[number], name, value if is_immutable(value) else copy.copy(value))

@@ -13,9 +13,10 @@ from torch_bridge._base import leaves_in, to_jax
 from torch_bridge._module.builder import Builder
 from torch_bridge._module.call import call
 from torch_bridge._module.eager import call_method
-from torch_bridge._module.hooks import HOOK, run_hook
+from torch_bridge._module.hooks import run_hook
 from torch_bridge._record import is_thread_based
 from torch_bridge._state import (
+    HOOK,
     CallThrough,
     Node,
     Origin,
@@ -109,6 +110,8 @@ class TorchModule(Node):
             if name in table and table[name] is None:
                 return None
         found = origin.own_attributes.get(name, inspect.getattr_static(module, name, _MISSING))
+        if name == HOOK and isinstance(module, CallThrough) and module.awaits_hooks:
+            return lambda ctx, copy_id: setattr(self, "awaits_hooks", False)
         if name == HOOK and found is not _MISSING and not is_thread_based(module):
             return functools.partial(run_hook, self)
         if found is _MISSING or name == HOOK:

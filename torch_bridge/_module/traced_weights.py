@@ -30,6 +30,8 @@ class TracedWeights:
         for tensor, value in zip(self._tensors, self.inputs, strict=True):
             if tensor.is_trained and (obstacle := getattr(tensor, OBSTACLE, None)):
                 tensor.cell.value = refuse_gradient(recorder, value, [value], obstacle.message)
+        #: The others lie inside a list or another plain value.
+        self._named = {position for held in flat.positions for position in held.values()}
         self._initial = [(x.cell, x.cell.value, x.meta, dict(vars(x))) for x in self._tensors]
 
     def _derive(self, tensor: torch.Tensor, derivation: Derivation) -> torch.Tensor:
@@ -57,6 +59,8 @@ class TracedWeights:
             if values[position] is not value:
                 if (obstacle := attributes.get(OBSTACLE)) and obstacle.forbids_writes:
                     raise CaptureError(obstacle.message)
+                if position not in self._named:
+                    raise CaptureError(f"The call changes `{weight.path}`. Keep it in a buffer.")
                 updates[position] = values[position]
             cell.value = value
             if tensor.cell is not cell:

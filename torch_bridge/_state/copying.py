@@ -10,15 +10,26 @@ from typing import Any
 import torch
 from torch import nn
 
+from jaxsync.extend import in_parallel_call
 from torch_bridge._record import BranchChoices, is_thread_based
 from torch_bridge._state.fingerprints import IMMUTABLE
 from torch_bridge._state.sharing import Ties, tie_key
+
+HOOK = "__data_parallel_replicate__"
 
 
 class CallThrough(nn.Module):
     """Stands in for `DataParallel` or `torch.compile`: the same keys, and a plain call."""
 
+    #: Whether the wrapper would have run replication hooks, which no one has run in its place.
+    awaits_hooks = False
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.awaits_hooks and in_parallel_call():
+            raise ValueError(
+                "The model is in a `torch.nn.DataParallel` that runs replication hooks, which "
+                "only `jaxsync.DataParallel` can do in its place. Use its `.module` here."
+            )
         (wrapped,) = self.children()
         return wrapped(*args, **kwargs)
 
@@ -71,6 +82,8 @@ class Copier:
     def _module(self, module: nn.Module) -> nn.Module:
         if _is_wrapper(module):
             wrapper = self._keep(module, CallThrough().train(module.training))
+            if _runs_hooks(module):
+                wrapper.awaits_hooks = True
             name = "_orig_mod" if "_orig_mod" in module._modules else "module"
             wrapper.add_module(name, self(module._modules[name]))
             return wrapper
@@ -141,6 +154,16 @@ def _is_wrapper(module: nn.Module) -> bool:
     if type(module).__name__ == "OptimizedModule":
         return "_orig_mod" in module._modules
     return isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+
+
+def _runs_hooks(wrapper: nn.Module) -> bool:
+    """Both `patch_replication_callback` and `DataParallelWithCallback` replace `replicate`."""
+    if not isinstance(wrapper, nn.DataParallel):
+        return False
+    is_plain = getattr(wrapper.replicate, "__func__", None) is nn.DataParallel.replicate
+    return not is_plain and any(
+        hasattr(layer, HOOK) and not is_thread_based(layer) for layer in wrapper.module.modules()
+    )
 
 
 def copy_module(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:

@@ -165,6 +165,14 @@ class Node(nnx.Module):
             (name, own[name] if name in own and own[name] == x else x) for name, x in attributes
         )
 
+    def _assigned(self) -> dict[str, object]:
+        """All that the node holds itself, by the torch module's names."""
+        held = {
+            name: x for name, x in vars(self).items() if not name.startswith(("_pytree__", _BOXED))
+        }
+        boxed = {name: x.value for name, x in vars(self).items() if isinstance(x, Boxed)}
+        return {name.removeprefix(_BOXED): x for name, x in boxed.items()} | held
+
     def _put(self, name: str, value: Any) -> None:
         if isinstance(value, dataclasses.Field):  # `nnx.data` or `nnx.static`
             value = value.metadata["nnx_value"]
@@ -189,9 +197,7 @@ class Node(nnx.Module):
 def contents(node: Node) -> dict[str, Any]:
     """What the node holds for its torch module, by the module's names and in its order."""
     held = {
-        name.removeprefix(_BOXED): value.value if isinstance(value, Boxed) else value
-        for name, value in vars(node).items()
-        if name not in _OWN and not name.startswith(("_pytree__", "__"))
+        name: x for name, x in node._assigned().items() if name not in _OWN and name[:2] != "__"
     }
     module = node._origin.module
     known = (*module._parameters, *module._buffers, *module._modules)

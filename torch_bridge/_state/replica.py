@@ -9,10 +9,11 @@ import jax
 import torch
 from flax import nnx
 
-from torch_bridge._base import jax_dtype, to_torch, torch_dtype
+from jaxsync.extend import Flat
+from torch_bridge._base import flatten, jax_dtype, leaves_in, to_torch, torch_dtype
 from torch_bridge._graph import Traced
 from torch_bridge._state.copying import Copier
-from torch_bridge._state.fingerprints import Fingerprints
+from torch_bridge._state.fingerprints import Fingerprints, is_immutable
 from torch_bridge._state.node import MODULE_INTERNALS, Node, join, walk
 from torch_bridge._state.sharing import DERIVATION, Derivation
 
@@ -35,6 +36,14 @@ class Weight(NamedTuple):
         return is_inexact and isinstance(self.holder, nnx.Param)
 
 
+class _Position(int):
+    """Stands for the weight at this position."""
+
+
+def _holds_jax_arrays(value: object) -> bool:
+    return not is_immutable(value) and any(isinstance(x, jax.Array) for x in leaves_in(value))
+
+
 class FlatModel:
     """The nodes and the weights of one or more converted modules, each listed once."""
 
@@ -50,16 +59,29 @@ class FlatModel:
         self.weights: list[Weight] = []
         #: For each node, the positions in `weights` of those that it holds.
         self.positions: list[dict[str, int]] = []
+        #: For each node, its plain values that hold JAX arrays, with a `_Position` for each.
+        self.nested: list[dict[str, Flat]] = []
         tied: dict[int, int] = {}
         for path, node, held in zip(self.paths, self.nodes, self.contents, strict=True):
             self.positions.append({})
+            self.nested.append({})
             for name, value in held.items():
                 if not isinstance(value, nnx.Variable | jax.Array):
+                    if not isinstance(value, Node) and _holds_jax_arrays(value):
+                        self.nested[-1][name] = self._add_arrays(value, join(path, name))
                     continue
                 if id(value) not in tied or isinstance(value, jax.Array):
                     tied[id(value)] = len(self.weights)
                     self.weights.append(Weight(value, join(path, name), _dtype(node, name, value)))
                 self.positions[-1][name] = tied[id(value)]
+
+    def _add_arrays(self, value: object, path: str) -> Flat:
+        flat = flatten(value, path)
+        for index, (leaf, leaf_path) in enumerate(zip(flat.leaves, flat.paths, strict=True)):
+            if isinstance(leaf, jax.Array):
+                flat.leaves[index] = _Position(len(self.weights))
+                self.weights.append(Weight(leaf, leaf_path, argument_dtype(leaf.dtype)))
+        return flat
 
     def full_path(self, number: int) -> str:
         """A node's path in the model that was converted, of which its root may be a part."""
@@ -73,11 +95,15 @@ class FlatModel:
         key: list[Hashable] = [
             (weight.is_trained, weight.array.shape, weight.dtype) for weight in self.weights
         ]
-        for node, held, positions in zip(self.nodes, self.contents, self.positions, strict=True):
+        for node, held, positions, nested in zip(
+            self.nodes, self.contents, self.positions, self.nested, strict=True
+        ):
             origin = node._origin
             key += origin.lineage, node.training, *positions.items()
             for name, value in held.items():
-                if name not in positions:
+                if name in nested:
+                    key += name, nested[name].structure, fingerprint(nested[name].leaves)
+                elif name not in positions:
                     key += (
                         name,
                         numbers[id(value)] if isinstance(value, Node) else fingerprint(value),
@@ -180,6 +206,10 @@ class Replica:
             if isinstance(value, Node):
                 plain.pop(name, None)
                 tables["_modules"][name] = by_node[id(value)]
+            elif (flat := self.flat.nested[number].get(name)) is not None:
+                plain[name] = flat.structure.unflatten(
+                    self.tensors[x] if type(x) is _Position else copier(x) for x in flat.leaves
+                )
             elif name not in positions:
                 (plain if table is None else table)[name] = copier(value)
             else:

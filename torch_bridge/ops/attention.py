@@ -140,9 +140,28 @@ def _portable(
 
 def _attend(operands: _Operands, scale: float, is_causal: bool, bits: DropoutBits | None) -> Array:
     query, key, value, _ = operands
+    written_out = functools.partial(_written_out, scale=scale, is_causal=is_causal, bits=bits)
+    through_jax = functools.partial(_through_jax, scale=scale, is_causal=is_causal)
     dtypes = (jnp.float32, jnp.bfloat16, *([] if default_platform() == "cpu" else [jnp.float16]))
-    if bits is None and query.dtype in dtypes and key.shape == value.shape:
-        return _through_jax(operands, scale=scale, is_causal=is_causal)
+    if bits is not None or query.dtype not in dtypes or key.shape != value.shape:
+        return written_out(operands)
+    if query.dtype == jnp.float32:
+        return through_jax(operands)
+    # JAX's own backward pass would multiply operands in float32.
+    return _differentiated_as(written_out, through_jax)(operands)
+
+
+def _differentiated_as(model: Callable[..., object], function: Callable[..., object]) -> Callable:
+    """`function`, with the derivatives of `model`, which computes the same."""
+    result = jax.custom_jvp(function)
+    result.defjvp(functools.partial(jax.jvp, model))
+    return result
+
+
+def _written_out(
+    operands: _Operands, *, scale: float, is_causal: bool, bits: DropoutBits | None
+) -> Array:
+    query, _, value, _ = operands
     operands = _with_causal_mask(operands, 0) if is_causal else operands
     weights = softmax_or_zeros(_scores(operands, scale), -1)
     weights = weights if bits is None else bits.apply(weights)
@@ -213,11 +232,6 @@ def with_higher_derivatives(
 ) -> Callable[[_Operands], Array]:
     """`fast` and its gradient, which cannot be differentiated. `exact` serves for that."""
 
-    def like(first: Callable[..., object], second: Callable[..., object]) -> Callable:
-        function = jax.custom_jvp(first)
-        function.defjvp(functools.partial(jax.jvp, second))
-        return function
-
     def gradient_of(function: Callable[[_Operands], Array]) -> Callable[..., object]:
         def gradient(operands: _Operands, cotangent: Array) -> object:
             (found,) = jax.vjp(function, operands)[1](cotangent)
@@ -226,9 +240,10 @@ def with_higher_derivatives(
 
         return gradient
 
-    forward = like(fast, exact)
+    forward = _differentiated_as(exact, fast)
     attend = jax.custom_vjp(fast)
     attend.defvjp(
-        lambda operands: (forward(operands), operands), like(gradient_of(fast), gradient_of(exact))
+        lambda operands: (forward(operands), operands),
+        _differentiated_as(gradient_of(exact), gradient_of(fast)),
     )
     return attend

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from torch_bridge._base import register_op
-from torch_bridge.ops._promotion import widen
+from torch_bridge.ops.matmul import wide_product
 from torch_bridge.ops.random import dropout
 
 #: `(hidden,)`, or an LSTM's `(hidden, cell)`.
@@ -50,7 +50,7 @@ def _lstm(from_input: jax.Array, from_hidden: jax.Array, state: State) -> State:
 
 
 def _linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-    y = jnp.inner(x.astype(weight.dtype), weight, preferred_element_type=widen(weight).dtype)
+    y = wide_product(jnp.inner, x.astype(weight.dtype), weight)
     return y if bias is None else y + bias
 
 

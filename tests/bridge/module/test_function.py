@@ -147,3 +147,36 @@ def test_bad_arguments():
         function(3)
     with pytest.raises(TypeError, match=r"`args\[0\]` is a Linear, a Flax module"):
         function(lambda model: model)(layer)
+
+
+def test_under_a_trainer_noise_comes_from_its_seed():
+    def losses(devices, seed):
+        loss_fn = function(lambda model, x: model(torch.randn(len(x), 3).double()).mean(1))
+        trainer = jaxsync.Trainer(new_net(), optax.sgd(0.0), loss_fn, devices=devices, seed=seed)
+        return [float(trainer.step(np.zeros(5)).loss) for _ in range(2)]
+
+    first, second = losses([0], 0)
+    assert first != second != losses([0], 1)[1]
+    assert_close(losses([0, 1, 2], 0), [first, second])
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda model, batch: F.mse_loss(model(batch[0]), batch[0]),
+        lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+        lambda model, batch: torch.cat([model(batch[0])]).sum().item(),
+        lambda model, batch: model(batch[0].float().double()).pow(2).mean(dim=1),
+        lambda model, batch: model(batch[0]).view(batch[0].size(0), -1).sum(1),
+        lambda model, batch: sum(p.sum() for p in model.parameters()),
+        nn.CrossEntropyLoss(),
+    ],
+)
+def test_a_torch_loss_without_it_is_shown_the_fix(loss_fn):
+    with pytest.raises(TypeError, match=r"torch_bridge\.function\(loss_fn\)"):
+        jaxsync.Trainer(new_net(), optax.sgd(0.1), loss_fn).step((randn(2, 3), LABELS[:2]))
+
+
+def test_a_fault_in_a_jax_loss_is_left_as_it_is():
+    with pytest.raises(AttributeError, match="maen"):
+        jaxsync.Trainer(new_net(), optax.sgd(0.1), lambda net, x: net(x).maen()).step(randn(2, 3))

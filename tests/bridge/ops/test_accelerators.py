@@ -283,7 +283,9 @@ def test_a_checkpoint_keeps_only_its_inputs(x64, use_reentrant):
     x = jnp.ones((5, 8))
     assert sum(array.shape == x.shape for array in residuals(net, x)) == 4
     loss, params = loss_of(net)
-    assert lowered(jax.grad(loss), params, x).count("optimization_barrier") == 4
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        assert lowered(jax.grad(loss), params, x).count("optimization_barrier") == 4
 
 
 def test_a_checkpoint_saves_memory_on_a_cpu():
