@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance operators soak notebooks run-notebooks docs check-install
+.PHONY: demo test lint bench conformance operators programs soak notebooks run-notebooks docs check-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -25,6 +25,9 @@ conformance: $(VENV)/.test
 operators: $(VENV)/.test
 	$(BIN)/python tests/bridge/op_db_sweep.py
 	$(BIN)/python tests/bridge/module_db_sweep.py
+
+programs: $(VENV)/.test
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python tests/rows/random_programs.py $(ARGS)
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -1,6 +1,6 @@
 """Batch statistics in the trace of a parallel call, which sees the whole batch.
 
-They are one primitive there. `_rows` replaces it by `moments` over the devices, with the padding
+They are one primitive there. `_shares` replaces it by `moments` over the devices, with the padding
 masked, wherever the rows turn out to lie.
 """
 

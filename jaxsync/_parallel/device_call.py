@@ -14,7 +14,7 @@ from jaxsync._model import Slot, fold_in_all
 from jaxsync._parallel.batch import RowArray
 from jaxsync._parallel.forward import Outcome
 from jaxsync._parallel.rewriting import DeviceProgram
-from jaxsync._rows import OnTotal, Share, keep_total, replay
+from jaxsync._shares import OnTotal, Share, keep_total, replay
 
 
 class Stretch(NamedTuple):

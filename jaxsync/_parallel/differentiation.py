@@ -16,9 +16,8 @@ from jaxsync._parallel.device_call import DeviceCall, Part
 from jaxsync._parallel.forward import Outcome
 from jaxsync._parallel.losses import Figures, Mean, Sum, own_figures, terms_of
 from jaxsync._parallel.remat import rematerialized
-from jaxsync._rows import RunningTotals, Schedule, Totals, empty_totals, keep_total
+from jaxsync._shares import Arrays, RunningTotals, Schedule, Totals, empty_totals, keep_total
 
-Arrays = list[jax.Array]
 Changed = dict[int, jax.Array]  # the model's new arrays, by slot
 
 
@@ -84,7 +83,7 @@ def _exactly(
     differentiate: _Differentiate,
     zeros: Arrays,
 ) -> Gradients:
-    """Runs the whole batch's program on each part. `_rows/micro_batches.py` explains how."""
+    """Runs the whole batch's program on each part. `_shares/micro_batches.py` explains how."""
     program, parts, _ = call.stretches[0]
     schedule: Schedule = program.schedule  # type: ignore[assignment]
     slots, outputs = program.trace.changed_slots, len(program.layouts)

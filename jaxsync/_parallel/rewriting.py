@@ -14,7 +14,8 @@ from jaxsync import _rows
 from jaxsync._core import AXIS
 from jaxsync._parallel.batch import RowArray
 from jaxsync._parallel.forward import Forward, Outcome, OutputForm
-from jaxsync._rows import Action, Graph, Layout, Plan, Schedule, Step, Tracing
+from jaxsync._rows import Action, Graph, Layout, Plan, Step, Tracing
+from jaxsync._shares import Schedule, fingerprint, schedule_parts
 
 
 class View(enum.Enum):
@@ -77,7 +78,7 @@ class DeviceProgram:
     @functools.cached_property
     def fingerprint(self) -> Hashable:
         form = self.trace.form
-        return _rows.fingerprint(self.plan), form.structure, self.trace.changed_slots
+        return fingerprint(self.plan), form.structure, self.trace.changed_slots
 
     @functools.cached_property
     def layouts(self) -> list[Layout | None]:
@@ -99,7 +100,7 @@ class DeviceProgram:
         """How a loss runs in micro-batches, or the step that prevents it."""
         pairs = zip(self.trace.forward.skeleton.slots, self.plan.inputs, strict=False)
         trained = [held for slot, held in pairs if slot.is_a(nnx.Param)]
-        return _rows.schedule_parts(self.plan, trained, self.plan.outputs[0])
+        return schedule_parts(self.plan, trained, self.plan.outputs[0])
 
     @functools.cached_property
     def tolerates_padding(self) -> bool:

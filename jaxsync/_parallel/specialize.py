@@ -9,7 +9,7 @@ from jaxsync._model import MISSING
 from jaxsync._parallel.batch import Batch, DeviceArray, Opaque
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.rewriting import Trace
-from jaxsync._rows import fingerprint
+from jaxsync._shares import fingerprint
 
 
 def specialize(

@@ -1,18 +1,13 @@
-"""Loops, branches and other primitives with inner programs: how each is planned, and run."""
+"""Plans loops, branches and other primitives with inner programs."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-
-import jax
-from jax import lax
 
 from jaxsync._rows.graph import Graph, Op
 from jaxsync._rows.layout import Layout
 from jaxsync._rows.placement import Placement
-from jaxsync._rows.plan import Plan, Step
+from jaxsync._rows.plan import Plan
 from jaxsync._rows.rules import scan_counts
 
-Arrays = list[jax.Array]
 _Layouts = Sequence[Layout | None]
 _MakePlan = Callable[[Graph, _Layouts, Mapping[int, Layout | None]], Plan]
 _Placed = tuple[Placement, list[Plan]]
@@ -79,7 +74,7 @@ def _place_while(op: Op, layouts: list[Layout | None], plan: _MakePlan) -> _Plac
     ]
 
 
-def _solve_operands(op: Op) -> tuple[list[slice], slice]:
+def solve_operands(op: Op) -> tuple[list[slice], slice]:
     """Where the constants of each body are among the operands, and where the right-hand side."""
     spans, start = [], 0
     for body, count in zip(op.params["jaxprs"], op.params["const_lengths"], strict=True):
@@ -89,7 +84,7 @@ def _solve_operands(op: Op) -> tuple[list[slice], slice]:
 
 
 def _place_solve(op: Op, layouts: list[Layout | None], plan: _MakePlan) -> _Placed:
-    spans, rhs = _solve_operands(op)
+    spans, rhs = solve_operands(op)
     results = [*layouts[rhs], *[None] * (len(op.outputs) - len(layouts[rhs]))]
     pairs = zip(op.bodies, spans, strict=True)
     bodies = [
@@ -104,54 +99,3 @@ _PLACE = {
     "while": _place_while,
     "custom_linear_solve": _place_solve,
 }
-
-
-def run_with_bodies(step: Step, args: Arrays, replay: Callable[[Plan, Arrays], Arrays]) -> Arrays:
-    op, bodies = step.op, [functools.partial(replay, body) for body in step.bodies]
-    params = op.params
-    if op.name == "cond":
-        return lax.switch(args[0], bodies, args[1:])
-    if op.name == "scan":
-        fixed, carried, _ = scan_counts(op)
-
-        def advance(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
-            results = bodies[0](args[:fixed] + carry + slices)
-            return results[:carried], results[carried:]
-
-        options = {name: params[name] for name in ("length", "reverse", "unroll")}
-        carry, stacked = lax.scan(
-            advance, args[fixed : fixed + carried], args[fixed + carried :], **options
-        )
-        return carry + stacked
-    if op.name == "while":
-        split, start = params["cond_nconsts"], len(args) - len(op.outputs)
-        return lax.while_loop(
-            lambda carry: bodies[0](args[:split] + carry)[0],
-            lambda carry: bodies[1](args[split:start] + carry),
-            args[start:],
-        )
-    if op.name == "custom_linear_solve":
-        return _run_solve(op, args, bodies)
-    prevents_cse = params["prevent_cse"] is not False
-    return jax.checkpoint(
-        lambda args: bodies[0](args), prevent_cse=prevents_cse, policy=params["policy"]
-    )(args)
-
-
-def _run_solve(op: Op, args: Arrays, bodies: Sequence[Callable[[Arrays], Arrays]]) -> Arrays:
-    spans, rhs = _solve_operands(op)
-    unknowns = len(args[rhs])
-
-    def solver(index: int) -> Callable[[object, Arrays], tuple[Arrays, Arrays]]:
-        def solve(_: object, b: Arrays) -> tuple[Arrays, Arrays]:
-            results = bodies[index](args[spans[index]] + b)
-            return results[:unknowns], results[unknowns:]
-
-        return solve
-
-    # The bodies are the product and its solver, each followed by its transpose if that is given.
-    solvers = [solver(2), solver(3)] if len(bodies) == 4 else [solver(1)]
-    solution, extra = lax.custom_linear_solve(
-        lambda x: bodies[0](args[spans[0]] + x), args[rhs], *solvers, has_aux=True
-    )
-    return solution + extra

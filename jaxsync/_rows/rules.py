@@ -100,7 +100,7 @@ def _stacking(op: Op) -> Iterator[Link]:
 
 
 def _random(op: Op) -> Iterator[Link]:
-    """A key for each row, or one key whose counters are cut: see `random.py`."""
+    """A key for each row, or one key whose counters are cut: see `_shares/random.py`."""
     (keys,), (result,) = op.inputs, op.outputs
     yield from ((axis, axis) for axis in range(keys.ndim))
     is_counted = str(keys.aval.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]

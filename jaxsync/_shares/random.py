@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from jaxsync._rows.graph import Value
-from jaxsync._rows.layout import Layout
-from jaxsync._rows.share import Share
+from jaxsync._rows import Layout, Value
+from jaxsync._shares.share import Share
 
 
 def random_rows(key: jax.Array, value: Value, layout: Layout, share: Share) -> jax.Array:

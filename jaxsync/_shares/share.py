@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsync._core import AXIS, chunk_sizes
-from jaxsync._rows.layout import Layout
+from jaxsync._rows import Layout
+
+Arrays = list[jax.Array]
 
 
 class Cut(NamedTuple):

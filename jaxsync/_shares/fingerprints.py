@@ -8,10 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxsync._rows.custom_rules import CUSTOM_RULES, differentiable_inputs, plan_rule
-from jaxsync._rows.graph import Op
-from jaxsync._rows.placement import resized_params
-from jaxsync._rows.plan import Action, Held, Plan, Step
+from jaxsync._rows import Action, Held, Op, Plan, Step, resized_params
+from jaxsync._shares.custom_rules import CUSTOM_RULES, differentiable_inputs, plan_rule
 
 # Sizes are proportional to the rows, so any one number of rows shows them all.
 _ROWS = 2

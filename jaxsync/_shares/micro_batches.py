@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsync._core import ALL_DEVICES, divide_or_zero
-from jaxsync._rows.custom_rules import abstract, differentiable_inputs, is_float, rule_function
-from jaxsync._rows.plan import Action, Held, Plan, Step
+from jaxsync._rows import Action, Held, Plan, Step
+from jaxsync._shares.custom_rules import abstract, differentiable_inputs, is_float, rule_function
 
 Totals = dict[int, jax.Array]  # by the place of their step in the plan
 

@@ -11,15 +11,11 @@ from jax.extend import source_info_util
 
 from jaxsync._core import AXIS, MASK_NAME, Peers
 from jaxsync._norm import moments, sum_over_peers
-from jaxsync._rows.control_flow import Arrays, run_with_bodies
-from jaxsync._rows.custom_rules import CUSTOM_RULES, run_with_rule
-from jaxsync._rows.graph import Op
-from jaxsync._rows.indexing import indexed_axes
-from jaxsync._rows.layout import Layout
-from jaxsync._rows.placement import resized_params
-from jaxsync._rows.plan import Action, Plan, Step
-from jaxsync._rows.random import random_rows
-from jaxsync._rows.share import Share
+from jaxsync._rows import Action, Layout, Op, Plan, Step, indexed_axes, resized_params
+from jaxsync._shares.custom_rules import CUSTOM_RULES, run_with_rule
+from jaxsync._shares.loops import run_with_bodies
+from jaxsync._shares.random import random_rows
+from jaxsync._shares.share import Arrays, Share
 
 #: Takes a `TOTAL` step and its result over the rows of this call, and returns the one to use.
 OnTotal = Callable[[Step, jax.Array], jax.Array]

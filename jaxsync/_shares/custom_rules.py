@@ -15,11 +15,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
 from jaxsync._core import evaluate
-from jaxsync._rows.control_flow import Arrays
-from jaxsync._rows.graph import Graph, Op, Value
-from jaxsync._rows.plan import Held, Plan, Step
-from jaxsync._rows.planner import make_plan
-from jaxsync._rows.share import Share
+from jaxsync._rows import Graph, Held, Op, Plan, Step, Value, make_plan
+from jaxsync._shares.share import Arrays, Share
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
