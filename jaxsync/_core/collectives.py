@@ -7,7 +7,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsync._core.scope import AXIS, AxisName, bound_axis, in_parallel_call, traced_batch
-from jaxsync._core.sums import Peers, row_sum
+from jaxsync._core.sums import Peers, row_sum, weights_lead_p
 
 #: The name that `batch_mask()` has in a trace.
 MASK_NAME = "jaxsync batch mask"
@@ -63,7 +63,7 @@ def weigh(values: ArrayLike, weights: ArrayLike | None) -> tuple[jax.Array, jax.
         return values, jnp.ones_like(values)
     weights = jnp.asarray(weights).astype(values.dtype)
     if weights.ndim < values.ndim and weights.shape == values.shape[: weights.ndim]:
-        weights = jnp.expand_dims(weights, range(weights.ndim, values.ndim))
+        weights = _along_first_axes(values, weights)
     try:
         values, weights = jnp.broadcast_arrays(values, weights)
     except ValueError:
@@ -72,6 +72,15 @@ def weigh(values: ArrayLike, weights: ArrayLike | None) -> tuple[jax.Array, jax.
             "Give one weight per entry, or one per row."
         ) from None
     return jnp.where((weights != 0) | jnp.isfinite(values), values, 0) * weights, weights
+
+
+def _along_first_axes(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """A batch may happen to have as many rows as classes, and class weights must stay those."""
+    leading = jnp.expand_dims(weights, range(weights.ndim, values.ndim))
+    if in_parallel_call() and weights.size > 1 and weights.shape == values.shape[-weights.ndim :]:
+        leads = weights_lead_p.bind(*lax.stop_gradient((values, weights)))
+        return jnp.where(leads, leading, jnp.broadcast_to(weights, values.shape))
+    return leading
 
 
 def divide_or_zero(total: jax.Array, weight: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
-"""A sum over rows that says which devices it covers, for the trace of a parallel call.
+"""The primitives behind `batch_sum` and `batch_mean`, in the trace of a parallel call.
 
-A plain `sum` in that trace covers the whole batch unless the code is written per device. This one
+A plain `sum` in that trace covers the whole batch unless the code is written per device. `row_sum`
 means the same in both cases, and can also keep to a device or to a group of devices.
 """
 
@@ -75,3 +75,11 @@ row_sum_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(row_sum_p, mlir.lower_fun(_on_one_device, multiple_results=False))
 ad.deflinear2(row_sum_p, _transpose)
 batching.fancy_primitive_batchers[row_sum_p] = _batch
+
+#: Takes values, and weights that fit both their first axes and their last. Tells whether the first
+#: are meant: whether the weights have rows just if those axes do. Only the planner knows that.
+weights_lead_p = Primitive("jaxsync_weights_lead")
+weights_lead_p.def_impl(lambda values, weights: jnp.array(True))
+weights_lead_p.def_abstract_eval(lambda values, weights: jax.core.ShapedArray((), bool))
+mlir.register_lowering(weights_lead_p, mlir.lower_fun(lambda *_: True, multiple_results=False))
+batching.primitive_batchers[weights_lead_p] = lambda operands, dims: (jnp.array(True), None)

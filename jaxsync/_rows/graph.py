@@ -23,7 +23,7 @@ _BODIES = {
     "custom_vjp_call": lambda params: [params["call_jaxpr"]],
     "custom_linear_solve": lambda params: [body for body in params["jaxprs"] if body is not None],
 }
-_CONSTANT = Primitive("constant")
+CONSTANT = Primitive("constant")
 #: Stands for whoever reads the results of a program.
 RETURN = Primitive("return")
 _LARGEST_INSPECTED_CONSTANT = 1 << 16
@@ -148,7 +148,7 @@ def _constant(array: Any, aval: Any, ops: list[Op]) -> Value:
         if dtype.kind in "iu" and np.array_equal(host.ravel(), np.arange(shape[long_axis])):
             program = jax.make_jaxpr(lambda: lax.broadcasted_iota(dtype, shape, long_axis))()
             return _inline(program, [], ops)[0]
-    return _add(Op(_CONSTANT, {"value": array}, []), [aval], ops)[0]
+    return _add(Op(CONSTANT, {"value": array}, []), [aval], ops)[0]
 
 
 def _live(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:

@@ -8,8 +8,10 @@ choices made here affect only speed.
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from jaxsync._rows.control_flow import place_with_bodies
-from jaxsync._rows.graph import RETURN, Graph, Op, Value
+from jaxsync._rows.graph import CONSTANT, RETURN, Graph, Op, Value
 from jaxsync._rows.layout import Layout
 from jaxsync._rows.placement import Placement, placements
 from jaxsync._rows.plan import Action, Held, Plan, Step, Tracing
@@ -58,6 +60,8 @@ class _Planner:
         self._gathered: set[Value] = set()
 
     def add(self, op: Op) -> None:
+        if op.name == "jaxsync_weights_lead":
+            op = self._whether_weights_lead(op)
         has_rows = any(map(self._home.get, op.inputs))
         chain = 1 + max((self._deferred.get(value, 0) for value in op.inputs), default=0)
         if (
@@ -103,6 +107,11 @@ class _Planner:
         if home and home.length is None and home.axis in (value.growing_axes or [home.axis]):
             return home
         return next(self._growing_layouts(value), None)
+
+    def _whether_weights_lead(self, op: Op) -> Op:
+        values, weights = map(self.batch_layout, op.inputs)
+        leads = bool(weights) == bool(values and values.axis < op.inputs[1].ndim)
+        return Op(CONSTANT, {"value": np.bool_(leads)}, [], op.outputs)
 
     def _choose(self, op: Op) -> tuple[Placement, Sequence[Plan]]:
         options = [

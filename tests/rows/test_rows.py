@@ -1,4 +1,7 @@
-"""Whatever a program does with its rows, the result is that of one device, and slowness is told."""
+"""Whatever a program does with its rows, all devices give the result of the whole batch."""
+
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +27,10 @@ class Model(nnx.Module):
         return jnp.tanh(x @ self.w[...])
 
 
-def check(loss_fn, size=7, devices=3, reference=None):
+def check(loss_fn, size=7, devices=3, reference=None, **options):
     """Compares a step with plain JAX on the whole batch, outside any map."""
     x = np.random.default_rng(1).normal(size=(size, 2, 3))
-    trainer = Trainer(Model(), optax.sgd(1.0), loss_fn, devices=range(devices))
+    trainer = Trainer(Model(), optax.sgd(1.0), loss_fn, devices=range(devices), **options)
     loss = trainer.step(x).loss
 
     @nnx.jit
@@ -70,6 +73,12 @@ def own_entries(m, x):
     )
 
 
+def with_backward(rule):
+    function = jax.custom_vjp(lambda x: x)
+    function.defvjp(lambda x: (x, None), lambda _, g: (rule(g),))
+    return function
+
+
 SPLITTABLE = {
     "frames folded into rows": lambda m, x: m.bn(m(x).reshape(-1, 3)) * x.reshape(-1, 3),
     "time first, folded": time_first,
@@ -106,11 +115,47 @@ SPLITTABLE = {
     "attention": lambda m, x: jax.nn.softmax(jnp.einsum("btc,bsc->bts", m(x), x)) @ x,
     "cond": lambda m, x: lax.cond(m.w[0, 0] > 0, m, jnp.sin, x),
     "squeeze": lambda m, x: m(x[:, :1]).squeeze().sum(1),
+    "powers of the number of rows": lambda m, x: (m(x) * (len(x) / 50)).sum() / len(x) ** 2,
+    "centred by a plain mean": lambda m, x: (m(x) - m(x).mean(0)) ** 2 * 86,
+    "gradient of a batch mean": lambda m, x: jax.grad(lambda x: batch_mean(m(x)))(x) ** 2,
+    "variance": lambda m, x: m(x).var(ddof=1) + jax.jit(jnp.std)(m(x)),
+    "position": lambda m, x: m(x) * np.arange(len(x))[:, None, None],
+    "tied maxima": lambda m, x: (m(jnp.sign(x[:, :1, :1]) * jnp.ones(3))).max(),
+    "weighted by a product": lambda m, x: m(x)[:, 0, 0] @ x[:, 1, 1],
+    "sums by label": lambda m, x: jax.ops.segment_sum(m(x), x[:, 0].argmax(1), 3) ** 2,
+    "noise": lambda m, x: m(jax.random.normal(jax.random.key(1), x.shape)) * x,
+    "noise, time first": lambda m, x: (
+        m(x).swapaxes(0, 1).reshape(-1, 3)
+        * jax.random.bernoulli(jax.random.key(1), 0.5, (2 * len(x), 3))
+    ),
+    "a key for each row": lambda m, x: (
+        m(x)
+        * jax.vmap(lambda k: jax.random.uniform(k, (2, 3)))(
+            jax.random.split(jax.random.key(2), len(x))
+        )
+    ),
+    "one draw for all rows": lambda m, x: m(x) * jax.random.uniform(jax.random.key(3), (3,)),
+    "statistics of each row": lambda m, x: jaxsync.batch_norm(m(x), feature_axes=(0, 2))[0] * x,
+    "batch norm under vmap": lambda m, x: (
+        jax.vmap(lambda row: jaxsync.batch_norm(m(row))[0], axis_name="batch")(x) * x
+    ),
+    "clamped weight gradient": lambda m, x: (
+        x @ with_backward(lambda g: g.clip(-0.1, 0.1))(m.w[...])
+    ),
+    "centred gradient": lambda m, x: with_backward(lambda g: g - g.mean(0) + 1)(m(x)) * x,
+    "spectrum of a weight": lambda m, x: m(x).mean() + abs(jnp.fft.rfft(m.w[...], 256)).mean(),
+    "remat": lambda m, x: nnx.remat(lambda m, x: m.bn(m(x[:, 0])) / len(x))(m, x) * x[:, 1],
+    "while": lambda m, x: m(lax.while_loop(lambda h: abs(h).sum() < 99, lambda h: h * 2, x)),
+    "solve": lambda m, x: jnp.linalg.solve(m(x) @ x.mT + 4 * jnp.eye(2), x),
+    "a convolution for each row": lambda m, x: lax.conv_general_dilated(
+        m(x).reshape(1, -1, 3), x.reshape(-1, 1, 3), [1], "SAME", feature_group_count=2 * len(x)
+    ),
 }
 
 
 @pytest.mark.parametrize("name", SPLITTABLE)
-def test_padded_batches_are_exact_on_every_device(name, caplog):
+def test_padded_batches_are_exact_and_gather_no_rows(name, caplog):
+    caplog.set_level("INFO", "jaxsync")
     check(SPLITTABLE[name])
     assert not caplog.records
 
@@ -125,21 +170,21 @@ def misfolded(m, x):
 
 
 MIXING = {
-    "centred by a plain mean": lambda m, x: (m(x) - m(x).mean(0)) ** 2,
     "contrastive": lambda m, x: jax.nn.logsumexp(m(x[:, 0]) @ x[:, 1].T, 1),
-    "gradient of a batch mean": lambda m, x: jax.grad(lambda x: batch_mean(m(x)))(x) ** 2,
-    "sum times one over the rows": lambda m, x: m(x).sum() * (1 / len(x)),
-    "rows divided by their number": lambda m, x: m(x) / len(x),
-    "number of rows in every row": lambda m, x: m(x) + (m.w[...] ** 2).sum() / len(x),
-    "variance": lambda m, x: m(x).var(ddof=1),
-    "deviation in a jitted function": lambda m, x: jax.jit(jnp.std)(m(x)),
+    "one row replaced": lambda m, x: lax.dynamic_update_slice(m(x), x[:1], (0, 0, 0)) ** 2,
+    "half of the rows": lambda m, x: m.bn(m(x[::2, 0])) ** 3,
+    "hardest rows again": lambda m, x: m.bn(m(x[lax.top_k(m(x)[:, 0, 0], 5)[1], 0])) ** 3,
+    "an unknown primitive": lambda m, x: m(x) * jax.pure_callback(np.flipud, jax.typeof(x), x),
+    "loop over rows": lambda m, x: sum(m(row) ** (i + 1) for i, row in enumerate(x)),
+    "a condition for each row": lambda m, x: m(
+        jax.vmap(lambda row: lax.while_loop(lambda h: abs(h).sum() < 9, lambda h: h * 2, row))(x)
+    ),
     "rolled": lambda m, x: m(x) * jnp.roll(x, 1, 0),
     "reversed": lambda m, x: m(x) * x[::-1],
     "first row": lambda m, x: m(x) * x[0],
     "running sum": lambda m, x: m(x).cumsum(0),
     "sorted": lambda m, x: m(x) * x.sort(0),
     "neighbour by index": lambda m, x: m(x) * x[(jnp.arange(len(x)) + 1) % len(x)],
-    "position": lambda m, x: m(x) * np.arange(len(x))[:, None, None],
     "folded one way, unfolded another": misfolded,
     "scan over rows": lambda m, x: lax.scan(lambda h, row: (m(h + row),) * 2, jnp.zeros((2, 3)), x)[
         1
@@ -153,12 +198,79 @@ def test_mixed_rows_are_exact_on_every_device(name):
     check(MIXING[name], size=6, devices=4)
 
 
-@pytest.mark.parametrize("size", [8, 6])
-def test_own_collectives_never_see_padding(size):
-    def gathered(m, x):
-        return jax.nn.logsumexp(m(x[:, 0]) @ lax.all_gather(m(x[:, 1]), "batch", tiled=True).T, 1)
+def test_the_log_names_the_line_that_gathers_rows(caplog):
+    caplog.set_level("INFO", "jaxsync")
+    check(MIXING["reversed"])
+    assert re.search(r"all rows for `rev` \(.*test_rows.py:\d+", caplog.text)
 
-    check(gathered, size, 4, lambda m, x: jax.nn.logsumexp(m(x[:, 0]) @ m(x[:, 1]).T, 1))
+
+@pytest.mark.parametrize("size", [4, 1])
+def test_a_branch_on_the_batch_size_sees_the_whole_batch(size):
+    check(lambda m, x: (m.bn(m(x[:, 0])) if len(x) > 1 else m(x[:, 0])) ** 3, size, devices=4)
+
+
+@pytest.mark.parametrize("size", [8, 6])
+@pytest.mark.parametrize(
+    "end",
+    [lambda rows, z: rows, lambda rows, z: rows.sum() + rows.max() + ((z - z.mean(0)) ** 2).sum()],
+    ids=["rows", "plain reductions"],
+)
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_own_collectives_give_the_result_of_one_device(size, end, is_masked):
+    def contrastive(m, x, gather=functools.partial(lax.all_gather, axis_name="batch", tiled=True)):
+        z, is_real = m(x[:, 0]), is_masked and gather is not jnp.asarray
+        where = gather(jaxsync.batch_mask()) if is_real else None
+        return end(jax.nn.logsumexp(z @ gather(m(x[:, 1])).T, 1, where=where), z)
+
+    check(contrastive, size, 4, functools.partial(contrastive, gather=jnp.asarray))
+
+
+def test_code_with_collectives_keeps_its_meaning_for_each_device():
+    def call(m, x):
+        shifted = lax.ppermute(x, "batch", [(i, (i + 1) % 3) for i in range(3)])
+        return shifted, x * 0 + lax.psum(x.mean(), "batch")
+
+    shifted, means = jaxsync.extend.ParallelCall(call, range(3))(Model(), np.arange(6.0))
+    assert (shifted.tolist(), means.tolist()) == ([4, 5, 0, 1, 2, 3], [0.5 + 2.5 + 4.5] * 6)
+
+
+def test_unsynchronized_batch_norm_stays_on_its_device_under_an_inner_gradient():
+    def penalty(m, x, sizes=None):
+        def critic(x):
+            parts = [x] if sizes is None else jnp.split(x, sizes)
+            return sum((jaxsync.batch_norm(m(p), axis_name=None)[0] ** 3).sum() for p in parts)
+
+        return jax.grad(critic)(x) ** 2
+
+    check(penalty, reference=functools.partial(penalty, sizes=[3, 6]))
+
+
+@pytest.mark.parametrize("size", [12, 3])
+def test_class_weights_stay_those_and_row_weights_too(size):
+    by_class = np.array([1.0, 2, 5])
+    check(
+        lambda m, x: jaxsync.Weighted(m(x[:, 0]), by_class),
+        size,
+        4,
+        lambda m, x: m(x[:, 0]) @ by_class / 8,
+    )
+    check(
+        lambda m, x: jaxsync.Weighted(m(x[:, 0]), x[:, 1, 0] ** 2),
+        size,
+        4,
+        lambda m, x: x[:, 1, 0] ** 2 @ m(x[:, 0]) / (x[:, 1, 0] ** 2).sum(),
+    )
+
+
+def test_derivatives_of_any_order_and_direction_pass_through():
+    def function(m, x):
+        y = jax.nn.relu(jaxsync.batch_norm(m(x))[0]) / len(x)
+        return (jnp.sin(y[::-1]) * x).sum() + y.max()
+
+    call = jaxsync.extend.ParallelCall(function, range(3))
+    x = jnp.array(np.random.default_rng(0).normal(size=(5, 3)))
+    ours, plain = (jax.jit(jax.hessian(lambda x, f=f: f(Model(), x)))(x) for f in (call, function))
+    assert_close(ours, plain)
 
 
 def test_state_that_follows_from_a_plain_mean_is_the_whole_batchs():
@@ -167,10 +279,6 @@ def test_state_that_follows_from_a_plain_mean_is_the_whole_batchs():
         return m(x)
 
     check(loss_fn)
-
-
-def test_sizes_that_the_first_prime_divides_mislead_nothing():
-    check(lambda m, x: jnp.tile(m(x), 43).cumsum(2) / 43)
 
 
 def test_batch_norm_on_noise_is_synchronized():

@@ -1,0 +1,74 @@
+"""Which batches share a compiled program."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+from flax import nnx
+from rows.test_rows import SPLITTABLE, Model, with_backward
+from twins import assert_close, cross_entropy, rows, sgd, twins
+
+import jaxsync
+import torch_bridge
+from jaxsync import Trainer
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+@pytest.mark.parametrize(
+    "name", ["powers of the number of rows", "each row's own entries", "noise", "variance"]
+)
+def test_a_short_batch_is_exact_in_the_program_of_a_full_one(name, compilations):
+    trainer = Trainer(Model(), optax.sgd(0.0), SPLITTABLE[name], devices=range(4))
+    for size in (12, 7, 2):
+        x = jax.numpy.array(np.random.default_rng(size).normal(size=(size, 2, 3)))
+        assert_close(trainer.step(x).loss, jax.jit(SPLITTABLE[name])(Model(), x).mean())
+    assert len(compilations) == 1
+
+
+def test_a_last_batch_of_one_row_compiles_nothing(backend, compilations):
+    _, model = twins(backend)
+    Trainer(model, sgd(), cross_entropy, devices=range(4)).evaluate([rows(8), rows(1)])
+    assert len(compilations) == 1
+
+
+def test_a_backward_rule_is_not_reused_for_another_batch_size():
+    call = jaxsync.extend.ParallelCall(lambda _, x: with_backward(lambda g: g / len(g))(x), [0, 1])
+    for size in (8, 5):
+        gradient = jax.grad(lambda x: call(Model(), x).sum())(np.ones(size))
+        assert_close(gradient, np.full(size, 1 / size))
+
+
+def test_small_batches_that_keep_coming_leave_a_large_program():
+    seen = []
+
+    def loss_fn(model, x):
+        jax.debug.callback(lambda x: seen.append(len(x)), x)
+        return model(x)
+
+    trainer = Trainer(Model(), sgd(), loss_fn, devices=[0, 1])
+    trainer.evaluate([np.ones((4096, 3))])
+    for size in (8, 512, 2, 512, 100, 100, 100, 100):
+        float(trainer.step(np.ones((size, 3))).loss)
+    jax.effects_barrier()
+    assert sorted(seen[::2]) == sorted([2048, 4, 256, 4, 256, 256, 256, 50, 50])
+
+
+def test_a_setting_of_jax_or_the_bridge_is_part_of_the_program():
+    parallel = jaxsync.DataParallel(torch.nn.Linear(4, 2), [0, 1])
+    x = np.ones((3, 4), np.float32)
+    assert parallel(x).dtype == np.float32
+    with torch_bridge.autocast(torch.bfloat16):
+        assert parallel(x).dtype == jax.numpy.bfloat16
+
+
+def test_a_closed_over_tracer_is_each_calls_own():
+    factor = []
+    call = jaxsync.extend.ParallelCall(lambda m, x: x * factor[-1], [0, 1])
+
+    def total(a):
+        factor.append(a)
+        return (call(nnx.Dict(), np.ones(3)) ** 2).sum()
+
+    assert [jax.grad(total)(a) for a in (1.0, 2.0)] == [6, 12]
