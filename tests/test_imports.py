@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[1]
 #: As in docs/contributing.md. Each folder imports only from those before it.
 FOLDERS = {
     "jaxsync": (
-        "_core _conv _deep _model _norm _rows _shares _parallel _wrappers _run _optimizers _training"
+        "_core _conv _deep _model _norm _rows _shares _parallel _wrappers "
+        "_run _optimizers _training"
     ),
     "torch_bridge": "_base ops _graph _record _state _module _weights _verify _optim",
 }

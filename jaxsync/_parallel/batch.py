@@ -149,14 +149,15 @@ class Batch(NamedTuple):
         ]
         return Batch(self.signature, values, (stop - start,))
 
-    def has_row_text(self, index: int) -> bool:
-        spec = self.signature.specs[index]
-        return isinstance(spec, Opaque) and spec.has_rows
+    @property
+    def has_row_text(self) -> bool:
+        return any(isinstance(spec, Opaque) and spec.has_rows for spec in self.signature.specs)
 
     def with_text_of(self, start: int, stop: int) -> "Batch":
         """The batch, with only these rows of its lists of strings."""
         values = [
-            [v[0][start:stop]] if self.has_row_text(i) else v for i, v in enumerate(self.values)
+            [value[0][start:stop]] if isinstance(spec, Opaque) and spec.has_rows else value
+            for spec, value in zip(self.signature.specs, self.values, strict=True)
         ]
         return self._replace(values=values)
 
@@ -212,7 +213,7 @@ def read_batch(parts: Sequence[Any], name: str, dim: int = 0) -> Batch:
             spec, value = _read_whole([leaf.value for leaf in leaves], path, may_change=True)
         elif all(map(_has_rows, leaves)):
             spec, value = _read_rows(leaves, path, dim)
-        elif any(counts) and all(map(_is_row_text, leaves, counts)):
+        elif any(counts) and all(map(is_row_text, leaves, counts)):
             spec, value = Opaque((type(text := join_text(leaves)),), has_rows=True), [text]
         else:
             spec, value = _read_whole(leaves, path)
@@ -252,7 +253,7 @@ def scatter(tree: object, name: str, parts: int, dim: int) -> list[Any]:
     return [
         flat.structure.unflatten(
             _text_rows(leaf, start, stop)
-            if _is_row_text(leaf, rows)
+            if is_row_text(leaf, rows)
             else leaf
             if piece is None
             else piece
@@ -266,11 +267,7 @@ def without_rows(tree: object) -> object:
     flat = flatten_batch(tree, "batch")
     rows = count_rows(flat, "batch", 0)
     return flat.structure.unflatten(
-        _text_rows(leaf, 0, 0)
-        if _is_row_text(leaf, rows)
-        else leaf[:0]
-        if _has_rows(leaf)
-        else leaf
+        _text_rows(leaf, 0, 0) if is_row_text(leaf, rows) else leaf[:0] if _has_rows(leaf) else leaf
         for leaf in flat.leaves
     )
 
@@ -292,7 +289,7 @@ class _NoText(list[str]):
     """A list of strings without rows. A plain empty list would count as a container."""
 
 
-def _is_row_text(leaf: Any, rows: int) -> bool:
+def is_row_text(leaf: Any, rows: int) -> bool:
     is_sequence = isinstance(leaf, list | tuple) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
     return is_sequence and (type(leaf) is _NoText or is_text(leaf)) and len(leaf) == rows
 

@@ -95,12 +95,9 @@ def _exactly(
     }
     start = {slot: state[slot] for slot in slots}, empty_totals(program.plan)
     last = jnp.flatnonzero(call.counts.any(1), size=len(parts)).max()
-    known: Totals = {}
 
-    def totals_for(part: Part, number: jax.Array, earlier: Totals) -> RunningTotals:
-        return RunningTotals(
-            program.plan, dict(known), earlier, number == 0, part.rows, part.share.total
-        )
+    def totals_for(known: Totals, part: Part, number: jax.Array, earlier: Totals) -> RunningTotals:
+        return RunningTotals(program.plan, known, earlier, number == 0, part.rows, part.share.total)
 
     def advanced(old: Changed, new: Changed, part: Part, number: jax.Array) -> Changed:
         """Batch norm moves on with each part that has rows. Other state moves once."""
@@ -112,22 +109,25 @@ def _exactly(
         }
 
     def find_totals(
-        carry: tuple[Changed, Totals], number: jax.Array
+        known: Totals, carry: tuple[Changed, Totals], number: jax.Array
     ) -> tuple[tuple[Changed, Totals], None]:
         part = call.part(0, number)
-        totals = totals_for(part, number, carry[1])
+        totals = totals_for(known, part, number, carry[1])
         outcome = part.forward(replaced(state, carry[0]), salt, totals)
         return (advanced(carry[0], outcome.changed, part, number), totals.so_far), None
 
+    known: Totals = {}
     for wanted in schedule.passes:
-        (_, found), _ = lax.scan(find_totals, start, jnp.arange(len(parts)))
-        known.update((place, found[place]) for place in wanted)
+        (_, found), _ = lax.scan(
+            functools.partial(find_totals, known), start, jnp.arange(len(parts))
+        )
+        known = known | {place: found[place] for place in wanted}
 
     def add_part(
         carry: tuple[Changed, Totals, Arrays], number: jax.Array
     ) -> tuple[tuple[Changed, Totals, Arrays], Figures]:
         part, (changed, earlier, sums) = call.part(0, number), carry
-        new_totals = functools.partial(totals_for, part, number, earlier)
+        new_totals = functools.partial(totals_for, known, part, number, earlier)
         grads, outcome, totals = differentiate(part, replaced(state, changed), salt, new_totals)
         sums = [
             total + jnp.where(part.rows > 0, grad, 0)

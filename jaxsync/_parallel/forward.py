@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxsync._core import Fixed, Structure, flatten, is_array, offering_keys, watched_index
 from jaxsync._model import Assignments, Skeleton, TracedModel
@@ -30,6 +29,11 @@ class OutputForm:
         return [path for path, leaf in zip(self.paths, self.leaves, strict=True) if leaf is None]
 
     def fill(self, arrays: Iterable[object], handed_through: Callable[[int], object] = int) -> Any:
+        return self.structure.unflatten(self.leaves_with(arrays, handed_through))
+
+    def leaves_with(
+        self, arrays: Iterable[object], handed_through: Callable[[int], object]
+    ) -> list[Any]:
         remaining = iter(arrays)
 
         def value(leaf: Fixed | int | None) -> object:
@@ -37,7 +41,7 @@ class OutputForm:
                 return handed_through(leaf)
             return leaf.value if isinstance(leaf, Fixed) else next(remaining)
 
-        return self.structure.unflatten(map(value, self.leaves))
+        return list(map(value, self.leaves))
 
 
 class Outcome(NamedTuple):
@@ -70,14 +74,9 @@ class Forward:
             lambda leaf: watched_index(leaf) is not None or is_text(leaf),
             objects=True,
         )
-        given = {
-            id(value): index
-            for index, value in self.others.items()
-            if type(value) in (list, tuple, np.ndarray)
-        }
         outputs, leaves = [], list[Fixed | int | None]()
         for leaf, path in zip(flat.leaves, flat.paths, strict=True):
-            if (index := given.get(id(leaf), watched_index(leaf))) is not None:
+            if (index := watched_index(leaf)) is not None:
                 leaves.append(index)
             elif is_array(leaf):
                 outputs.append(jnp.asarray(leaf))

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxsync._core import Array, Fixed, flatten, is_array
-from jaxsync._parallel.batch import is_text, join_text
+from jaxsync._parallel.batch import is_row_text, is_text, join_text
 from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.program import Result
 from jaxsync._rows import Layout
@@ -44,16 +44,25 @@ def unpad(result: Result, fetch: Callable[[list[jax.Array]], list[Array]]) -> Ou
     outputs, start = Outputs(), 0
     outputs.layouts = dict(zip(form.array_paths, program.layouts, strict=True))
     outputs.constants = set(itertools.compress(form.array_paths, program.constant_outputs))
-    pairs = zip(form.paths, form.leaves, strict=True)
-    outputs.row_text = {
-        path for path, leaf in pairs if isinstance(leaf, int) and batch.has_row_text(leaf)
-    }
+    leaves = form.leaves_with(stacked, functools.partial(batch.value_on, 0))
+    if batch.has_row_text:  # a list among the outputs may be the batch's, or made from it
+        pairs = zip(form.paths, leaves, strict=True)
+        outputs.row_text = {path for path, leaf in pairs if is_row_text(leaf, batch.rows)}
     for device, position in enumerate(launch.devices.local_positions):
         if count := int(launch.split.counts[0, position]):
             placed = zip(stacked, program.layouts, strict=True)
             arrays = [_first_rows(array[device], layout, count) for array, layout in placed]
-            own = batch.with_text_of(start, start := start + count)
-            outputs.append(form.fill(arrays, functools.partial(own.value_on, device)))
+            own = zip(
+                form.paths,
+                form.leaves_with(arrays, functools.partial(batch.value_on, device)),
+                strict=True,
+            )
+            rows = slice(start, start := start + count)
+            outputs.append(
+                form.structure.unflatten(
+                    leaf[rows] if path in outputs.row_text else leaf for path, leaf in own
+                )
+            )
     return outputs
 
 

@@ -19,6 +19,7 @@ from jaxsync._rows.rules import CONVOLUTIONS, ELEMENTWISE, links
 
 #: Without rows among their operands, these wait until a reader says which layout it needs.
 _DEFERRED = ELEMENTWISE | {"broadcast_in_dim", "iota", "random_bits", "random_split"}
+_DEFERRED |= {"bitcast_convert_type", "reshape", "transpose"}
 _LONGEST_DEFERRED_CHAIN = 50
 #: These are worth cutting a gathered array again.
 _COSTLY = CONVOLUTIONS | {"dot_general", "jaxsync_moments", "jaxsync_row_sum"}

@@ -57,7 +57,8 @@ def _run(step: Step, args: Arrays, share: Share, on_total: OnTotal) -> Arrays:
     is_own = any(held.is_own for held in step.outputs)
     if step.name == "constant":
         if op.number is None:
-            return [op.params["value"]]
+            value = op.params["value"]  # a scalar stays a literal
+            return [jnp.asarray(value) if op.outputs[0].ndim else value]
         number = share.numbers[op.number]
         if is_own:  # so it is proportional to the rows
             whole, own = (n.astype(number.dtype) for n in (share.total, share.alone().count))

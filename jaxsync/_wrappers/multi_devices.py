@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxsync._core import DeviceLike, Devices, TorchMirror, as_nnx, is_torch_module
@@ -177,6 +178,10 @@ class MultiDevicesTrainStep:
 
         # All on one device, so that they can be added as they are.
         grads, losses, metrics = jax.device_put(result.per_device, self._devices.all[0])
+        if idle := [i for i, source in enumerate(sources) if not source.rows]:
+            # They have no output, but did a part of any work on gathered rows or on weights.
+            first = next(i for i, source in enumerate(sources) if source.rows)
+            grads = [grad.at[first].add(grad[np.array(idle)].sum(0)) for grad in grads]
         return [
             DeviceOutput(
                 device.id,

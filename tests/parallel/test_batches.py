@@ -105,9 +105,9 @@ def test_scatter_gives_each_device_its_names():
 
 
 def test_a_draw_without_rows_is_one_for_all_devices():
-    parallel = DataParallel(StochasticDepth(0.5, "batch"), range(4))
-    kept = {tuple(parallel(np.ones(8)).tolist()) for _ in range(12)}
-    assert kept == {(0,) * 8, (2,) * 8}
+    parallel = DataParallel(StochasticDepth(0.75, "batch"), range(4))
+    kept = {tuple(parallel(np.ones(8)).tolist()) for _ in range(24)}
+    assert kept == {(0,) * 8, (4,) * 8}
 
 
 def test_dropout_draws_what_the_bare_module_does(backend):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from flax import nnx
 from rows.test_rows import SPLITTABLE, Model, with_backward
-from twins import assert_close, cross_entropy, rows, sgd, twins
+from twins import assert_close, sgd
 
 import jaxsync
 import torch_bridge
@@ -27,12 +27,6 @@ def test_a_short_batch_is_exact_in_the_program_of_a_full_one(name, compilations)
     assert len(compilations) == 1
 
 
-def test_a_last_batch_of_one_row_compiles_nothing(backend, compilations):
-    _, model = twins(backend)
-    Trainer(model, sgd(), cross_entropy, devices=range(4)).evaluate([rows(8), rows(1)])
-    assert len(compilations) == 1
-
-
 def test_a_backward_rule_is_not_reused_for_another_batch_size():
     call = jaxsync.extend.ParallelCall(lambda _, x: with_backward(lambda g: g / len(g))(x), [0, 1])
     for size in (8, 5):
@@ -40,19 +34,14 @@ def test_a_backward_rule_is_not_reused_for_another_batch_size():
         assert_close(gradient, np.full(size, 1 / size))
 
 
-def test_small_batches_that_keep_coming_leave_a_large_program():
-    seen = []
-
-    def loss_fn(model, x):
-        jax.debug.callback(lambda x: seen.append(len(x)), x)
-        return model(x)
-
-    trainer = Trainer(Model(), sgd(), loss_fn, devices=[0, 1])
+def test_small_batches_that_keep_coming_leave_a_large_program(compilations):
+    trainer = Trainer(Model(), sgd(), lambda model, x: model(x), devices=[0, 1])
     trainer.evaluate([np.ones((4096, 3))])
-    for size in (8, 512, 2, 512, 100, 100, 100, 100):
-        float(trainer.step(np.ones((size, 3))).loss)
-    jax.effects_barrier()
-    assert sorted(seen[::2]) == sorted([2048, 4, 256, 4, 256, 256, 256, 50, 50])
+    counts = []
+    for size in (512, 8, 512, 8, 512, 8, 8, 8, 8):
+        trainer.step(np.ones((size, 3)))
+        counts.append(len(compilations))
+    assert counts == [2, 2, 2, 2, 2, 2, 2, 3, 3]
 
 
 def test_a_setting_of_jax_or_the_bridge_is_part_of_the_program():

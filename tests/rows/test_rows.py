@@ -73,6 +73,10 @@ def own_entries(m, x):
     )
 
 
+def everyone(x):
+    return lax.all_gather(x, "batch", tiled=True)
+
+
 def with_backward(rule):
     function = jax.custom_vjp(lambda x: x)
     function.defvjp(lambda x: (x, None), lambda _, g: (rule(g),))
@@ -217,7 +221,7 @@ def test_a_branch_on_the_batch_size_sees_the_whole_batch(size):
 )
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_own_collectives_give_the_result_of_one_device(size, end, is_masked):
-    def contrastive(m, x, gather=functools.partial(lax.all_gather, axis_name="batch", tiled=True)):
+    def contrastive(m, x, gather=everyone):
         z, is_real = m(x[:, 0]), is_masked and gather is not jnp.asarray
         where = gather(jaxsync.batch_mask()) if is_real else None
         return end(jax.nn.logsumexp(z @ gather(m(x[:, 1])).T, 1, where=where), z)

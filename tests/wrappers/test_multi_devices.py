@@ -110,3 +110,17 @@ def test_bad_input_is_named():
         step.step([iter([]), [rows(2)]], model)
     with pytest.raises(ValueError, match=r"`batch\[0\]` is float64\[2, 4\].*float64\[2, 5\]"):
         step.step([iter([rows(2)]), iter([(np.ones((2, 5)), rows(2)[1])])], model)
+
+
+def test_the_shares_add_up_beside_an_idle_device_when_rows_mix(backend):
+    def loss_fn(model, batch):
+        return (model(batch[0][::-1][:4]).cumsum(0) ** 2).mean()
+
+    net, model = twins(backend)
+    loaders = [iter([]), iter([rows(2)]), iter([rows(3)])]
+    outputs, _ = MultiDevicesTrainStep(loss_fn, range(3)).step(loaders, model)
+    x = torch.tensor(joined([rows(2), rows(3)])[0])
+    (net(x.flip(0)[:4]).cumsum(0) ** 2).mean().backward()
+    grads = arrays_of(jax.tree.map(lambda *parts: sum(parts), *(o.grads for o in outputs)))
+    for name, parameter in net.named_parameters():
+        assert_close(grads[name], parameter.grad)

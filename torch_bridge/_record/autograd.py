@@ -167,7 +167,9 @@ def _capture_backward(
     outputs: list[Traced],
 ) -> _Backward:
     cotangents = [
-        recorder.graph.placeholder((function, i, x.cell.read()), x.meta, Source.COTANGENT)
+        recorder.graph.placeholder(
+            (function.__qualname__, i, x.cell.read()), x.meta, Source.COTANGENT
+        )
         for i, x in enumerate(outputs)
     ]
     given = {
