@@ -15,6 +15,7 @@ from jaxsync._core import (
     reachable,
     warn_user,
 )
+from jaxsync._model import Watch
 from jaxsync._optimizers import Fitted, ModelVariable, Objective, Optimizer, UpdateRule
 from jaxsync._parallel import cpu_compiler_options
 from jaxsync._run import Json
@@ -30,6 +31,7 @@ __all__ = [
     "ParallelCall",
     "Structure",
     "UpdateRule",
+    "Watch",
     "cpu_compiler_options",
     "flatten",
     "in_parallel_call",

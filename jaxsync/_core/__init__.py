@@ -38,9 +38,8 @@ from jaxsync._core.scope import (
 )
 from jaxsync._core.split import Array, Split, chunk_sizes
 from jaxsync._core.stand_ins import Fixed, Watched, watched_index
-from jaxsync._core.sums import ALL_DEVICES, Peers, axes_under_vmap, row_sum, row_sum_p
+from jaxsync._core.sums import ALL_DEVICES, Peers, axes_under_vmap, row_sum, with_rows_of
 from jaxsync._core.torch_seam import (
-    TorchMirror,
     as_nnx,
     bridge,
     explaining_torch_code,
@@ -50,6 +49,7 @@ from jaxsync._core.torch_seam import (
     is_torch_module,
     is_torch_optimizer,
     is_torch_wrapper,
+    tensor_like,
     tensor_to_numpy,
 )
 from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array, reachable

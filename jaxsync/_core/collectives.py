@@ -7,7 +7,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxsync._core.scope import AXIS, AxisName, bound_axis, in_parallel_call, traced_batch
-from jaxsync._core.sums import Peers, row_sum, weights_lead_p
+from jaxsync._core.sums import Peers, row_sum, weights_lead_p, with_rows_of
 
 #: The name that `batch_mask()` has in a trace.
 MASK_NAME = "jaxsync batch mask"
@@ -96,6 +96,8 @@ def at_least_float32(dtype: DTypeLike) -> jnp.dtype:
 def _batch_totals(terms: tuple[jax.Array, ...], axis_name: AxisName, user: str) -> list[jax.Array]:
     axis_name = bound_axis(axis_name, user)
     if in_parallel_call() and axis_name in (AXIS, None):
+        if axis_name is None or traced_batch().is_per_device:
+            terms = terms[0], *(with_rows_of(terms[0], term) for term in terms[1:])
         return [row_sum(term, tuple(range(term.ndim)), Peers(axis_name)) for term in terms]
     sums = jnp.stack([term.sum() for term in terms])
     return list(sums if axis_name is None else lax.psum(sums, axis_name))

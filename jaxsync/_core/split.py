@@ -36,7 +36,7 @@ class Split(NamedTuple):
         if parts == 1:
             table = np.array([counts], np.int32)
             return cls(table, _starts(table), max(counts))
-        tables, starts = [], list[np.ndarray]()
+        tables, starts = list[np.ndarray](), list[np.ndarray]()
         for _, group in itertools.groupby(range(len(counts)), hosts.__getitem__):
             own = [counts[device] for device in group]
             sizes = [sum(own) // parts + (part < sum(own) % parts) for part in range(parts)]

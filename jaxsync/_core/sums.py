@@ -35,6 +35,11 @@ def row_sum(x: jax.Array, axes: tuple[int, ...], peers: Peers, spread: bool = Fa
     return row_sum_p.bind(x, axes=axes, peers=peers, spread=spread)
 
 
+def with_rows_of(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """`weights`, tied to `values` so that sums over the two are sure to cover the same rows."""
+    return jnp.where(jnp.isnan(values), weights, weights)
+
+
 def _on_one_device(x: jax.Array, *, axes: tuple[int, ...], peers: Peers, spread: bool) -> jax.Array:
     return jnp.broadcast_to(x.sum(axes, keepdims=True), x.shape) if spread else x.sum(axes)
 

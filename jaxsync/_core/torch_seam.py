@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -47,6 +48,12 @@ def tensor_to_numpy(tensor: Any) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own
         return tensor.detach().view(torch.int16).numpy(force=True).view(jnp.bfloat16)
     return tensor.numpy(force=True)
+
+
+def tensor_like(array: jax.Array, like: Any) -> Any:
+    """The array's values, with the dtype and device of the tensor `like`."""
+    is_bfloat16 = array.dtype == jnp.bfloat16  # torch cannot read that from NumPy
+    return like.new_tensor(np.array(array, np.float32 if is_bfloat16 else None))
 
 
 def bridge() -> ModuleType:
@@ -98,27 +105,3 @@ def _is_torch_code(error: Exception, fn: Callable[..., object], args: tuple[obje
     except Exception:
         return False
     return True
-
-
-class TorchMirror:
-    """A converted copy that follows a torch module which its owner goes on using."""
-
-    def __init__(self) -> None:
-        self._source: Any = None
-        self._flags: list[bool] = []
-
-    def read(self, source: Any) -> nnx.Module:
-        flags = [module.training for module in source.modules()]
-        flags += [parameter.requires_grad for parameter in source.parameters()]
-        if source is self._source and flags == self._flags:
-            bridge().load_state_dict(self._copy, source.state_dict())
-        else:
-            self._copy: nnx.Module = bridge().convert(source)
-            self._source, self._flags = source, flags
-        return self._copy
-
-    def write_buffers(self) -> None:
-        state = bridge().state_dict(self._copy)
-        for name, buffer in self._source.named_buffers():
-            if name in state:
-                buffer.copy_(state[name])

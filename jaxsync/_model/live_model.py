@@ -9,6 +9,7 @@ from jaxsync._core import Devices, detached_copy
 from jaxsync._model.model_state import ModelState, raw_value
 from jaxsync._model.snapshot import Snapshot, assign
 from jaxsync._model.traced_model import Assignments
+from jaxsync._model.watching import Watch
 
 
 class LiveModel:
@@ -47,6 +48,7 @@ class LiveModel:
     def is_edited(self) -> bool:
         is_edited = (self._is_handed_out or self._expects_edits) and not (
             self._snapshot.is_current()
+            and self._held.changed() is None
             and all(map(operator.is_, map(raw_value, self.state.holders), self._raw_values))
         )
         self._expects_edits = is_edited
@@ -89,6 +91,7 @@ class LiveModel:
         self.state = state
         self._raw_values = list(map(raw_value, state.holders))
         self._snapshot = Snapshot(self.module)
+        self._held = Watch({}, self.module)
 
 
 def _variable_keys(state: ModelState) -> list[tuple[int, int]]:

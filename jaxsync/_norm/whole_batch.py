@@ -12,7 +12,14 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxsync._core import MinimumCount, Peers, axes_under_vmap, divide_or_zero, row_sum
+from jaxsync._core import (
+    MinimumCount,
+    Peers,
+    axes_under_vmap,
+    divide_or_zero,
+    row_sum,
+    with_rows_of,
+)
 from jaxsync._norm.statistics import Moments, moments
 
 #: Takes the values and, if there is one, their mask.
@@ -35,7 +42,7 @@ def statistics_by_entry(
     def total(values: jax.Array) -> jax.Array:
         return row_sum(_masked(values, mask), axes, peers, spread=True)
 
-    count = total(jnp.ones_like(x.real))
+    count = total(with_rows_of(x, jnp.ones_like(x.real)))
     mean = divide_or_zero(total(x), count)
     return mean, divide_or_zero(total(((x - mean) * (x - mean).conj()).real), count)
 

@@ -187,9 +187,8 @@ def _averaged(
         pieces.append(piece)
     by_part: Figures = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *pieces)
     figures = OrderedDict((name, _pooled(figure)) for name, figure in by_part.items())
-    return Gradients(
-        [divide_or_zero(grad, figures["loss"][1]) for grad in carry[1]], figures, carry[0]
-    )
+    weight = by_part["loss"].weight.sum()  # type: ignore[union-attr]
+    return Gradients([divide_or_zero(grad, weight) for grad in carry[1]], figures, carry[0])
 
 
 def _pooled(by_part: Mean | Sum) -> Mean | Sum:

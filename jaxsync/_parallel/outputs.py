@@ -37,7 +37,7 @@ def run_forward(
     return call.agreed(changed), arrays
 
 
-def unpad(result: Result, fetch: Callable[[list[jax.Array]], list[Array]]) -> Outputs:
+def unpad(result: Result, fetch: Callable[[list[jax.Array]], Sequence[Array]]) -> Outputs:
     """Reads the result of `run_forward`. `fetch` brings its arrays to one place."""
     launch, stacked = result.launch, fetch(result.per_device)
     program, form, batch = launch.variant.program, launch.variant.form, launch.batch
@@ -187,4 +187,4 @@ def _each_row(array: Array, layout: Layout) -> list[Array]:
     shape = list(layout.resized(array.shape, 1))
     if shape[layout.axis] == 1:
         del shape[layout.axis]
-    return [row.reshape(shape) for row in np.moveaxis(rows, layout.axis + 1, 0)]
+    return [row.reshape(shape) for row in _numpy_of(rows).moveaxis(rows, layout.axis + 1, 0)]

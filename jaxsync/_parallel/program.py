@@ -72,7 +72,8 @@ class Launch:
         serial = np.uint32(next(self._program.family.serial_numbers))
         common = shared, np.stack([self.split.counts, self.split.starts]), numbers, serial
         operands = donated, (common, self.batch.place(self.split, self.devices))
-        return Result(*self._program.compiled(self._target, operands)(*operands), self)
+        replicated, per_device = self._program.compiled(self._target, operands)(*operands)
+        return Result(replicated, per_device, self)
 
 
 class Program:
@@ -107,6 +108,7 @@ class Program:
         """`counts` are the rows of each device. With `parts`, `gradients` takes them in turn."""
         counts = counts or chunk_sizes(batch.rows, len(self.devices))
         split = Split.of(counts, [device.process_index for device in self.devices.all], parts)
+        self._variants.drop_if_stale()
         variant = self._variants.find(batch, sum(counts), View.WHOLE_BATCH)
         if variant is None and parts == 1 and len(counts) > 1:
             variant = self._as_written(body, batch, counts)

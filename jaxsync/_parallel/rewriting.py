@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -44,7 +45,7 @@ class Trace:
             outcomes.append(outcome := forward(state, arrays, key))
             return [*outcome.arrays, *outcome.changed.values()]
 
-        def run_alone(*args: jax.Array) -> list[jax.Array]:
+        def run_alone(*args: Any) -> list[jax.Array]:
             mapped = jax.vmap(run, in_axes=None, axis_name=AXIS, axis_size=1)
             return [array.squeeze(0) for array in mapped(*args)]
 
@@ -56,6 +57,10 @@ class Trace:
             jax.eval_shape(jax.random.key, 0),
         )
         return cls(forward, tracing, Graph.of(jaxpr), outcomes[0].form, tuple(outcomes[0].changed))
+
+    def summary(self) -> Hashable:
+        """Equal for traces of the same program."""
+        return fingerprint(self.plan()), self.form
 
     def plan(self) -> Plan:
         specs = self.forward.signature.array_specs()
@@ -89,7 +94,7 @@ class DeviceProgram:
     def constant_outputs(self) -> list[bool]:
         """Which outputs are arrays that follow from the model alone."""
         inputs = self.plan.inputs[len(self.trace.forward.skeleton.slots) :]
-        reached = self.plan.downstream(lambda step: step.op.number is not None, inputs=inputs)
+        reached = self.plan.downstream(lambda step: step.op.uses_batch_size, inputs=inputs)
         return [
             held not in reached and held.value.ndim > 0
             for held in self.plan.outputs[: len(self.layouts)]
@@ -146,6 +151,11 @@ def rewrite(
     ]
     is_scaled = any(_rows.copy_scaling(trace.graph, each.trace.graph) for each in similar)
     is_scaled = is_scaled or _note_scaling(trace, view)
+    for each in known:
+        if each.trace.tracing == trace.tracing and _rows.note_changes(
+            trace.graph, each.trace.graph
+        ):
+            break
     plan = trace.plan()
     outputs = plan.outputs[: len(trace.form.array_paths)]
     scalars = [i for i, held in enumerate(outputs) if has_own_scalars and not held.value.ndim]
@@ -156,6 +166,8 @@ def rewrite(
         if not (is_scaled and _rows.keeps_rows_apart(plan, shared)):
             return None
     program = DeviceProgram(trace, plan, is_scaled)
+    if any(op.name == "custom_vjp_call" for op in trace.graph.all_ops()):
+        _ = program.fingerprint  # now, since a backward rule reads Python values whenever it is run
     program = next((each for each in known if each.fingerprint == program.fingerprint), program)
     return Variant(program, trace.form, _rows.numbers_in(trace.graph))
 

@@ -9,7 +9,6 @@ from jaxsync._model import MISSING
 from jaxsync._parallel.batch import Batch, DeviceArray, Opaque
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.rewriting import Trace
-from jaxsync._shares import fingerprint
 
 
 def specialize(
@@ -72,7 +71,7 @@ def specialize(
 
 
 def _summary(trace: Trace | Exception) -> Hashable:
-    return None if isinstance(trace, Exception) else (fingerprint(trace.plan()), trace.form)
+    return None if isinstance(trace, Exception) else trace.summary()
 
 
 def _by_name(leaves: Iterable[int], batch: Batch) -> list[set[int]]:

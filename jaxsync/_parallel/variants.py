@@ -10,10 +10,12 @@ from jaxsync import _rows
 from jaxsync._core import Fixed
 from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.forward import Forward
-from jaxsync._parallel.rewriting import Trace, Variant, View, rewrite
+from jaxsync._parallel.host_state import HostState
+from jaxsync._parallel.rewriting import DeviceProgram, Trace, Variant, View, rewrite
 from jaxsync._parallel.specialize import specialize
 
 MAX_VARIANTS = 256
+MAX_PROGRAMS = 64
 
 _log = logging.getLogger("jaxsync")
 
@@ -29,8 +31,15 @@ class Variants:
     def __init__(self, forward: Forward, devices: int, has_own_scalars: bool) -> None:
         self._forward, self._devices, self._has_own_scalars = forward, devices, has_own_scalars
         self._entries: list[_Entry] = []  # the most recently used first
+        #: These outlast a change of a Python value, after which a trace may come out the same.
+        self._programs: list[DeviceProgram] = []
+        self._host_state = HostState(forward)
         #: The leaves of the batch that the latest variant serves only these values of.
         self.fixed: dict[int, Fixed] = {}
+
+    def drop_if_stale(self) -> None:
+        if self._host_state.has_changed():
+            self._entries = []
 
     def for_whole_batch(self, batch: Batch, rows: int) -> Variant:
         variant = self.find(batch, rows, View.WHOLE_BATCH)
@@ -46,13 +55,17 @@ class Variants:
                 break
         else:
             entry = self._new_entry(batch, rows, view)
+            self._host_state.remember()
             if entry.variant is None or not _holds_tracers(entry.variant.program.trace):
                 self._entries = [entry, *self._entries][:MAX_VARIANTS]
         self.fixed = entry.fixed
         return entry.variant
 
     def _new_entry(self, batch: Batch, rows: int, view: View) -> _Entry:
-        trace_with = functools.partial(Trace.of, rows=rows, devices=self._devices, view=view)
+        def trace_with(forward: Forward) -> Trace:
+            trace = functools.partial(Trace.of, forward, rows, self._devices, view)
+            return self._host_state.checked(trace)
+
         try:
             trace, fixed = specialize(self._forward, batch, trace_with)
         except Exception as error:
@@ -64,8 +77,11 @@ class Variants:
             return _Entry(rows, view, {}, None)
         if view is View.WHOLE_BATCH and _rows.calls_collectives(trace.graph):
             return _Entry(rows, view, fixed, None)
-        known = list(dict.fromkeys(e.variant.program for e in self._entries if e.variant))
+        known = self._programs
         variant = rewrite(trace, view, known, self._has_own_scalars)
+        if variant and not _holds_tracers(trace):
+            others = [program for program in known if program is not variant.program]
+            self._programs = [variant.program, *others][:MAX_PROGRAMS]
         if variant and variant.program not in known and _log.isEnabledFor(logging.INFO):
             steps = variant.program.plan.all_steps()
             for place in dict.fromkeys(

@@ -57,9 +57,10 @@ class Op:
     outputs: list[Value] = field(default_factory=list)
     bodies: list["Graph"] = field(default_factory=list)
     eqn: JaxprEqn | None = None
-    #: For a constant that changes with the batch size: its place among the program's numbers, and
-    #: whether it is proportional to that size.
+    #: For a constant that reaches the devices as data, its place among the program's numbers.
     number: int | None = None
+    #: Whether that is because it changes with the batch size, and whether in proportion to it.
+    uses_batch_size: bool = False
     is_proportional: bool = False
 
     @property
@@ -80,7 +81,7 @@ class Op:
     def where(self) -> str:
         """The primitive, and the line of the user's that it came from."""
         source = self.eqn.source_info if self.eqn else None
-        frames = source.traceback.frames if source and source.traceback else ()
+        frames: Sequence[Any] = source.traceback.frames if source and source.traceback else ()
         line = next((f for f in frames if not is_library_file(f.file_name)), None)
         return f"`{self.name}`" + (f" ({line.file_name}:{line.line_num})" if line else "")
 

@@ -51,7 +51,7 @@ def _depends_on_the_cut(step: Step) -> bool:
 
 
 def _counts_padding(step: Step) -> bool:
-    is_number = step.name == "constant" and step.op.number is not None
+    is_number = step.name == "constant" and step.op.uses_batch_size
     is_unmasked = step.name.startswith(("jaxsync_moments", "jaxsync_row_sum")) and not step.has_rows
     return (
         is_number

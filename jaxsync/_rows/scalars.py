@@ -51,7 +51,7 @@ def _is_whole(step: Step) -> bool:
 
 def _is_number(step: Step) -> bool:
     return any(
-        inner.name == "constant" and inner.op.number is not None for inner in step.with_nested()
+        inner.name == "constant" and inner.op.uses_batch_size for inner in step.with_nested()
     )
 
 

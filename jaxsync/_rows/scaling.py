@@ -23,13 +23,13 @@ def note_scaling(graph: Graph, doubled: Graph) -> bool:
         return False
     for value, other in _pair_values(graph, doubled, pairs):
         value.growing_axes = _doubling_axes(value, other)
-    numbers = 0
     for op, twin in pairs:
         if _is_number(op):
             own, doubled_number = (np.asarray(each.params["value"]) for each in (op, twin))
             if own.tobytes() != doubled_number.tobytes():
-                op.number, numbers = numbers, numbers + 1
+                op.uses_batch_size = True
                 op.is_proportional = bool(doubled_number == own * 2)
+    _number(graph, {op for op, _ in pairs if op.uses_batch_size})
     return True
 
 
@@ -40,12 +40,37 @@ def copy_scaling(graph: Graph, noted: Graph) -> bool:
     for value, other in _pair_values(graph, noted, pairs):
         value.growing_axes = other.growing_axes
     for op, twin in pairs:
-        op.number, op.is_proportional = twin.number, twin.is_proportional
+        op.uses_batch_size, op.is_proportional = twin.uses_batch_size, twin.is_proportional
+    _number(graph, {op for op, twin in pairs if twin.number is not None and _has_array(op)})
     return True
 
 
+def note_changes(graph: Graph, earlier: Graph) -> bool:
+    """Makes data of the constants that were others in an earlier trace, if that matches.
+
+    A weight that the user keeps changing, or a closed-over array, then costs no more compilations.
+    """
+    if (pairs := _pair_ops(graph, earlier)) is None:
+        return False
+    constants = [(op, twin) for op, twin in pairs if _has_array(op) and _has_array(twin)]
+    _number(graph, {op for op, twin in constants if op.number is not None or _differ(op, twin)})
+    return True
+
+
+def _differ(op: Op, twin: Op) -> bool:
+    new, old = op.params["value"], twin.params["value"]
+    return twin.number is not None or (
+        new is not old and not np.array_equal(new, old, equal_nan=True)
+    )
+
+
+def _number(graph: Graph, chosen: set[Op]) -> None:
+    for number, op in enumerate(op for op in graph.all_ops() if op in chosen):
+        op.number = number
+
+
 def numbers_in(graph: Graph) -> list[np.ndarray]:
-    """The constants that change with the batch size. They reach the devices as data."""
+    """The constants that reach the devices as data."""
     ops = (op for op in graph.all_ops() if op.number is not None)
     return [np.asarray(op.params["value"], op.outputs[0].aval.dtype) for op in ops]
 
@@ -77,8 +102,11 @@ def _doubling_axes(value: Value, doubled: Value) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(value.shape) if doubled.shape[axis] == 2 * size)
 
 
-def _is_number(op: Op) -> bool:
+def _has_array(op: Op) -> bool:
     if op.name != "constant" or isinstance(op.params["value"], jax.core.Tracer):
         return False
-    (value,) = op.outputs
-    return math.prod(value.shape) == 1 and isinstance(value.aval.dtype, np.dtype)
+    return isinstance(op.outputs[0].aval.dtype, np.dtype)
+
+
+def _is_number(op: Op) -> bool:
+    return _has_array(op) and math.prod(op.outputs[0].shape) == 1

@@ -76,7 +76,7 @@ def abstract(value: Value) -> jax.ShapeDtypeStruct:
 
 def _bind(op: Op, args: Arrays) -> Arrays:
     inputs, outputs = ([Var(v.aval) for v in values] for values in (op.inputs, op.outputs))
-    eqn = op.eqn.replace(invars=inputs, outvars=outputs)  # type: ignore[union-attr]
+    eqn = op.eqn.replace(invars=[*inputs], outvars=outputs)  # type: ignore[union-attr]
     template = getattr(op.params["call_jaxpr"], "jaxpr", op.params["call_jaxpr"])
     return evaluate(template, [eqn], dict(zip(inputs, args, strict=True)), outputs)
 

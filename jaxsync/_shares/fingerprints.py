@@ -58,7 +58,7 @@ def _rule(step: Step, inside: Sequence[str]) -> Hashable:
     try:
         return fingerprint(plan_rule(step, differentiable_inputs(step), which), [*inside, name])  # type: ignore[arg-type]
     except Exception as error:  # it is raised again if a derivative is ever asked for
-        return type(error)
+        return type(error).__name__
 
 
 def _comparable(value: object, op: Op) -> Hashable:

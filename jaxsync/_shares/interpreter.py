@@ -20,7 +20,7 @@ from jaxsync._shares.share import Arrays, Share
 #: Takes a `TOTAL` step and its result over the rows of this call, and returns the one to use.
 OnTotal = Callable[[Step, jax.Array], jax.Array]
 
-_EXTREMES = {
+_EXTREMES: dict[str, Callable[..., jax.Array]] = {
     "reduce_max": jnp.max,
     "reduce_min": jnp.min,
     "reduce_or": jnp.max,
@@ -147,6 +147,8 @@ def _sum(own: jax.Array, share: Share) -> jax.Array:
 
 def _extreme(op: Op, x: jax.Array, is_real: jax.Array, share: Share) -> jax.Array:
     reduce, axes, dtype = _EXTREMES[op.name], op.params["axes"], x.dtype
+    lowest: float
+    highest: float
     if dtype == jnp.bool_:
         lowest, highest = False, True
     elif jnp.issubdtype(dtype, jnp.integer):

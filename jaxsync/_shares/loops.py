@@ -54,8 +54,8 @@ def _run_solve(op: Op, args: Arrays, bodies: Sequence[Callable[[Arrays], Arrays]
         return solve
 
     # The bodies are the product and its solver, each followed by its transpose if that is given.
-    solvers = [solver(2), solver(3)] if len(bodies) == 4 else [solver(1)]
+    solve, transposed = (solver(2), solver(3)) if len(bodies) == 4 else (solver(1), None)
     solution, extra = lax.custom_linear_solve(
-        lambda x: bodies[0](args[spans[0]] + x), args[rhs], *solvers, has_aux=True
+        lambda x: bodies[0](args[spans[0]] + x), args[rhs], solve, transposed, has_aux=True
     )
     return solution + extra

@@ -75,8 +75,7 @@ def schedule_parts(plan: Plan, trained: Sequence[Held], loss: Held) -> Schedule 
     ]
     final = plan.downstream(
         lambda step: (
-            step.action is Action.TOTAL
-            or any(op.number is not None for op in step.op.with_nested())
+            step.action is Action.TOTAL or any(op.uses_batch_size for op in step.op.with_nested())
         ),
         passes=lambda step: step.action is not Action.STATISTICS,
     )

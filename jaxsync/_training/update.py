@@ -174,7 +174,7 @@ class Update:
             return means
         losses = [means[figure_name(phase.name, "loss")] for phase in self.phases]
         total = jnp.stack([loss.value for loss in losses]).sum()
-        weight = jnp.stack([loss[1] for loss in losses]).max()
+        weight = jnp.stack([loss.weight for loss in losses if isinstance(loss, Mean)]).max()
         return OrderedDict([("loss", Mean(total, weight)), *means.items()])
 
 

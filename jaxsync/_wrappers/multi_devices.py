@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxsync._core import DeviceLike, Devices, TorchMirror, as_nnx, is_torch_module
+from jaxsync._core import DeviceLike, Devices, as_nnx, is_torch_module
 from jaxsync._model import ModelState, Parameters
 from jaxsync._parallel import (
     DeviceCall,
@@ -25,6 +25,7 @@ from jaxsync._parallel import (
     without_rows,
 )
 from jaxsync._wrappers.apply import run_and_keep_state, state_lock
+from jaxsync._wrappers.mirror import TorchMirror
 
 
 class Progress(NamedTuple):

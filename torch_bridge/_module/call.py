@@ -125,14 +125,13 @@ def _find_or_capture(
         autocast_policy(),
     )
     key = method, structure, tuple(map(Fingerprints(), leaves)), flat.key(), settings
-    if (captured := captures.get(key)) is None:
-        with recording_lock:
-            if (captured := captures.get(key)) is None:
-                captured = _capture_method(flat, method, leaves, structure)
-                if captured.is_reusable:
-                    captures[key] = captured
-                if len(captures) > MAX_CAPTURES:
-                    del captures[next(iter(captures))]
+    with recording_lock:
+        if (captured := captures.get(key)) is None or captured.watch.changed():
+            captured = _capture_method(flat, method, leaves, structure)
+            if captured.is_reusable:
+                captures[key] = captured
+            if len(captures) > MAX_CAPTURES:
+                del captures[next(iter(captures))]
     return captured
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from jaxsync.extend import Structure
+from jaxsync.extend import Structure, Watch
 from torch_bridge._base import CallSite, CaptureError, flatten, leaves_in
 from torch_bridge._graph import LoweredGraph, Source, Traced, Value
 from torch_bridge._module.closed_over import ClosedOverModules
@@ -26,7 +26,6 @@ from torch_bridge._state import (
     changed_trainability,
     changes_since,
     check_same_submodules,
-    host_random_state,
     join,
     path_of,
     snapshot,
@@ -60,6 +59,8 @@ class Capture:
     assigned: list[Change]
     #: False for a call with no arrays in or out, such as `train()`: plain Python, run each time.
     is_reusable: bool
+    #: The globals and class attributes that the code can reach.
+    watch: Watch
 
 
 class _Run(NamedTuple):
@@ -75,7 +76,7 @@ def capture(flat: FlatModel, method: Callee, leaves: list[Any], structure: Struc
     """`leaves` and `structure` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
     tracer = _Tracer(flat, method, leaves, structure)
     replica = tracer.replica
-    before, draws = snapshot(replica), host_random_state()
+    before, watch = snapshot(replica), tracer.new_watch()
     with tracer.closed_over.watched() if callable(method) else contextlib.nullcontext():
         run = tracer.run()
         check_same_submodules(replica)
@@ -83,11 +84,11 @@ def capture(flat: FlatModel, method: Callee, leaves: list[Any], structure: Struc
         flipped = changed_trainability(replica)
         has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
         if has_arrays:
-            tracer.check_repeatable(run, draws)
+            watch = tracer.check_repeatable(run, watch)
     run.structure.register_with_jax()
     lowered = LoweredGraph(tracer.inputs, run.values(), flat.axis_name)
     return Capture(
-        lowered, run.leaves, run.structure, list(run.updates), flipped, assigned, has_arrays
+        lowered, run.leaves, run.structure, list(run.updates), flipped, assigned, has_arrays, watch
     )
 
 
@@ -175,18 +176,24 @@ class _Tracer:
         # Such a module's other attributes describe its cache, and are dropped along with it.
         return [c for c in changes if c.node not in caching or c.name == "training"]
 
-    def check_repeatable(self, first: _Run, draws: dict[str, Any]) -> None:
+    def new_watch(self) -> Watch:
+        sources = (node._origin.module for node in self.flat.nodes)
+        roots = {path or "model": x for path, x in zip(self.flat.paths, sources, strict=True)}
+        return Watch(
+            {self._name(): self.method, **roots, "arguments": tuple(filter(callable, self.leaves))}
+        )
+
+    def check_repeatable(self, first: _Run, watch: Watch) -> Watch:
         """Raises unless a second call does what the first did, as the program's calls will."""
         for _ in range(3):  # another thread may have drawn a number meanwhile
-            state, drawn = snapshot(self.replica), draws != host_random_state()
-            draws, assignments = host_random_state(), self.closed_over.assignments()
+            state, drawn = snapshot(self.replica), watch.drawn_from()
+            watch, assignments = self.new_watch(), self.closed_over.assignments()
             second = self.run()
-            used = [name for name, now in host_random_state().items() if now != draws[name]]
-            if not (drawn and used):
+            if not (used := drawn and watch.drawn_from()):
                 break
         else:
             raise CaptureError(
-                f"{self._title()} draws from `{used[0]}`, and the graph would keep the first draw "
+                f"{self._title()} draws from `{used}`, and the graph would keep the first draw "
                 "for ever. Draw with torch (`torch.rand(())`) and choose with `torch.where`, or "
                 "switch that option off."
             )
@@ -213,6 +220,7 @@ class _Tracer:
                 "that is not torch's. Keep state in buffers. If the first call only initializes "
                 "the module, make that call before `convert`."
             )
+        return self.new_watch() if watch.changed() else watch  # it may have written to a log
 
     def _check_outsider(self, tensor: torch.Tensor) -> None:
         """A function may close over parameters, as constants, but not over those being trained."""

@@ -6,7 +6,6 @@ from torch_bridge._state.changes import (
     changes_since,
     check_same_submodules,
     flip_trainability,
-    host_random_state,
     path_of,
     snapshot,
 )

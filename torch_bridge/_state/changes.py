@@ -1,14 +1,12 @@
 """What running a module did to its own attributes."""
 
-import random
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 from flax import nnx
 
 from torch_bridge._base import CaptureError
-from torch_bridge._state.fingerprints import Fingerprints, fingerprint
+from torch_bridge._state.fingerprints import Fingerprints
 from torch_bridge._state.node import Frozen, Node, join
 from torch_bridge._state.replica import FlatModel, Replica
 
@@ -79,7 +77,3 @@ def flip_trainability(flat: FlatModel, positions: list[int]) -> None:
         for name, position in held.items():
             if position in flipped:
                 setattr(node, name, flipped[position])
-
-
-def host_random_state() -> dict[str, Hashable]:
-    return {"random": random.getstate(), "numpy.random": fingerprint(np.random.get_state())}

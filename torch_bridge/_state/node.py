@@ -38,6 +38,8 @@ class Origin:
     attributes, such as a config, of its own.
     """
 
+    watched_attributes = ("module", "own_attributes")
+
     def __init__(
         self, module: torch.nn.Module, path: str, axis_name: str | None, scratch: frozenset[str]
     ) -> None:
@@ -109,6 +111,8 @@ def is_editable(value: object) -> bool:
 
 class Boxed:
     """Makes a list or any other mutable value fit for a graph definition, which is hashed."""
+
+    watched_attributes = ("value",)
 
     def __init__(self, value: Any) -> None:
         self.value = value
