@@ -15,6 +15,7 @@ from jaxsync._core.collectives import (
 from jaxsync._core.devices import (
     DeviceLike,
     Devices,
+    detached_copies,
     detached_copy,
     find_device,
     first_copy,

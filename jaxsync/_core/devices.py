@@ -108,18 +108,22 @@ class Devices:
 
     def own_copy(self, tree: Any) -> Any:
         """Like `replicate`, in memory that nothing else holds, so that it may be donated."""
-        return self.replicate(jax.tree.map(_host_copy, tree))
+
+        def copy(array: jax.Array | np.ndarray) -> jax.Array:
+            if not isinstance(array, jax.Array):
+                return self.replicate(np.array(array))
+            # A weak type would turn strong in the first step, and the second would compile again.
+            placed = self.replicate(
+                jnp.asarray(array, array.dtype) if getattr(array, "weak_type", False) else array
+            )
+            # In one call, `may_alias=False` would still reuse the buffer on the array's own device.
+            return jax.device_put(placed, may_alias=False)
+
+        return jax.tree.map(copy, tree)
 
     def shard(self, tree: Any) -> Any:
         """One slice of each array's first axis on each local device."""
         return tree if is_staging() else jax.device_put(tree, self._shardings[1])
-
-
-def _host_copy(array: Any) -> Any:
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        data = np.array(jax.random.key_data(array))
-        return jax.random.wrap_key_data(jnp.asarray(data), impl=jax.random.key_impl(array))
-    return np.array(array)
 
 
 def is_staging() -> bool:
@@ -136,7 +140,22 @@ def first_copy(replicated: jax.Array) -> jax.Array:
 
 def detached_copy(array: jax.Array) -> jax.Array:
     """A copy that is tied to no device, like a new array, so that it mixes with any other."""
-    return jnp.asarray(np.array(first_copy(array)))
+    return detached_copies([array])[0]
+
+
+def detached_copies(arrays: Iterable[jax.Array]) -> list[jax.Array]:
+    """Each one's `detached_copy`. They are made on the default device, not through the host."""
+    own = list(map(first_copy, arrays))
+    types = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in own)
+    copy = _compiled_copy(types, jax.config.jax_default_device)
+    return copy(jax.device_put(own, copy.input_shardings[0][0]))
+
+
+@functools.lru_cache(256)
+def _compiled_copy(types: tuple[jax.ShapeDtypeStruct, ...], device: object) -> jax.stages.Compiled:
+    # Under plain `jit`, the result of an array that is tied to a device would be tied to it too.
+    with jax.enable_x64(True):  # so that no dtype is narrowed
+        return jax.jit(lambda arrays: list(map(jnp.copy, arrays))).lower(list(types)).compile()
 
 
 def moved_like(replicated: jax.Array, old: jax.Array) -> jax.Array:

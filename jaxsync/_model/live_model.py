@@ -5,7 +5,7 @@ import operator
 import jax
 from flax import nnx
 
-from jaxsync._core import Devices, detached_copy
+from jaxsync._core import Devices, detached_copies, first_copy
 from jaxsync._model.model_state import ModelState, raw_value
 from jaxsync._model.snapshot import Snapshot, assign
 from jaxsync._model.traced_model import Assignments
@@ -13,7 +13,7 @@ from jaxsync._model.watching import Watch
 
 
 class LiveModel:
-    """The replicas are donated at every step, so the module only ever holds copies of them."""
+    """The replicas are donated at every step, so the user only ever gets copies of them."""
 
     def __init__(self, module: nnx.Module) -> None:
         self.module = nnx.clone(module)
@@ -25,6 +25,17 @@ class LiveModel:
         self._remember(ModelState.of(self.module))
         self.skeleton = self.state.skeleton
 
+    def release(self, replicas: list[jax.Array]) -> None:
+        """Frees the module's arrays until it is first read, by pointing it at the replicas.
+
+        A step deletes those, which leaves their shapes and identities: all that is used meanwhile.
+        """
+        slots = enumerate(self.skeleton.slots)
+        aliases = {i: first_copy(replicas[i]) for i, slot in slots if slot.key_impl is None}
+        self.state.write(self.module, aliases)
+        self._remember(ModelState.of(self.module))
+        self.is_stale = True
+
     def read(self, replicas: list[jax.Array]) -> nnx.Module:
         self._is_handed_out = True
         self.refresh(replicas)
@@ -32,7 +43,7 @@ class LiveModel:
 
     def refresh(self, replicas: list[jax.Array]) -> None:
         if self.is_stale:
-            self.state.write(self.module, dict(enumerate(map(detached_copy, replicas))))
+            self.state.write(self.module, dict(enumerate(detached_copies(replicas))))
             self._remember(ModelState.of(self.module))
             self.is_stale = False
 

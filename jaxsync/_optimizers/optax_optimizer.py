@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxsync._core import Array, detached_copy
+from jaxsync._core import Array, detached_copies
 from jaxsync._model import dotted, key_data, like_keys
 from jaxsync._optimizers.interface import Arrays, Fitted, ModelVariable, UpdateRule
 from jaxsync._optimizers.optax_rule import Cohort, OptaxRule, probe
@@ -50,8 +50,8 @@ class OptaxOptimizer:
         self._has_stepped = True
 
     def readable_state(self, fitted: Fitted) -> optax.OptState:
-        copies = [like_keys(detached_copy(key_data(array)), array) for array in _state(fitted)]
-        return _rule(fitted).tree(copies)
+        copies = detached_copies(map(key_data, _state(fitted)))
+        return _rule(fitted).tree(list(map(like_keys, copies, _state(fitted))))
 
     def learning_rates(self, fitted: Callable[[], Fitted]) -> list[float]:
         """Optax keeps a rate only under `inject_hyperparams`, and there that of the last step."""

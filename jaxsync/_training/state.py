@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxsync._core import Array, Devices, detached_copy
+from jaxsync._core import Array, Devices, detached_copies
 from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
 from jaxsync._optimizers import Arrays, Fitted, ModelVariable
 from jaxsync._parallel import replaced
@@ -41,7 +41,7 @@ class StateStore:
 
         # Processes that build the model themselves may each have drawn other initial weights.
         replicas = devices.own_copy(hosts.from_first(self.live.state.plain_arrays()))
-        self.live.is_stale = hosts.are_several
+        self.live.release(replicas)
         fitted = self._fit(self.live.state, replicas, [None] * len(phases))
         fitted = [one._replace(state=_from_first(hosts, one.state)) for one in fitted]
         counters = devices.own_copy(np.array(Counters(seed, 0, 0, 0), np.uint32))
@@ -90,7 +90,7 @@ class StateStore:
         """A model with copies of the `evaluation_weights`. It is kept until the state changes."""
         self.take_edits()
         if ema not in self._copies:
-            arrays = list(map(detached_copy, self.evaluation_weights(ema)))
+            arrays = detached_copies(self.evaluation_weights(ema))
             self._copies[ema] = self.skeleton.build(self.skeleton.wrap_keys(arrays))
         return self._copies[ema]
 
