@@ -16,7 +16,15 @@ from jaxsync._core import (
     warn_user,
 )
 from jaxsync._model import Watch
-from jaxsync._optimizers import Fitted, ModelVariable, Objective, Optimizer, UpdateRule
+from jaxsync._optimizers import (
+    Fitted,
+    Gradients,
+    ModelVariable,
+    Objective,
+    Optimizer,
+    StateArray,
+    UpdateRule,
+)
 from jaxsync._parallel import cpu_compiler_options
 from jaxsync._run import Json
 from jaxsync._wrappers import ParallelCall
@@ -24,11 +32,13 @@ from jaxsync._wrappers import ParallelCall
 __all__ = [
     "Fitted",
     "Flat",
+    "Gradients",
     "Json",
     "ModelVariable",
     "Objective",
     "Optimizer",
     "ParallelCall",
+    "StateArray",
     "Structure",
     "UpdateRule",
     "Watch",

@@ -5,9 +5,12 @@ optimizers take the same form in `torch_bridge`.
 from jaxsync._optimizers.interface import (
     Arrays,
     Fitted,
+    Gradients,
     ModelVariable,
     Objective,
     Optimizer,
+    StateArray,
     UpdateRule,
+    stored_form,
 )
 from jaxsync._optimizers.optax_optimizer import OptaxOptimizer

@@ -10,10 +10,15 @@ import numpy as np
 from flax import nnx
 
 from jaxsync._core import Array
-from jaxsync._model import Path
+from jaxsync._model import Path, key_data
+from jaxsync._parallel import ShardedArray
 from jaxsync._run import ArrayTypes, Json, StepResult
 
 Arrays = list[jax.Array]
+#: None for a parameter that the loss does not use, if the rule `skips_unused`.
+Gradients = list[jax.Array | None]
+#: Outside a step. Each has `shape`, `dtype` and `astype`, and `np.asarray` reads it.
+StateArray = jax.Array | np.ndarray | ShardedArray
 
 
 class ModelVariable(NamedTuple):
@@ -29,9 +34,10 @@ class Objective(NamedTuple):
     """The whole batch's loss. Gradients are as `jax.grad` gives them."""
 
     value: jax.Array
-    gradients: Arrays
+    gradients: Gradients
     #: The loss and its gradients for other parameters, on the same batch with the same noise.
-    at: Callable[[Arrays], tuple[jax.Array, Arrays]]
+    #: None if the state is sharded.
+    at: Callable[[Arrays], tuple[jax.Array, Arrays]] | None
 
 
 class UpdateRule(Protocol):
@@ -41,19 +47,25 @@ class UpdateRule(Protocol):
     def state_names(self) -> Sequence[str]:
         """The name of each array of its state."""
 
+    @property
+    def skips_unused(self) -> bool:
+        """Whether it treats a parameter that the loss does not use apart from a gradient of 0."""
+
+    @property
+    def can_be_sharded(self) -> bool:
+        """Not if it calls the loss or a collective, or evaluates with weights from its state."""
+
     def apply(
         self,
         params: Arrays,
-        grads: Arrays,
+        grads: Gradients,
         state: Arrays,
         hyperparameters: jax.Array | None,
         objective: Objective,
-        find_used: Callable[[], Collection[int]],
     ) -> tuple[Arrays, Arrays]:
         """The new parameters and state, in the old dtypes.
 
-        `grads` point uphill, for complex parameters too. `find_used` gives the positions of the
-        parameters that the loss depends on.
+        `grads` point uphill, for complex parameters too.
         """
 
     def evaluation_weights(self, params: Arrays, state: Arrays) -> Arrays:
@@ -65,7 +77,7 @@ class Fitted(NamedTuple):
 
     rule: UpdateRule
     trained: Sequence[ModelVariable]
-    state: Sequence[Array]
+    state: list[StateArray]
 
     @property
     def params(self) -> Arrays:
@@ -116,3 +128,8 @@ class Optimizer(Protocol):
     def load_state(
         self, fitted: Fitted, arrays: Mapping[str, Array], extras: Mapping[str, Json]
     ) -> Fitted: ...
+
+
+def stored_form(array: StateArray) -> Array:
+    """The whole array, as a checkpoint holds it. All hosts must ask for a sharded one together."""
+    return key_data(array) if isinstance(array, jax.Array) else np.asarray(array)

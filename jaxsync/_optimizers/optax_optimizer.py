@@ -6,13 +6,21 @@ from dataclasses import replace
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
 from jaxsync._core import Array, detached_copies
 from jaxsync._model import dotted, key_data, like_keys
-from jaxsync._optimizers.interface import Arrays, Fitted, ModelVariable, UpdateRule
+from jaxsync._optimizers.interface import (
+    Arrays,
+    Fitted,
+    ModelVariable,
+    StateArray,
+    UpdateRule,
+    stored_form,
+)
 from jaxsync._optimizers.optax_rule import Cohort, OptaxRule, probe
 from jaxsync._optimizers.optax_states import arrays_by_path, named_states
 from jaxsync._run import ArrayTypes, Json, StepResult
@@ -34,7 +42,7 @@ class OptaxOptimizer:
         rule, initial_state = self._probe(jax.tree.structure(tree), types)
         # Some states hold a copy of the weights, which may be replaced until the first step.
         if old is None or not self._has_stepped:
-            return Fitted(rule, trained, initial_state(params))
+            return Fitted(rule, trained, list(initial_state(params)))
         return _carry_over(old, rule, trained, functools.cache(lambda: initial_state(params)))
 
     def attach(self, present: Callable[[], Fitted]) -> None:
@@ -50,7 +58,7 @@ class OptaxOptimizer:
         self._has_stepped = True
 
     def readable_state(self, fitted: Fitted) -> optax.OptState:
-        copies = detached_copies(map(key_data, _state(fitted)))
+        copies = detached_copies(jnp.asarray(stored_form(array)) for array in fitted.state)
         return _rule(fitted).tree(list(map(like_keys, copies, _state(fitted))))
 
     def learning_rates(self, fitted: Callable[[], Fitted]) -> list[float]:
@@ -80,7 +88,7 @@ class OptaxOptimizer:
         self, fitted: Fitted, arrays: Mapping[str, Array], extras: Mapping[str, Json]
     ) -> Fitted:
         rule = _with_saved_cohorts(fitted, extras)
-        state = [arrays[name] for name in rule.state_names]
+        state: list[StateArray] = [arrays[name] for name in rule.state_names]
         own = len(rule.own_types)
         state[:own] = map(like_keys, state[:own], _state(fitted))
         return Fitted(rule, fitted.trained, state)
@@ -98,7 +106,7 @@ def _carry_over(
         if (was := known.get(id(now.variable))) and _shapes(was) == _shapes(now)
     }
     kept = dict(zip(old_rule.roles, old.state, strict=False))
-    state: list[Array] = []
+    state: list[StateArray] = []
     for position, (role, like) in enumerate(zip(rule.roles, rule.own_types, strict=True)):
         array = None
         if role.parameter is None or role.parameter in old_paths:

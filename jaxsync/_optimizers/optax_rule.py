@@ -1,7 +1,7 @@
 """An Optax transformation as an update rule, with the extra arguments that it asks for."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ import optax
 from flax import nnx
 from jax.tree_util import PyTreeDef
 
+from jaxsync._core import AXIS
 from jaxsync._model import Path
 from jaxsync._optimizers import optax_states as states
-from jaxsync._optimizers.interface import Arrays, Objective
+from jaxsync._optimizers.interface import Arrays, Gradients, Objective
 
 # A chain hides which keywords its parts need, and some parts refuse those that they do not know.
 # So each set is tried in turn, on shapes alone.
@@ -43,6 +44,8 @@ class OptaxRule:
     state_tree: PyTreeDef
     own_types: tuple[jax.ShapeDtypeStruct, ...]
     cohorts: tuple[Cohort, ...] = ()
+    can_be_sharded: bool = False
+    skips_unused = False
 
     @functools.cached_property
     def _abstract_state(self) -> optax.OptState:
@@ -77,11 +80,10 @@ class OptaxRule:
     def apply(
         self,
         params: Arrays,
-        grads: Arrays,
+        grads: Gradients,
         state: Arrays,
         hyperparameters: jax.Array | None,
         objective: Objective,
-        find_used: Callable[[], Collection[int]],
     ) -> tuple[Arrays, Arrays]:
         def step(own: Arrays) -> tuple[Arrays, Arrays]:
             new_params, new_state = self._step(params, grads, self.tree(own), objective)
@@ -101,11 +103,13 @@ class OptaxRule:
         return new_params, new_state
 
     def evaluation_weights(self, params: Arrays, state: Arrays) -> Arrays:
+        if self.can_be_sharded:
+            return params
         tree = self.params_tree.unflatten(params)
         return jax.tree.leaves(states.evaluation_weights(tree, self.tree(state)))
 
     def _step(
-        self, params: Arrays, grads: Arrays, state: optax.OptState, objective: Objective
+        self, params: Arrays, grads: Gradients, state: optax.OptState, objective: Objective
     ) -> tuple[Arrays, optax.OptState]:
         tree = self.params_tree.unflatten
         offered = _keywords(objective, self.params_tree)
@@ -140,7 +144,10 @@ def probe(
     for keywords in _KEYWORD_SETS:
         rule = OptaxRule(transformation.update, keywords, params_tree, state_tree, ())
         try:
-            after = jax.eval_shape(functools.partial(_trial_step, rule), list(types), state)
+            trial = jax.make_jaxpr(
+                functools.partial(_trial_step, rule), axis_env=[(AXIS, 1)], return_shape=True
+            )
+            jaxpr, (after, other_weights) = trial(list(types), state)
         except Exception as error:
             errors.append(error)
             continue
@@ -151,7 +158,10 @@ def probe(
             state = transformation.init(params_tree.unflatten(arrays))
             return like_types(jax.tree.leaves(state), own)
 
-        return Probed(replace(rule, own_types=own), jax.jit(initial_state))
+        calls_loss = any(name.endswith("_fn") for name in keywords)
+        can_be_sharded = not (calls_loss or jaxpr.effects or other_weights)
+        rule = replace(rule, own_types=own, can_be_sharded=can_be_sharded)
+        return Probed(rule, jax.jit(initial_state))
     raise _refusal(state, errors[0]) from errors[0]
 
 
@@ -165,38 +175,42 @@ def like_types(arrays: Arrays, types: Sequence[jax.ShapeDtypeStruct]) -> Arrays:
     ]
 
 
-def _trial_step(rule: OptaxRule, params: Arrays, state: optax.OptState) -> Arrays:
+def _trial_step(rule: OptaxRule, params: Arrays, state: optax.OptState) -> tuple[Arrays, Arrays]:
+    """The next state, and the weights for evaluation that are not the parameters."""
+
     def loss_at(arrays: Arrays) -> tuple[jax.Array, Arrays]:
         dtype = jnp.result_type(jnp.float32, *(array.real.dtype for array in arrays))
         return jnp.zeros((), dtype), arrays
 
-    params, after = rule._step(params, params, state, Objective(*loss_at(params), loss_at))
+    grads: Gradients = list(params)
+    params, after = rule._step(params, grads, state, Objective(loss_at(params)[0], grads, loss_at))
     if jax.tree.structure(after) != rule.state_tree:
         raise ValueError("its state changes its structure in the first update")
-    states.evaluation_weights(rule.params_tree.unflatten(params), after)
-    return jax.tree.leaves(after)
+    weights = jax.tree.leaves(states.evaluation_weights(rule.params_tree.unflatten(params), after))
+    return jax.tree.leaves(after), [w for w, p in zip(weights, params, strict=True) if w is not p]
 
 
 def _keywords(objective: Objective, tree: PyTreeDef) -> dict[str, object]:
     """Everything that Optax's own transformations ask for."""
+    keywords = {"value": objective.value, "grad": tree.unflatten(objective.gradients)}
+    if (loss_at := objective.at) is None:
+        return keywords
 
     @jax.custom_jvp
     def value_fn(params: nnx.State) -> jax.Array:
-        return objective.at(jax.tree.leaves(params))[0]
+        return loss_at(jax.tree.leaves(params))[0]
 
     @value_fn.defjvp
     def _(primals: tuple[nnx.State], tangents: tuple[nnx.State]) -> tuple[jax.Array, jax.Array]:
-        value, grads = objective.at(jax.tree.leaves(primals))
+        value, grads = loss_at(jax.tree.leaves(primals))
         pairs = zip(grads, jax.tree.leaves(tangents), strict=True)
         slopes = [(grad * step).real.sum().astype(value.dtype) for grad, step in pairs]
         return value, jnp.stack(slopes).sum()
 
     def grad_fn(params: nnx.State, _: int) -> nnx.State:
-        return tree.unflatten(grad.conj() for grad in objective.at(jax.tree.leaves(params))[1])
+        return tree.unflatten(grad.conj() for grad in loss_at(jax.tree.leaves(params))[1])
 
-    grad = tree.unflatten(objective.gradients)
-    functions = {"value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
-    return {"value": objective.value, "grad": grad, **functions}
+    return keywords | {"value_fn": value_fn, "obj_fn": value_fn, "grad_fn": grad_fn}
 
 
 def _is_lookahead(transformation: optax.GradientTransformation, params: nnx.State) -> bool:

@@ -38,3 +38,10 @@ from jaxsync._parallel.outputs import (
 from jaxsync._parallel.pmap import cpu_compiler_options
 from jaxsync._parallel.program import Body, Launch, Program, Programs, Result, RowMixingWarning
 from jaxsync._parallel.recompilation import RecompilationWarning
+from jaxsync._parallel.sharding import (
+    Continued,
+    ShardedArray,
+    ShardLayout,
+    on_every_device,
+    unpadded,
+)

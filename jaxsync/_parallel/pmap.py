@@ -7,16 +7,21 @@ from typing import Any
 import jax
 
 from jaxsync._core import AXIS, Devices
+from jaxsync._parallel.sharding import ContinuedCall
 
 
 def parallelize(
-    function: Callable[..., tuple[Any, Any]], devices: Devices, is_outermost: bool
+    function: Callable[..., tuple[Any, Any]],
+    devices: Devices,
+    is_outermost: bool,
+    then: Callable[..., object] | None = None,
 ) -> Callable[..., Any]:
     """Maps `function(donated, (shared, arrays))` over the devices.
 
     `arrays` have a first axis over the local devices. The other two arguments are replicated, and
     the buffers of the first are given up. Of the two results, the first must be the same on all
     devices, which JAX does not check, and the second gains a first axis over them.
+    `then` is that of a `Continued` body.
     """
     mapped = jax.pmap(
         function,
@@ -26,15 +31,17 @@ def parallelize(
         out_axes=(None, 0),
         devices=devices.all,
         axis_size=len(devices),
-        donate_argnums=0,
+        donate_argnums=() if then else 0,
     )
     if not (is_outermost and devices.are_local_cpus):
-        return mapped
+        jit = functools.partial(jax.jit, donate_argnums=0)
+        return ContinuedCall(mapped, then, devices, jit) if then else mapped
     # On CPU, temporaries are allocated at every call, and each fresh page faults. So order the
     # program to need few, and keep donated buffers that it does not read, which XLA can borrow.
-    return jax.jit(
-        mapped, donate_argnums=0, keep_unused=True, compiler_options=cpu_compiler_options()
+    jit = functools.partial(
+        jax.jit, donate_argnums=0, keep_unused=True, compiler_options=cpu_compiler_options()
     )
+    return ContinuedCall(mapped, then, devices, jit) if then else jit(mapped)
 
 
 def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:

@@ -18,6 +18,7 @@ from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.pmap import parallelize, trace_ahead, tracing_context
 from jaxsync._parallel.recompilation import Compilations
 from jaxsync._parallel.rewriting import Variant, View
+from jaxsync._parallel.sharding import Continued
 from jaxsync._parallel.variants import Variants
 from jaxsync._rows import Step
 
@@ -181,7 +182,8 @@ class Program:
 
     def compiled(self, target: _Compiled, operands: tuple[object, ...]) -> Callable[..., Any]:
         if (mapped := self._mapped.pop(target, None)) is None:
-            mapped = parallelize(_on_device(target), self.devices, self.family.is_outermost)
+            then = target.body.then if isinstance(target.body, Continued) else None
+            mapped = parallelize(_on_device(target), self.devices, self.family.is_outermost, then)
             trace_ahead(mapped, operands)  # whatever is going to raise does so before any donation
             self.family.compilations.note(
                 self.skeleton, self.signature, self._variants.fixed, target.size

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsync._core import warn_user
 from jaxsync._model import Skeleton, is_in_eval_mode
-from jaxsync._parallel import Body, Launch, Programs
+from jaxsync._parallel import Launch, Programs
 from jaxsync._run import (
     LAG,
     ArrayTypes,
@@ -24,7 +24,7 @@ from jaxsync._run import (
 from jaxsync._training import saved_state
 from jaxsync._training.phases import figure_name
 from jaxsync._training.state import StateStore
-from jaxsync._training.update import PhaseInputs, Staged, nothing_staged
+from jaxsync._training.update import PhaseInputs, Staged, TrainState, nothing_staged
 from jaxsync._training.workspace import Workspace, new_workspace
 
 
@@ -55,16 +55,12 @@ class Engine:
         store.take_edits()
         self._eval_mode_warning.check(store)
         programs = [found.find(store.skeleton, batch.own, self._devices) for found in self._losses]
-        counts, update = self._hosts.counts(batch.rows_by_host), store.update
-        bodies: list[Body] = [*[update.stage] * (len(programs) - 1), update.step]
-        *earlier, last = (
-            program.prepare(body, batch.own, counts, self._parts)
-            for program, body in zip(programs, bodies, strict=True)
-        )
+        counts, body = self._hosts.counts(batch.rows_by_host), store.update.body
+        *earlier, last = (one.prepare(body, batch.own, counts, self._parts) for one in programs)
         staged = nothing_staged()
         for launch in earlier:
             state = store.arrays._replace(workspace=Workspace())
-            staged = launch.run(None, (state, self._inputs_after(staged))).replicated
+            staged = launch.run(None, self._inputs_after(staged, state)).replicated
         self._fit_workspace(last)
         with interruptible_until_donated(store.arrays.counters):
             arrays, report = last.run(store.arrays, self._inputs_after(staged)).replicated
@@ -99,8 +95,8 @@ class Engine:
         saved_state.load_state(self._store, state)
         self._pending.clear()
 
-    def _inputs_after(self, staged: Staged) -> PhaseInputs:
-        return PhaseInputs(staged, self._hyperparameters(len(staged.optimizers)))
+    def _inputs_after(self, staged: Staged, state: TrainState | None = None) -> PhaseInputs:
+        return PhaseInputs(state, staged, self._hyperparameters(len(staged.optimizers)))
 
     def _hyperparameters(self, phase: int) -> jax.Array | None:
         """They are sent to the devices only when they have changed."""
@@ -118,7 +114,8 @@ class Engine:
         self._workspace_is_for, store.arrays = None, store.arrays._replace(workspace=Workspace())
         if not store.update.options.remat:
             trained = [store.skeleton.slots[slot].plain for slot in store.update.phases[-1].slots]
-            store.arrays = store.arrays._replace(workspace=new_workspace(trained, launch))
+            workspace = new_workspace(trained, launch, store.update.layout)
+            store.arrays = store.arrays._replace(workspace=workspace)
         self._workspace_is_for = need
 
 

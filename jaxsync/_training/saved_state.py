@@ -10,7 +10,8 @@ from typing import TypeVar, cast
 import jax
 
 from jaxsync._core import Array
-from jaxsync._model import dotted, key_data
+from jaxsync._model import dotted
+from jaxsync._optimizers import stored_form
 from jaxsync._run import ArrayTypes, Json, LearnerState, type_mismatches
 from jaxsync._training.phases import Phase
 from jaxsync._training.state import StateStore
@@ -27,7 +28,7 @@ def export_state(store: StateStore) -> LearnerState:
     for number, phase in enumerate(store.phases):
         fitted = store.fitted(number)
         named = zip(fitted.rule.state_names, store.arrays.optimizers[number], strict=True)
-        arrays |= {f"{_prefix(phase)}.{name}": key_data(array) for name, array in named}
+        arrays |= {f"{_prefix(phase)}.{name}": stored_form(array) for name, array in named}
         if own := phase.optimizer.extras(fitted):
             extras[_prefix(phase)] = own
     return LearnerState(arrays | averages, store.counters()._asdict(), extras)

@@ -1,8 +1,9 @@
 """The training state on the devices, kept in step with what the user edits on the host."""
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,19 @@ from flax import nnx
 
 from jaxsync._core import Array, Devices, detached_copies
 from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
-from jaxsync._optimizers import Arrays, Fitted, ModelVariable
-from jaxsync._parallel import replaced
+from jaxsync._optimizers import Arrays, Fitted, ModelVariable, StateArray
+from jaxsync._parallel import ShardedArray, ShardLayout, replaced
 from jaxsync._run import Hosts
 from jaxsync._training.averaging import MovingAverage
 from jaxsync._training.phases import Phase
-from jaxsync._training.update import Counters, PhaseUpdate, StepOptions, TrainState, Update
+from jaxsync._training.update import (
+    Counters,
+    OptimizerState,
+    PhaseUpdate,
+    StepOptions,
+    TrainState,
+    Update,
+)
 from jaxsync._training.workspace import Workspace
 
 
@@ -82,7 +90,7 @@ class StateStore:
                 raise ValueError("This trainer keeps no average. Build it with `ema=0.999`, say.")
             return self.update.average.in_model(self.arrays.averages, model)
         for (_, slots, rule), state in zip(self.update.phases, self.arrays.optimizers, strict=True):
-            params = rule.evaluation_weights([model[slot] for slot in slots], state)
+            params = rule.evaluation_weights([model[slot] for slot in slots], cast(Arrays, state))
             model = replaced(model, dict(zip(slots, params, strict=True)))
         return model
 
@@ -129,7 +137,7 @@ class StateStore:
         rule, variables, _ = self._fitted[phase]
         arrays = (self.arrays.model[slot] for slot in self.update.phases[phase].slots)
         trained = [one._replace(arrays=[next(arrays) for _ in one.arrays]) for one in variables]
-        return Fitted(rule, trained, self.arrays.optimizers[phase])
+        return Fitted(rule, trained, list(self.arrays.optimizers[phase]))
 
     def _fit(
         self, state: ModelState, replicas: Arrays, old: Iterable[Fitted | None]
@@ -166,26 +174,35 @@ class StateStore:
             for phase, f in zip(self.phases, fitted, strict=True)
         )
         average = MovingAverage.of(self._options.ema, state.skeleton)
+        is_sharded = self._options.shard_optimizer and _can_be_sharded(fitted, self.devices)
+        update = Update(phases, average, self._options, self.devices if is_sharded else None)
         # Each donated array needs a buffer of its own.
-        placed = set(map(id, jax.tree.leaves((self.arrays.optimizers, list(averages.values())))))
+        placed = {
+            id(array) for own in (*self.arrays.optimizers, averages.values()) for array in own
+        }
 
-        def own(array: Array) -> jax.Array:
-            if id(array) not in placed:
-                return self.devices.own_copy(array)
-            placed.remove(id(array))
-            return array  # type: ignore[return-value]
+        def place(array: StateArray, layout: ShardLayout | None) -> Any:
+            if id(array) in placed and isinstance(array, ShardedArray) == bool(layout):
+                placed.remove(id(array))
+                return array
+            if layout:
+                return layout.place(array)
+            is_whole = not isinstance(array, ShardedArray)
+            return self.devices.own_copy(array if is_whole else np.asarray(array))
 
+        optimizers: list[OptimizerState] = []
+        for one in fitted:
+            pending = deque(one.state)
+            one.state.clear()  # so that each new array is freed once it is placed
+            optimizers.append([])
+            while pending:
+                array = pending.popleft()
+                optimizers[-1].append(place(array, update.layout(array.shape)))
+        placed_averages = [place(array, None) for array in average.initial(replicas, averages)]
         arrays = self.arrays._replace(
-            model=replicas,
-            optimizers=[list(map(own, one.state)) for one in fitted],
-            averages=list(map(own, average.initial(replicas, averages))),
+            model=replicas, optimizers=optimizers, averages=placed_averages
         )
-        update = self._interned(Update(phases, average, self._options))
-        self._fitted, self.update, self.arrays = (
-            [f._replace(state=()) for f in fitted],
-            update,
-            arrays,
-        )
+        self._fitted, self.update, self.arrays = fitted, self._interned(update), arrays
         self._copies.clear()
 
     def _kept_averages(self, edited: ModelState) -> dict[int, jax.Array]:
@@ -197,7 +214,14 @@ class StateStore:
         return {now: averages[was] for now, was in origins if was in averages}
 
 
-def _from_first(hosts: Hosts, state: Sequence[Array]) -> Sequence[Array]:
+def _can_be_sharded(fitted: Sequence[Fitted], devices: Devices) -> bool:
+    arrays = [array for one in fitted for array in one.state]
+    large = [array for array in arrays if ShardLayout.of(array.shape, devices)]
+    are_numbers = all(jnp.issubdtype(array.dtype, jnp.number) for array in large)  # and no keys
+    return bool(large) and are_numbers and all(one.rule.can_be_sharded for one in fitted)
+
+
+def _from_first(hosts: Hosts, state: list[StateArray]) -> list[StateArray]:
     if not hosts.are_several:
         return state
     arrays = list(map(jnp.asarray, state))

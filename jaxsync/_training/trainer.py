@@ -59,6 +59,8 @@ class Trainer:
             update. The gradient is exact, but batch norm sees one part at a time.
         compute_dtype: `jnp.bfloat16` computes in it, with weights and statistics as they are.
         remat: Recomputes activations in the backward pass, to save memory.
+        shard_optimizer: Each device keeps and updates only its part of the optimizer's large
+            arrays. The result is the same, also for updates that take norms.
         freeze: Paths, such as `"layer1"` or `"*.bias"`, whose parameters are not trained.
         freeze_batch_norm: Keeps the statistics and parameters of every batch norm, in any mode.
         max_skipped_steps: A step whose loss or gradient is not finite changes nothing. This many
@@ -86,6 +88,7 @@ class Trainer:
         micro_batches: int = 1,
         compute_dtype: DTypeLike | None = None,
         remat: bool = False,
+        shard_optimizer: bool = True,
         freeze: str | Iterable[str] = (),
         freeze_batch_norm: bool = False,
         max_skipped_steps: int = 10,
@@ -95,7 +98,10 @@ class Trainer:
         seed = require_int(seed, "seed", least=0, most=2**32 - 1)
         max_skipped_steps = require_int(max_skipped_steps, "max_skipped_steps", least=1)
         options = StepOptions(
-            remat, _in_range(clip_grad_norm, "clip_grad_norm", math.inf), _in_range(ema, "ema", 1)
+            remat,
+            _in_range(clip_grad_norm, "clip_grad_norm", math.inf),
+            _in_range(ema, "ema", 1),
+            shard_optimizer,
         )
         phases, freezing = (
             read_phases(optimizer, loss_fn, scheduler),

@@ -1,13 +1,16 @@
-"""What each device runs in one training step.
+"""What the devices run in one training step.
 
 Each phase is a program of its own. All but the last only read the state, and pass on what they
 would change. The last is given the state's buffers, and applies all changes or none. So a phase
 that raises or is not finite leaves no trace.
+
+A phase has two halves: the gradient, and the optimizer's update. If the optimizer's state is
+sharded, the second half runs after `jax.pmap`, where XLA gives each device its part of the work.
 """
 
 import functools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -16,9 +19,22 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxsync._core import AXIS, at_least_float32
-from jaxsync._optimizers import Arrays, Objective, UpdateRule
-from jaxsync._parallel import DeviceCall, Figures, Mean, gradients, replaced, terms_of
+from jaxsync._core import AXIS, Devices, at_least_float32
+from jaxsync._optimizers import Arrays, Gradients, Objective, UpdateRule
+from jaxsync._parallel import (
+    Body,
+    Continued,
+    DeviceCall,
+    Figures,
+    Mean,
+    ShardedArray,
+    ShardLayout,
+    gradients,
+    on_every_device,
+    replaced,
+    terms_of,
+    unpadded,
+)
 from jaxsync._run import StepReport
 from jaxsync._training.averaging import MovingAverage
 from jaxsync._training.phases import figure_name
@@ -28,6 +44,7 @@ from jaxsync._training.workspace import Workspace
 _SMALL_ARRAY = 4096
 
 Count = TypeVar("Count", int, jax.Array)
+OptimizerState = list[jax.Array | ShardedArray]
 
 
 class Counters(NamedTuple, Generic[Count]):
@@ -38,10 +55,10 @@ class Counters(NamedTuple, Generic[Count]):
 
 
 class TrainState(NamedTuple):
-    """Flat lists, replicated on every device, and donated at every step."""
+    """Flat lists, donated at every step. Every device has all but the `ShardedArray`s whole."""
 
     model: Arrays
-    optimizers: list[Arrays]  # of each phase
+    optimizers: list[OptimizerState]  # of each phase
     averages: Arrays
     counters: jax.Array  # `Counters`, as one array
     workspace: Workspace
@@ -51,18 +68,31 @@ class Staged(NamedTuple):
     """What the phases so far would change."""
 
     model: dict[int, jax.Array]  # by slot
-    optimizers: list[Arrays]
+    optimizers: list[OptimizerState]
     means: Figures
     are_finite: list[jax.Array]
 
 
+def nothing_staged() -> Staged:
+    return Staged({}, [], OrderedDict(), [])  # JAX would sort a plain dict
+
+
 class PhaseInputs(NamedTuple):
+    #: The state, for a phase to which it is not donated.
+    state: TrainState | None
     staged: Staged
     hyperparameters: jax.Array | None
 
 
-def nothing_staged() -> Staged:
-    return Staged({}, [], OrderedDict(), [])  # JAX would sort a plain dict
+class Differentiated(NamedTuple):
+    """The first half of a phase."""
+
+    #: The whole batch's. None for a parameter that is skipped, or whose gradient comes in parts.
+    grads: Gradients
+    own_grads: Arrays  # one device's addends, if the workspace keeps them
+    means: Figures
+    changed: dict[int, jax.Array]  # by slot
+    statistics: Arrays  # those of `changed` that must be finite
 
 
 @dataclass(frozen=True)
@@ -70,6 +100,7 @@ class StepOptions:
     remat: bool
     clip_grad_norm: float | None
     ema: float | None
+    shard_optimizer: bool
 
 
 class PhaseUpdate(NamedTuple):
@@ -80,93 +111,150 @@ class PhaseUpdate(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
-    """The step for one set of parameters. Its public methods are bodies for `Program.run`."""
+    """The step for one set of parameters."""
 
     phases: tuple[PhaseUpdate, ...]
     average: MovingAverage
     options: StepOptions
+    #: The devices among which large gradients and optimizer states are divided, if they are.
+    sharded_over: Devices | None
 
-    def stage(
-        self, call: DeviceCall, _: None, shared: tuple[TrainState, PhaseInputs]
-    ) -> tuple[Staged, None]:
-        """A phase before the last."""
-        return self._phase(call, *shared)[0], None
+    @functools.cached_property
+    def body(self) -> Body:
+        """Runs the phase that follows the staged ones. The last gives the state and a report."""
+        if self.sharded_over is None:
+            return self._whole_phase
+        return Continued(self._gradient_in_parts, self._update_in_parts)
 
-    def step(
-        self, call: DeviceCall, state: TrainState, inputs: PhaseInputs
-    ) -> tuple[tuple[TrainState, StepReport], None]:
-        """The last phase, and the end of the step."""
-        staged, step_grads = self._phase(call, state, inputs)
-        model = replaced(state.model, staged.model)
+    def layout(self, shape: tuple[int, ...]) -> ShardLayout | None:
+        return ShardLayout.of(shape, self.sharded_over) if self.sharded_over else None
+
+    def _whole_phase(
+        self, call: DeviceCall, donated: TrainState | None, inputs: PhaseInputs
+    ) -> tuple[object, None]:
+        state = _state_in(donated, inputs)
+
+        def loss_at(params: Arrays) -> tuple[jax.Array, Arrays]:
+            own_grads, means, _ = self._gradients(call, state, inputs.staged, params)
+            return means["loss"].value, lax.psum(own_grads, AXIS)
+
+        found, _ = self._gradient_in_parts(call, donated, inputs)
+        return self._update(state, inputs, found, loss_at), None
+
+    def _gradient_in_parts(
+        self, call: DeviceCall, donated: TrainState | None, inputs: PhaseInputs
+    ) -> tuple[Differentiated, dict[int, jax.Array]]:
+        """Also returns this device's part of each gradient that is sharded, by position."""
+        state = _state_in(donated, inputs)
+        _, slots, rule = self.phases[len(inputs.staged.optimizers)]
+        own_grads, means, changed = self._gradients(call, state, inputs.staged, [])
+        used = (
+            _used_parameters(call, state.model, slots) if rule.skips_unused else range(len(slots))
+        )
+        layouts = {i: self.layout(own_grads[i].shape) for i in sorted(used)}
+        whole = lax.psum({i: own_grads[i] for i in layouts if layouts[i] is None}, AXIS)
+        found = Differentiated(
+            [whole.get(i) for i in range(len(slots))],
+            own_grads if state.workspace.gradients else [],
+            means,
+            changed,
+            [changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)],
+        )
+        return found, {i: cut.sum_over_devices(own_grads[i]) for i, cut in layouts.items() if cut}
+
+    def _update_in_parts(
+        self,
+        donated: TrainState | None,
+        inputs: PhaseInputs,
+        found: Differentiated,
+        parts: dict[int, jax.Array],
+    ) -> object:
+        state, grads = _state_in(donated, inputs), list(found.grads)
+        for i, slot in enumerate(self.phases[len(inputs.staged.optimizers)].slots):
+            if i in parts and (layout := self.layout(state.model[slot].shape)):
+                grads[i] = unpadded(layout.joined(parts[i]))
+        return self._update(state, inputs, found._replace(grads=grads), None)
+
+    def _gradients(
+        self, call: DeviceCall, state: TrainState, staged: Staged, params: Arrays
+    ) -> tuple[Arrays, Figures, dict[int, jax.Array]]:
+        """At the present parameters, unless `params` are others."""
+        number, counters = len(staged.optimizers), Counters(*state.counters)
+        slots = self.phases[number].slots
+        salt = [counters.seed, counters.steps, *([number] if len(self.phases) > 1 else [])]
+        model = replaced(state.model, staged.model | dict(zip(slots, params, strict=False)))
+        return gradients(call, model, slots, salt, self.options.remat)
+
+    def _update(
+        self,
+        state: TrainState,
+        inputs: PhaseInputs,
+        found: Differentiated,
+        loss_at: Callable[[Arrays], tuple[jax.Array, Arrays]] | None,
+    ) -> Staged | tuple[TrainState, StepReport]:
+        staged, number = inputs.staged, len(inputs.staged.optimizers)
+        name, slots, rule = self.phases[number]
+        model, loss = replaced(state.model, staged.model | found.changed), found.means["loss"].value
+        params, optimizer_state = rule.apply(
+            [model[slot] for slot in slots],
+            self._uphill(found.grads),
+            list(map(unpadded, state.optimizers[number])),
+            inputs.hyperparameters,
+            Objective(loss, found.grads, loss_at),
+        )
+        trained = {s: p for s, p in zip(slots, params, strict=True) if p is not model[s]}
+        figures = ((figure_name(name, figure), mean) for figure, mean in found.means.items())
+        checked = [loss, *(grad for grad in found.grads if grad is not None), *found.statistics]
+        staged = Staged(
+            staged.model | found.changed | {s: unpadded(self._cut(p)) for s, p in trained.items()},
+            [*staged.optimizers, list(map(self._cut, optimizer_state))],
+            OrderedDict([*staged.means.items(), *figures]),
+            [*staged.are_finite, _are_finite(checked)],
+        )
+        return self._end_step(state, staged, found) if number == len(self.phases) - 1 else staged
+
+    def _end_step(
+        self, state: TrainState, staged: Staged, found: Differentiated
+    ) -> tuple[TrainState, StepReport]:
         is_finite = functools.reduce(jnp.logical_and, staged.are_finite)
 
-        def unless_skipped(new: Arrays, old: Arrays) -> Arrays:
-            pairs = zip(new, old, strict=True)
-            return [now if now is was else jnp.where(is_finite, now, was) for now, was in pairs]
+        def unless_skipped(now: jax.Array, was: jax.Array) -> jax.Array:
+            return now if now is was else jnp.where(is_finite, now, was)
+
+        model = list(map(unless_skipped, replaced(state.model, staged.model), state.model))
+        slots = self.phases[-1].slots
+        params = [self._cut(model[slot]) for slot in slots]
+        if self.sharded_over:
+            model = replaced(model, dict(zip(slots, map(unpadded, params), strict=True)))
+            model = on_every_device(model, self.sharded_over)
+        averages = self.average.updated(state.averages, model)
+        pairs = zip(found.grads, found.own_grads, strict=False)
+        summed = [self._cut(own if grad is None else grad) for grad, own in pairs]
+        kept = [*found.own_grads, *summed, *(p for p in params if isinstance(p, ShardedArray))]
 
         seed, steps, skipped, in_a_row = state.counters
         in_a_row = jnp.where(is_finite, 0, in_a_row + 1)
         state = TrainState(
-            unless_skipped(model, state.model),
-            list(map(unless_skipped, staged.optimizers, state.optimizers)),
-            unless_skipped(self.average.updated(state.averages, model), state.averages),
+            model,
+            jax.tree.map(unless_skipped, staged.optimizers, state.optimizers),
+            list(map(unless_skipped, averages, state.averages)),
             jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
-            state.workspace.returned(step_grads, is_finite),
+            state.workspace.returned(kept, is_finite),
         )
-        return (state, StepReport(self._with_total(staged.means), in_a_row)), None
+        return state, StepReport(self._with_total(staged.means), in_a_row)
 
-    def _phase(
-        self, call: DeviceCall, state: TrainState, inputs: PhaseInputs
-    ) -> tuple[Staged, Arrays]:
-        """Also returns the gradients that the workspace keeps."""
-        staged, number = inputs.staged, len(inputs.staged.optimizers)
-        name, slots, rule = self.phases[number]
-        own_grads, grads, means, changed = self._gradients(call, state, inputs)
-        step_grads = [*own_grads, *grads]
+    def _cut(self, array: jax.Array) -> jax.Array | ShardedArray:
+        return layout.cut(array) if (layout := self.layout(array.shape)) else array
 
-        def loss_at(params: Arrays) -> tuple[jax.Array, Arrays]:
-            _, grads, means, _ = self._gradients(call, state, inputs, params)
-            return means["loss"].value, grads
-
-        model = replaced(state.model, staged.model | changed)
-        params, optimizer_state = rule.apply(
-            [model[slot] for slot in slots],
-            self._uphill(grads),
-            state.optimizers[number],
-            inputs.hyperparameters,
-            Objective(means["loss"].value, grads, loss_at),
-            functools.partial(_used_parameters, call, model, slots),
-        )
-        statistics = [changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)]
-        figures = ((figure_name(name, figure), mean) for figure, mean in means.items())
-        staged = Staged(
-            staged.model | changed | dict(zip(slots, params, strict=True)),
-            [*staged.optimizers, optimizer_state],
-            OrderedDict([*staged.means.items(), *figures]),
-            [*staged.are_finite, _are_finite([means["loss"].value, *grads, *statistics])],
-        )
-        return staged, step_grads
-
-    def _gradients(
-        self, call: DeviceCall, state: TrainState, inputs: PhaseInputs, params: Arrays | None = None
-    ) -> tuple[Arrays, Arrays, Figures, dict[int, jax.Array]]:
-        staged = inputs.staged
-        number, counters = len(staged.optimizers), Counters(*state.counters)
-        slots = self.phases[number].slots
-        salt = [counters.seed, counters.steps, *([number] if len(self.phases) > 1 else [])]
-        model = replaced(state.model, staged.model)
-        model = replaced(model, dict(zip(slots, params or (), strict=False)))
-        own_grads, means, changed = gradients(call, model, slots, salt, self.options.remat)
-        return own_grads, lax.psum(own_grads, AXIS), means, changed
-
-    def _uphill(self, grads: Arrays) -> Arrays:
-        grads = [grad.conj() for grad in grads]  # JAX's gradient of a complex value is conjugate
-        if (most := self.options.clip_grad_norm) is None or not grads:
+    def _uphill(self, grads: Gradients) -> Gradients:
+        # JAX's gradient of a complex value is the conjugate of the direction of steepest ascent.
+        grads = jax.tree.map(jnp.conj, grads)
+        if (most := self.options.clip_grad_norm) is None:
             return grads
-        wide = (grad.astype(at_least_float32(grad.dtype)) for grad in grads)
+        wide = (grad.astype(at_least_float32(grad.dtype)) for grad in jax.tree.leaves(grads))
         norm = jnp.sqrt(sum((grad * grad.conj()).real.sum() for grad in wide))
         factor = jnp.minimum(1, most / (norm + 1e-6))  # as `torch.nn.utils.clip_grad_norm_`
-        return [(grad * factor).astype(grad.dtype) for grad in grads]
+        return jax.tree.map(lambda grad: (grad * factor).astype(grad.dtype), grads)
 
     def _with_total(self, means: Figures) -> Figures:
         """With phases, `"loss"` is the sum of theirs."""
@@ -176,6 +264,10 @@ class Update:
         total = jnp.stack([loss.value for loss in losses]).sum()
         weight = jnp.stack([loss.weight for loss in losses if isinstance(loss, Mean)]).max()
         return OrderedDict([("loss", Mean(total, weight)), *means.items()])
+
+
+def _state_in(donated: TrainState | None, inputs: PhaseInputs) -> TrainState:
+    return donated or inputs.state  # type: ignore[return-value]
 
 
 def _used_parameters(call: DeviceCall, model: Arrays, slots: Sequence[int]) -> set[int]:

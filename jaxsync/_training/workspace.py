@@ -6,14 +6,15 @@ read. So the step is given such buffers, and returns them for the next.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxsync._parallel import Launch
+from jaxsync._parallel import Launch, ShardedArray, ShardLayout
 from jaxsync._rows import CONVOLUTIONS
 
 # Smaller needs are served from memory that the allocator keeps by itself.
@@ -22,11 +23,14 @@ _LEAST_BYTES = 128 << 10
 
 
 class Workspace(NamedTuple):
-    #: The last gradients, before and after their sum over the devices.
-    gradients: Sequence[jax.Array] = ()
+    #: The last gradients, before and after their sum over the devices. Then each sharded
+    #: parameter, as it was before the devices exchanged their parts.
+    gradients: Sequence[jax.Array | ShardedArray] = ()
     activations: Sequence[jax.Array] = ()
 
-    def returned(self, gradients: Sequence[jax.Array], last: jax.Array) -> "Workspace":
+    def returned(
+        self, gradients: Sequence[jax.Array | ShardedArray], last: jax.Array
+    ) -> "Workspace":
         """What the step returns. `last` is a scalar that is known only after the backward pass."""
         return Workspace(
             list(gradients) if self.gradients else [],
@@ -34,18 +38,26 @@ class Workspace(NamedTuple):
         )
 
 
-def new_workspace(parameters: Sequence[jax.ShapeDtypeStruct], launch: Launch) -> Workspace:
+def new_workspace(
+    parameters: Sequence[jax.ShapeDtypeStruct],
+    launch: Launch,
+    layout_of: Callable[[tuple[int, ...]], ShardLayout | None],
+) -> Workspace:
     if sum(p.size * p.dtype.itemsize for p in parameters) < _LEAST_TOTAL_BYTES // 2:
         parameters = ()
     # The backward pass needs each result, and what a norm or an activation made of it.
     sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
     if sum(sizes) < _LEAST_TOTAL_BYTES:
         sizes = []
-    gradients = [np.empty(p.shape, p.dtype) for p in parameters] * 2
-    activations = [np.empty(-(-size // 4), np.float32) for size in sizes]
-    return Workspace(
-        *([launch.devices.own_copy(a) for a in group] for group in (gradients, activations))
-    )
+
+    def buffer(shape: tuple[int, ...], dtype: DTypeLike, layout: ShardLayout | None = None) -> Any:
+        return (layout.place if layout else launch.devices.own_copy)(np.empty(shape, dtype))
+
+    laid_out = [(p.shape, p.dtype, layout_of(p.shape)) for p in parameters]
+    gradients = [buffer(shape, dtype) for shape, dtype, _ in laid_out]
+    gradients += [buffer(*each) for each in laid_out]
+    gradients += [buffer(*each) for each in laid_out if each[2]]
+    return Workspace(gradients, [buffer((-(-size // 4),), np.float32) for size in sizes])
 
 
 def _product_bytes(launch: Launch) -> Iterator[int]:

@@ -80,6 +80,12 @@ class Handover:
 
     def _after_state_dict(self, optimizer: torch.optim.Optimizer, saved: StateDict) -> None:
         if fitted := self._newer_state():
+            if not all(a.is_fully_addressable for a in jax.tree.leaves(fitted.state)):
+                # It is usually called on one host only, which would wait for the others for ever.
+                raise RuntimeError(
+                    "The optimizer's state is spread over several hosts. Read "
+                    "`trainer.optimizer_state` on all of them, which gives each the state dict."
+                )
             saved["state"] = numbered_state(optimizer, fitted)
 
 
@@ -91,7 +97,7 @@ def torch_state(optimizer: torch.optim.Optimizer, fitted: Fitted) -> TorchState:
         unstepped = ((t, own) for t, own in optimizer.state.items() if own and not own["step"])
         state = {t: {key: x.clone() for key, x in own.items()} for t, own in unstepped}
     for entry, arrays in rule.by_entry(fitted.state):
-        if steps := int(arrays.pop("step")):
+        if steps := int(np.asarray(arrays.pop("step"))):
             tensor = entry.tensor
             own = {key: to_torch(a).to(tensor.device, tensor.dtype) for key, a in arrays.items()}
             group = optimizer.param_groups[entry.group]

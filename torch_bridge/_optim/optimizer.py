@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import StateDict
 
 from jaxsync import StepResult
-from jaxsync.extend import Fitted, Json, ModelVariable, UpdateRule
+from jaxsync.extend import Fitted, Json, ModelVariable, StateArray, UpdateRule
 from torch_bridge._base import to_numpy
 from torch_bridge._optim.algorithms import ALGORITHMS, Group, flags_of
 from torch_bridge._optim.handover import Handover, TorchState, are_equal, numbered_state
@@ -21,9 +21,8 @@ from torch_bridge._optim.plain_data import from_json, to_json
 from torch_bridge._optim.rule import ParameterEntry, TorchRule, numbers_of
 from torch_bridge._optim.schedulers import Schedulers
 
-Array = jax.Array | np.ndarray
 #: Each parameter's `"step"` and buffers.
-State = dict[torch.Tensor, dict[str, Array]]
+State = dict[torch.Tensor, dict[str, StateArray]]
 
 
 class TorchOptimizer:
@@ -156,7 +155,7 @@ class TorchOptimizer:
         self._handover.note_trainer_step()
 
     def load_state(
-        self, fitted: Fitted, arrays: Mapping[str, Array], extras: Mapping[str, Json]
+        self, fitted: Fitted, arrays: Mapping[str, StateArray], extras: Mapping[str, Json]
     ) -> Fitted:
         tensors, state = self._tensors_by_name(), State()
         for key, array in arrays.items():

@@ -1,7 +1,7 @@
 """The part of a torch optimizer that is compiled into the step."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from jaxsync.extend import Objective
+from jaxsync.extend import Gradients, Objective
 from torch_bridge._optim.algorithms import SGD, Algorithm, Buffers, Flags, Group, Numbers
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ class TorchRule:
     #: What the optimizer was like when the rule was made: its groups, and its `state` object.
     layout: object = field(compare=False)
     source_state: object = field(compare=False)
+    skips_unused = can_be_sharded = True
 
     @functools.cached_property
     def state_names(self) -> list[str]:
@@ -49,25 +50,24 @@ class TorchRule:
     def apply(
         self,
         params: list[jax.Array],
-        grads: list[jax.Array],
+        grads: Gradients,
         state: list[jax.Array],
         hyperparameters: jax.Array | None,
         objective: Objective,
-        find_used: Callable[[], Collection[int]],
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         @functools.cache
         def numbers(group: int, dtype: jnp.dtype) -> Numbers:
             row = jnp.asarray(hyperparameters)[group].astype(dtype)
             return dict(zip(_number_names(self.algorithm), row, strict=True))
 
-        params, new_state, used = list(params), [], find_used()
+        params, new_state = list(params), []
         positions = iter(range(len(params)))
         for entry, own in self.by_entry(state):
             # Torch leaves `.grad` None where the loss does not use a parameter, and skips it.
-            if entry.is_trained and (i := next(positions)) in used:
+            if entry.is_trained and (grad := grads[i := next(positions)]) is not None:
                 given = numbers(entry.group, jnp.promote_types(params[i].real.dtype, jnp.float32))
                 params[i], own = _step(
-                    self.algorithm, self.flags[entry.group], params[i], grads[i], own, given
+                    self.algorithm, self.flags[entry.group], params[i], grad, own, given
                 )
             new_state += [own[key] for key in ("step", *entry.buffers)]
         return params, new_state
