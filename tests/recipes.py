@@ -34,12 +34,12 @@ def assert_same_optimizer(ours, optimizer):
 
 
 class Gan(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
         torch.manual_seed(0)
         spectral = nn.utils.parametrizations.spectral_norm
         self.g = nn.Sequential(
-            nn.Linear(2, 6, bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 4)
+            nn.Linear(2, width, bias=False), nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, 4)
         )
         self.d = nn.Sequential(
             spectral(nn.Linear(4, 5, bias=False)),
@@ -50,8 +50,8 @@ class Gan(nn.Module):
         self.double()
 
 
-def gan_parts():
-    gan = Gan()
+def gan_parts(width=6):
+    gan = Gan(width)
     optimizers = {
         "d": torch.optim.Adam(gan.d.parameters(), 0.02, (0.5, 0.99)),
         "g": torch.optim.RMSprop(gan.g.parameters(), 0.01),
@@ -82,18 +82,18 @@ def gan_batch(rows, seed=0):
     return {"real": rng.normal(size=(rows, 4)), "noise": rng.normal(size=(rows, 2))}
 
 
-def gan_trainer(losses=None, **options):
-    gan, optimizers, scheduler = gan_parts()
-    losses = losses or {"d": d_loss, "g": g_loss}
+def gan_trainer(width=6, **options):
+    gan, optimizers, scheduler = gan_parts(width)
+    losses = {"d": d_loss, "g": g_loss}
     return jaxsync.Trainer(gan, optimizers, losses, scheduler=scheduler, ema=0.8, **options)
 
 
 class TorchGanLoop:
     """The same recipe, as one would write it in PyTorch."""
 
-    def __init__(self, batches):
-        self.gan, self.optimizers, scheduler = gan_parts()
-        self.average, self.losses = gan_parts()[0], []
+    def __init__(self, batches, width=6):
+        self.gan, self.optimizers, scheduler = gan_parts(width)
+        self.average, self.losses = gan_parts(width)[0], []
         for batch in batches:
             batch = {name: torch.tensor(array) for name, array in batch.items()}
             phases = zip(self.optimizers.values(), (torch_d_loss, torch_g_loss), strict=True)
