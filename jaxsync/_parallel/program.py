@@ -92,6 +92,14 @@ class Program:
             collections.Counter
         )
 
+    def learn_from(self, other: "Program") -> None:
+        """Shares what is compiled with the program of a model that differs in plain values only.
+
+        Those often change nothing, as when a first call notes something in the model's config.
+        """
+        self._variants.learn_from(other._variants)
+        self._mapped = other._mapped
+
     def run(
         self,
         body: Body,
@@ -236,6 +244,11 @@ class Programs:
                 self._cache.insert(0, self._cache.pop(position))
                 return program
         program = Program(Forward(self._function, skeleton, batch.signature, {}), devices, self)
+        for its_setting, known in self._cache:
+            is_alike = (known.signature, known.skeleton.slots) == (batch.signature, skeleton.slots)
+            if its_setting == setting and is_alike:
+                program.learn_from(known)
+                break
         self._cache = [(setting, program), *self._cache][:MAX_CACHED_PROGRAMS]
         return program
 

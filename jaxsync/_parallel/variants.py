@@ -37,6 +37,10 @@ class Variants:
         #: The leaves of the batch that the latest variant serves only these values of.
         self.fixed: dict[int, Fixed] = {}
 
+    def learn_from(self, other: "Variants") -> None:
+        """Lets a trace that comes out as one of `other`'s have the same program."""
+        self._programs = list(other._programs)
+
     def drop_if_stale(self) -> None:
         if self._host_state.has_changed():
             self._entries = []

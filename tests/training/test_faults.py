@@ -129,7 +129,7 @@ CHANGING = {
 
 @pytest.mark.parametrize("message", CHANGING)
 def test_repeated_compilation_names_its_cause_once(message):
-    trainer = Trainer(Scaled(), sgd(), lambda m, b: m.w * m.factor * b["x"], devices=[0])
+    trainer = Trainer(Scaled(), sgd(), lambda m, b: (m.w * b["x"]) ** m.factor, devices=[0])
     for i in range(1, 7):
         batch = CHANGING[message](trainer.model, i)
         with (

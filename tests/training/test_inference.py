@@ -1,4 +1,4 @@
-"""What `evaluate` and `predict` make of the model."""
+"""What `evaluate` and `predict` make of the model, and what is compiled only once."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -86,3 +86,24 @@ def test_predict_takes_a_function_and_compiles_it_once(compilations):
         assert_close(trainer.predict([ONES], lambda _, x, factor=factor: x * factor), ONES * factor)
     with pytest.raises(TypeError, match="`function` must be a function"):
         trainer.predict(loader, "encode")
+
+
+class Noting(torch.nn.Linear):
+    """Notes its task in the first call, as Hugging Face's classifiers do."""
+
+    task, factor, comment = None, 1.0, ""
+
+    def forward(self, x):
+        if self.task is None:
+            self.task = "regression"
+        return super().forward(x) * self.factor
+
+
+def test_a_plain_value_compiles_again_only_if_it_changes_the_program(compilations):
+    trainer = Trainer(Noting(1, 1), optax.sgd(0.0), lambda model, x: model(x), devices=[0, 1])
+    loss = trainer.step(ONES).loss
+    assert trainer.step(ONES).loss == loss and trainer.model.task == "regression"
+    trainer.model.comment = "unread"
+    assert trainer.step(ONES).loss == loss and len(compilations) == 1
+    trainer.model.factor = 2.0
+    assert trainer.step(ONES).loss == 2 * loss and len(compilations) == 2
