@@ -5,6 +5,8 @@ import sys
 
 NAMES = (
     "train_step",
+    "against",
+    "contrastive",
     "batch_norm",
     "synchronization",
     "overhead",

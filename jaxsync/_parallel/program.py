@@ -155,11 +155,16 @@ class Program:
         ]
         size = self._size_among(compiled, max(counts))
         variant = self._variants.find(batch, size, View.ONE_OF_SEVERAL)
-        return (
-            variant
-            if variant and (min(counts) == size or variant.program.tolerates_padding)
-            else None
-        )
+        if variant is None or min(counts) == size or variant.program.tolerates_padding:
+            return variant
+        if variant.program.needs_several_devices:
+            raise ValueError(
+                f"The devices have {list(counts)} rows, so some are padded, and the function's own "
+                "collectives would pass that padding between devices. Mask it with "
+                "`jaxsync.batch_mask()` and reduce with `jaxsync.batch_mean`, or use batches that "
+                f"{len(counts)} devices divide."
+            )
+        return None
 
     def _by_parts(self, batch: Batch, split: Split) -> tuple[list[Variant], list[Stretch]]:
         """Each part as a batch of its own."""

@@ -112,6 +112,10 @@ class DeviceProgram:
         return not self.plan.tracing.is_per_device or _rows.tolerates_padding(self.plan)
 
     @functools.cached_property
+    def needs_several_devices(self) -> bool:
+        return _rows.needs_several_devices(self.trace.graph)
+
+    @functools.cached_property
     def _batch_norms(self) -> list[Step]:
         return [step for step in self.plan.all_steps() if step.name == "jaxsync_moments"]
 
