@@ -124,7 +124,12 @@ class Program:
         variant = variant or self._variants.for_whole_batch(batch, sum(counts))
         variants, stretches = [variant], [Stretch(variant.program, range(parts))]
         if parts > 1 and isinstance(obstacle := variant.program.schedule, Step):
-            self.family.tell_about_micro_batches(obstacle)
+            self.family.tell_once(
+                "`micro_batches` cannot give the whole batch's gradient for this loss, since "
+                f"{obstacle.op.where()} needs all rows at once. Each part is taken as a batch of "
+                "its own, and their gradients are averaged. For the whole batch's, use "
+                "`micro_batches=1`, with `remat=True` to save memory."
+            )
             split = split.apart()
             variants, stretches = self._by_parts(batch, split)
         for program, numbers, _ in stretches:
@@ -158,11 +163,11 @@ class Program:
         if variant is None or min(counts) == size or variant.program.tolerates_padding:
             return variant
         if variant.program.needs_several_devices:
-            raise ValueError(
-                f"The devices have {list(counts)} rows, so some are padded, and the function's own "
-                "collectives would pass that padding between devices. Mask it with "
-                "`jaxsync.batch_mask()` and reduce with `jaxsync.batch_mean`, or use batches that "
-                f"{len(counts)} devices divide."
+            self.family.tell_once(
+                f"The devices have {list(counts)} rows, so the function's own collectives would "
+                "pass padding between them. It gets the result that it has on a single device. To "
+                "keep it as written, mask with `jaxsync.batch_mask()`, and reduce with "
+                "`jaxsync.batch_mean`."
             )
         return None
 
@@ -257,12 +262,7 @@ class Programs:
         self._cache = [(setting, program), *self._cache][:MAX_CACHED_PROGRAMS]
         return program
 
-    def tell_about_micro_batches(self, obstacle: Step) -> None:
+    def tell_once(self, message: str) -> None:
         if not self._has_told:
-            warn_user(
-                "`micro_batches` cannot give the whole batch's gradient for this loss, since "
-                f"{obstacle.op.where()} needs all rows at once. Each part is taken as a batch of "
-                "its own, and their gradients are averaged. For the whole batch's, use "
-                "`micro_batches=1`, with `remat=True` to save memory."
-            )
+            warn_user(message)
             self._has_told = True
