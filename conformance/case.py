@@ -1,16 +1,13 @@
 """A model to check, and what is done to it first."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 #: An odd number, so that the batch is padded on two devices.
 ROWS = 3
-
-#: Attributes through which layers of torch, torchvision and timm drop things at random.
-DROP_RATES = ("drop_prob", "drop_rate", "dropout", "attention_dropout", "attn_drop")
 
 
 class Sample(NamedTuple):
@@ -34,21 +31,6 @@ class Case(NamedTuple):
 
 def images(*shape: int) -> tuple[torch.Tensor]:
     return (torch.randn(ROWS, *shape),)
-
-
-def switch_off_chance(model: nn.Module) -> list[str]:
-    """Sets every drop rate to zero, and lists the ones that were not."""
-    found = set()
-    for layer in model.modules():
-        drops = isinstance(layer, nn.modules.dropout._DropoutNd)
-        has_p = drops or type(layer).__name__ == "StochasticDepth"
-        for name in ("p",) if has_p else DROP_RATES:
-            rate: Any = vars(layer).get(name)
-            if isinstance(rate, float) and rate:
-                setattr(layer, name, 0.0)
-                is_depth = name == "drop_prob" or (has_p and not drops)
-                found.add("stochastic depth" if is_depth else "dropout")
-    return sorted(found)
 
 
 @torch.no_grad()

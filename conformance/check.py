@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 import jaxsync
 import torch_bridge
-from conformance.case import Case, randomize, switch_off_chance
+from conformance.case import Case, randomize
+from conformance.noise import FixedNoiseInTorch, fixed_noise_in_jax
 
 DEVICES = [0, 1]
 #: The largest error in an array, as a share of the array's largest magnitude.
@@ -37,7 +38,7 @@ def check(case: Case) -> dict[str, Any]:
     """A record whose `status` is "pass", "wrong" (it ran, and differs) or "error"."""
     record: dict[str, Any] = {}
     try:
-        with jax.enable_x64(True), warnings.catch_warnings():
+        with jax.enable_x64(True), fixed_noise_in_jax(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.simplefilter("error", jaxsync.RowMixingWarning)
             _measure(case, record)
@@ -56,7 +57,6 @@ def check(case: Case) -> dict[str, Any]:
 def _measure(case: Case, record: dict[str, Any]) -> None:
     torch.manual_seed(0)
     net, inputs, record["model"], record["note"] = case.build()
-    record["switched_off"] = switch_off_chance(net)
     randomize(net)
     net.double().train()
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
@@ -69,9 +69,9 @@ def _measure(case: Case, record: dict[str, Any]) -> None:
     def run(module: Callable[..., Any]) -> dict[str, Any]:
         return _arrays(module(*args, **kwargs))
 
-    with _WatchesFloat32() as watch:
+    with _WatchesFloat32() as watch, FixedNoiseInTorch() as noise:
         expected = run(net)
-    record["float32"] = watch.seen
+    record["float32"], record["random"] = watch.seen, noise.draws > 0
     cotangents = {name: torch.randn_like(y) for name, y in expected.items() if y.requires_grad}
     torch.autograd.backward([expected[name] for name in cotangents], list(cotangents.values()))
 
@@ -98,8 +98,9 @@ def _measure(case: Case, record: dict[str, Any]) -> None:
     state = torch_bridge.state_dict(model)
     errors["buffer"] = _worst(state, buffers)
     net.load_state_dict(state, strict=True)
-    with torch.no_grad():
-        errors["eval output"] = _worst(run(model.eval()), run(net.eval()))
+    with torch.no_grad(), FixedNoiseInTorch():
+        expected = run(net.eval())
+    errors["eval output"] = _worst(run(model.eval()), expected)
     record["errors"] = errors
 
 

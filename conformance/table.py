@@ -37,12 +37,11 @@ def write(path: Path, cases: list[Case], results: dict[str, dict[str, Any]]) -> 
 
 def _record_row(family: str, record: dict[str, Any]) -> str:
     errors = [error for _, error in record.get("errors", {}).values()]
-    switched_off = " and ".join(record.get("switched_off", []))
     reason = re.sub(r"\S*site-packages/", "(", " ".join(record.get("reason", "").split()))
     notes = [
         reason.partition(". ")[0].replace("|", "/"),
         record.get("note"),
-        switched_off and f"{switched_off} off",
+        record.get("random") and "random",
         record.get("float32") and "partly float32",
     ]
     return _row(

@@ -31,7 +31,7 @@ def shifted(p: Problem) -> jax.Array:
 
 
 def _view(
-    array: jax.Array, starts: Sequence[Any], counts: Sequence[int], steps: Sequence[int]
+    array: jax.Array, starts: Sequence[int | jax.Array], counts: Sequence[int], steps: Sequence[int]
 ) -> jax.Array:
     """Along each spatial axis, `count` entries from `start` on, `step` apart."""
     extents = [(count - 1) * step + 1 for count, step in zip(counts, steps, strict=True)]

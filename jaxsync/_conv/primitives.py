@@ -43,7 +43,7 @@ PRIMITIVES = {
 }
 
 
-def bind(unknown: str, arrays: dict[str, Any], **params: Any) -> jax.Array:
+def bind(unknown: str, arrays: dict[str, Any], **params: object) -> jax.Array:
     """Compute the array `unknown` from the other two in `arrays`."""
     return PRIMITIVES[unknown].bind(*(arrays[role] for role in _known(unknown)), **params)
 
@@ -72,22 +72,26 @@ def _result_type(unknown: str, operands: Sequence[Any], g: Geometry) -> jax.Shap
     return jax.ShapeDtypeStruct(shape, g.result_dtype if unknown == "y" else g.operand_dtype)
 
 
-def _abstract_eval(unknown: str, *operands: Any, geometry: Geometry, precision: Any) -> Any:
+def _abstract_eval(
+    unknown: str, *operands: Any, geometry: Geometry, precision: lax.PrecisionLike
+) -> Any:
     result = _result_type(unknown, operands, geometry)
     return operands[0].update(shape=result.shape, dtype=result.dtype, weak_type=False)
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames=("geometry", "precision"))
-def _compiled(unknown: str, *operands: jax.Array, **params: Any) -> jax.Array:
+def _compiled(unknown: str, *operands: jax.Array, **params: object) -> jax.Array:
     return PRIMITIVES[unknown].bind(*operands, **params)
 
 
-def _eager(unknown: str, *operands: jax.Array, **params: Any) -> jax.Array:
+def _eager(unknown: str, *operands: jax.Array, **params: object) -> jax.Array:
     with jax.disable_jit(False):
         return _compiled(unknown, *operands, **params)
 
 
-def _transpose(unknown: str, wanted: str, cotangent: Any, *operands: Any, **params: Any) -> Any:
+def _transpose(
+    unknown: str, wanted: str, cotangent: jax.Array, *operands: object, **params: object
+) -> jax.Array:
     return bind(wanted, {**_by_role(unknown, operands), unknown: cotangent}, **params)
 
 
@@ -97,7 +101,7 @@ def _batch(
     dims: Sequence[int | None],
     *,
     geometry: Geometry,
-    precision: Any,
+    precision: lax.PrecisionLike,
 ) -> tuple[jax.Array, int]:
     """Fold the mapped axis into an axis that its arrays share, or else into the groups."""
     arrays, mapped = _by_role(unknown, operands), _by_role(unknown, dims)
@@ -127,7 +131,9 @@ def _batch(
     return out.reshape(*out.shape[:axis], count, -1, *out.shape[axis + 1 :]), axis
 
 
-def _with_lax(unknown: str, *operands: jax.Array, geometry: Geometry, precision: Any) -> jax.Array:
+def _with_lax(
+    unknown: str, *operands: jax.Array, geometry: Geometry, precision: lax.PrecisionLike
+) -> jax.Array:
     convolve = functools.partial(
         lax.conv_general_dilated,
         window_strides=[a.stride for a in geometry.axes],
@@ -146,7 +152,9 @@ def _with_lax(unknown: str, *operands: jax.Array, geometry: Geometry, precision:
     return jax.linear_transpose(linear, _result_type(unknown, operands, geometry))(cotangent)[0]
 
 
-def _tuned(unknown: str, *operands: jax.Array, geometry: Geometry, precision: Any) -> jax.Array:
+def _tuned(
+    unknown: str, *operands: jax.Array, geometry: Geometry, precision: lax.PrecisionLike
+) -> jax.Array:
     del precision  # A CPU always multiplies at the full precision of the type.
     result = _result_type(unknown, operands, geometry)
     dtype = jnp.float64 if geometry.result_dtype == jnp.float64 else jnp.float32
@@ -172,7 +180,7 @@ def _tuned(unknown: str, *operands: jax.Array, geometry: Geometry, precision: An
 
 
 def _lower(
-    unknown: str, ctx: mlir.LoweringRuleContext, *args: Any, cpu: bool, **params: Any
+    unknown: str, ctx: mlir.LoweringRuleContext, *args: Any, cpu: bool, **params: object
 ) -> Any:
     # Where XLA itself splits arrays over devices, it can split a convolution but not our loops.
     partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1

@@ -1,12 +1,13 @@
 """Detaches and chunks every array in a tree."""
 
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxsync._core import chunk_sizes, flatten, is_array, is_tensor, require_int
+from jaxsync._deep.target import AnyArray
 
 Tree = TypeVar("Tree")
 
@@ -23,7 +24,7 @@ def deep_detach(input: Tree) -> Tree:
     return flat.structure.unflatten(map(_detach, flat.leaves))
 
 
-def _detach(leaf: Any) -> Any:
+def _detach(leaf: AnyArray) -> object:
     if isinstance(leaf, jax.Array):
         return jax.lax.stop_gradient(leaf)
     return leaf.detach() if is_tensor(leaf) else leaf
@@ -48,7 +49,7 @@ def deep_chunk(input: Tree, chunks: int, dim: int = 0) -> list[Tree]:
     return [flat.structure.unflatten(leaf[i] for leaf in pieces) for i in range(chunks)]
 
 
-def _chunk(leaf: Any, path: str, chunks: int, dim: int) -> list[Any]:
+def _chunk(leaf: AnyArray, path: str, chunks: int, dim: int) -> list[object]:
     # Arrays of strings have rows too, such as the file names of a batch.
     if not (is_array(leaf) or isinstance(leaf, np.ndarray)) or leaf.ndim == 0:
         return [leaf] * chunks

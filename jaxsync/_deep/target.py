@@ -12,6 +12,9 @@ from jax.sharding import Sharding
 
 from jaxsync._core import find_device, is_array, is_tensor, is_torch
 
+#: An array of JAX, NumPy or torch, whose class cannot be named without importing it.
+AnyArray = Any
+
 _DEVICE_NAME = re.compile(r"(cpu|cuda|gpu|tpu|rocm|mps|xpu|meta)(?::([0-9]+))?")
 
 
@@ -23,10 +26,10 @@ class Target:
     dtype: np.dtype | None = None
     non_blocking: bool = False
     copy: bool = False
-    memory_format: Any = None
+    memory_format: object = None
 
 
-def parse_target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
+def parse_target(args: tuple[Any, ...], kwargs: dict[str, object]) -> Target:
     """Takes `(device, dtype, non_blocking, copy)`, from `dtype` on, or an array for those two."""
     names = ["device", "dtype", "non_blocking", "copy"]
     if args and is_array(args[0]):
@@ -55,18 +58,18 @@ def parse_target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target:
     return Target(**given)
 
 
-def _device_of(array: Any) -> Any:
+def _device_of(array: AnyArray) -> object:
     if is_tensor(array):
         return array.device
     # Neither a NumPy array nor a traced one is on a device.
     return None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
 
 
-def _is_dtype(value: Any) -> bool:
+def _is_dtype(value: object) -> bool:
     return isinstance(value, np.dtype | type) or is_torch(value, "dtype")
 
 
-def _parse_device(device: Any) -> Any:
+def _parse_device(device: object) -> object:
     if is_torch(device, "device"):
         return str(device)
     is_name = isinstance(device, str) and _DEVICE_NAME.fullmatch(device)
@@ -122,7 +125,7 @@ def torch_device(device: str | int | jax.Device | Sharding) -> str:
     return f"cuda:{first.local_hardware_id}"
 
 
-def torch_dtype(dtype: np.dtype) -> Any:
+def torch_dtype(dtype: np.dtype) -> object:
     found = getattr(sys.modules["torch"], dtype.name, None)
     if not is_torch(found, "dtype"):
         raise TypeError(f"torch has no dtype {dtype}. Choose another.")

@@ -12,10 +12,18 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsync._core import flatten, is_array, is_tensor, is_torch_module, narrow
-from jaxsync._deep.target import Target, jax_device, parse_target, torch_device, torch_dtype
+from jaxsync._deep.chunk_detach import Tree
+from jaxsync._deep.target import (
+    AnyArray,
+    Target,
+    jax_device,
+    parse_target,
+    torch_device,
+    torch_dtype,
+)
 
 
-def deep_to(input: Any, *args: Any, floating_only: bool = False, **kwargs: Any) -> Any:
+def deep_to(input: Tree, *args: object, floating_only: bool = False, **kwargs: object) -> Tree:
     """Returns the tree with its arrays moved and cast. Modules in it change in place.
 
     Args:
@@ -53,7 +61,7 @@ def deep_to(input: Any, *args: Any, floating_only: bool = False, **kwargs: Any) 
     return flat.structure.unflatten(leaves)
 
 
-def _plan_module_update(module: Any, target: Target) -> Callable[[], Any]:
+def _plan_module_update(module: Any, target: Target) -> Callable[[], object]:
     if target.dtype is not None and not jnp.issubdtype(target.dtype, jnp.inexact):
         raise TypeError(
             f"A {type(module).__name__} module cannot be cast to {target.dtype}. "
@@ -65,7 +73,7 @@ def _plan_module_update(module: Any, target: Target) -> Callable[[], Any]:
     return partial(nnx.update, module, state)
 
 
-def _array_to(array: Any, target: Target, floating_only: bool) -> Any:
+def _array_to(array: AnyArray, target: Target, floating_only: bool) -> AnyArray:
     if not is_array(array):
         return array
     casts = target.dtype is not None and _may_cast(array, target.dtype, floating_only)
@@ -86,7 +94,7 @@ def _array_to(array: Any, target: Target, floating_only: bool) -> Any:
     return jax.device_put(array if isinstance(array, jax.Array) else narrow(array.copy()), device)
 
 
-def _may_cast(array: Any, dtype: np.dtype, floating_only: bool) -> bool:
+def _may_cast(array: AnyArray, dtype: np.dtype, floating_only: bool) -> bool:
     if is_tensor(array):
         is_floating, is_complex = array.is_floating_point(), array.is_complex()
     elif jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
@@ -97,7 +105,7 @@ def _may_cast(array: Any, dtype: np.dtype, floating_only: bool) -> bool:
     return not floating_only or is_floating or (is_complex and dtype.kind == "c")
 
 
-def _torch_options(target: Target) -> dict[str, Any]:
+def _torch_options(target: Target) -> dict[str, object]:
     options = {
         "device": None if target.device is None else torch_device(target.device),
         "dtype": None if target.dtype is None else torch_dtype(target.dtype),

@@ -74,13 +74,19 @@ def _unseeded():
 
 
 def _cases(op, dtype, count):
-    """Up to `count` calls, spread over the operator's samples, with what torch gives."""
+    """Up to `count` calls, spread over the operator's samples, with what torch gives.
+
+    The first is also made in place, and with every optional argument at its default.
+    """
     invariant = _INVARIANTS.get(op.name, lambda result: result)
 
     def function(x, args, kwargs):
         if op.gradcheck_wrapper.__name__ == "gradcheck_wrapper_hermitian_input":
             x = (x + x.mH) / 2  # Off such matrices, the gradient has no meaning.
         return invariant(op.op(x, *args, **kwargs))
+
+    def in_place(x, args, kwargs):
+        return op.inplace_variant(x.clone(), *args, **kwargs)
 
     torch.manual_seed(0)
     samples = list(itertools.islice(op.sample_inputs("cpu", dtype), 500))
@@ -92,22 +98,41 @@ def _cases(op, dtype, count):
         if op.name in _BREAK_TIES_FREELY and dtype in (torch.int64, torch.bfloat16):
             count_up = torch.randperm(sample.input.numel()) - sample.input.numel() // 2
             sample.input = count_up.reshape(sample.input.shape).to(dtype)
-        try:
-            call = Call(function, (sample.input, tuple(sample.args), sample.kwargs))
-            state = torch.get_rng_state()
-            outputs = call.run(call.tensors)
-        except RuntimeError:  # Sparse inputs, or a sample that torch itself cannot run.
+        args, kwargs = tuple(sample.args), sample.kwargs
+        if not (case := _case(op, dtype, function, (sample.input, args, kwargs))):
             continue
-        is_random = not torch.equal(state, torch.get_rng_state())
-        call.has_values = not (is_random or _UNINITIALIZED.fullmatch(op.name))
-        call.has_gradients = op.name not in _FAULTY_GRADIENT and (
-            dtype != torch.bfloat16 or op.name not in _UNSTABLE_SORTS
-        )
-        if outputs and all(x.layout == torch.strided for x in call.tensors + outputs):
-            cases.append((number, call, run_in_torch(call)))
+        cases.append((number, *case))
         if len(cases) == count:
             break
+    for number, *_ in cases[:1]:
+        # Torch drops an argument that equals its default, so leaving it out is the same call.
+        x, args, kwargs = samples[number].input, tuple(samples[number].args), samples[number].kwargs
+        tensors = tuple(itertools.takewhile(torch.is_tensor, args))
+        variants = [(function, tensors, {})] if kwargs or len(tensors) < len(args) else []
+        if op.inplace_variant and torch.is_tensor(x) and op.name not in _INVARIANTS:
+            variants += [(in_place, args, kwargs), *((in_place, *x[1:]) for x in variants)]
+        for variant, *arguments in variants:
+            if case := _case(op, dtype, variant, (x, *arguments), (Exception,)):
+                cases.append((f"{number}, {variant.__name__} with {len(arguments[0])} args", *case))
     return cases
+
+
+def _case(op, dtype, function, args, failures=(RuntimeError,)):
+    """The call and what torch gives, or None for sparse inputs and a call that torch refuses."""
+    try:
+        call = Call(function, args)
+        state = torch.get_rng_state()
+        outputs = call.run(call.tensors)
+    except failures:
+        return None
+    is_random = not torch.equal(state, torch.get_rng_state())
+    call.has_values = not (is_random or _UNINITIALIZED.fullmatch(op.name))
+    call.has_gradients = op.name not in _FAULTY_GRADIENT and (
+        dtype != torch.bfloat16 or op.name not in _UNSTABLE_SORTS
+    )
+    if outputs and all(x.layout == torch.strided for x in call.tensors + outputs):
+        return call, run_in_torch(call)
+    return None
 
 
 def _is_refusal(error):

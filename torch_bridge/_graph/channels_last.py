@@ -42,7 +42,10 @@ class ChannelsLast:
                 self.moved_calls.add(call)
 
     def read(self, value: Value, held: Any, call: Call | None = None) -> Any:
-        """`value` as `call` takes it. Each reader transposes anew, so gradients add up as held."""
+        """`value` in the layout that `call` takes.
+
+        Each reader gets its own transpose, so that their gradients are summed channels-last.
+        """
         rank = len(call.results.shape) if call in self.moved_calls else None
         if value in self.moved_values:
             if rank == len(value.shape):
@@ -58,5 +61,5 @@ class ChannelsLast:
         return (shape[0], *shape[2:], shape[1]) if call in self.moved_calls else shape
 
     def hold(self, value: Value, result: jax.Array, call: Call) -> jax.Array:
-        is_due = value in self.moved_values and call not in self.moved_calls
-        return jnp.moveaxis(result, 1, -1) if is_due else result
+        must_move = value in self.moved_values and call not in self.moved_calls
+        return jnp.moveaxis(result, 1, -1) if must_move else result

@@ -9,7 +9,7 @@ import jax
 import torch
 
 from torch_bridge._base import to_jax, to_torch
-from torch_bridge._graph.graph import Value, calls_behind, find_nested, map_nested
+from torch_bridge._graph.graph import Args, Value, calls_behind, find_nested, map_nested
 from torch_bridge._graph.mutation import cast, overwrite
 
 aten = torch.ops.aten
@@ -39,14 +39,14 @@ def evaluate(value: Value) -> torch.Tensor | None:
     return look_up(value).clone()
 
 
-def _run_in_jax(function: Any, args: tuple[Any, ...]) -> Any:
+def _run_in_jax(function: Any, args: Args) -> Any:
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         results = function(*map_nested(torch.Tensor, to_jax, args))
         return map_nested(jax.Array, to_torch, results)
 
 
 def _known_outcome(value: Value) -> torch.Tensor | None:
-    """The outcome of two tests that look at varying data, yet always come out the same."""
+    """The value of a condition that reads varying data, but cannot come out another way."""
     call = value.call
     if call is None:
         return None

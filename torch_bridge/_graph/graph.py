@@ -45,8 +45,8 @@ class Value:
 class Call:
     #: A torch operator, or one of the bridge's own JAX functions.
     op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     place: CallSite
     #: The operator that the module called, of whose decomposition this is a part.
     origin: Any
@@ -122,8 +122,8 @@ class Graph:
     def call(
         self,
         op: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: Args,
+        kwargs: Kwargs,
         like: Any,
         place: CallSite,
         *,

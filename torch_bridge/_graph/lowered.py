@@ -239,7 +239,7 @@ def _name(call: Call) -> str:
 
 
 def _store(call: Call, arrays: Any, known: Known, layouts: ChannelsLast) -> None:
-    """Holds what a lowering returned to torch's shapes, and casts it to torch's dtypes."""
+    """Checks a lowering's results against torch's shapes, and casts them to torch's dtypes."""
     values = call.results
     if isinstance(values, Value):
         values, arrays = [values], [arrays]

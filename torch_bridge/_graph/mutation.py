@@ -15,7 +15,7 @@ from torch_bridge._graph.graph import Args, Call, Kwargs, Value
 _RESHAPES = {"view", "alias", "detach", "squeeze", "unsqueeze", "expand", "_reshape_alias"}
 
 
-def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """All of an operator's arguments by name, defaults included."""
     schema = op._schema.arguments
     defaults = {arg.name: arg.default_value for arg in schema}
@@ -23,12 +23,12 @@ def bind(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
 
 
 @functools.cache
-def written_arguments(op: Any) -> list[str]:
+def written_arguments(op: OpOverload) -> list[str]:
     return [arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write]
 
 
 @functools.cache
-def pure_variant(op: Any) -> Any:
+def pure_variant(op: OpOverload) -> Any:
     """The operator that returns what `op` writes, such as `add` for `add_` and `add.out`."""
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__", 1) if name.endswith("__") else name.removesuffix("_")
@@ -69,7 +69,7 @@ _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
 
 @jax.custom_jvp
 def overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
-    """A write that autograd does not see: the new value, in the old one's place for gradients."""
+    """A write under `no_grad`: it has the value of `new`, and passes its gradient to `old`."""
     return new
 
 
@@ -77,7 +77,7 @@ overwrite.defjvp(lambda primals, tangents: (overwrite(*primals), tangents[0]))
 
 
 def cast(x: jax.Array) -> jax.Array:
-    """Changes nothing but the dtype, which the program does for every result."""
+    """A cast. It needs no body, since every result is cast to the dtype recorded for it."""
     return x
 
 

@@ -4,8 +4,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
-from torch_bridge._graph.graph import as_key, map_nested
+from torch_bridge._graph.graph import Args, Kwargs, as_key, map_nested
 
 _MAX_CACHED = 50_000
 _cache: dict[Hashable, Any] = {}
@@ -23,7 +24,7 @@ def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def infer(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """The results of `op` on meta tensors. Many meta kernels are Python, hence the cache."""
     aliased = tuple(arg is args[0] for arg in args)
     key = op, as_key(args), as_key(kwargs), aliased, torch.get_default_dtype()
@@ -36,7 +37,7 @@ def infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _cache[key]
 
 
-def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     try:
         return op(*args, **_on("meta", op, kwargs))
     except (NotImplementedError, RuntimeError) as error:
@@ -58,7 +59,7 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return found[0]
 
 
-def _run_on_filled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fill: int) -> Any:
+def _run_on_filled(op: OpOverload, args: Args, kwargs: Kwargs, fill: int) -> Any:
     def filled(like: torch.Tensor) -> torch.Tensor:
         return torch.full(like.shape, fill, dtype=like.dtype, device="cpu")
 
@@ -67,7 +68,7 @@ def _run_on_filled(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fill:
         return map_nested(torch.Tensor, meta_like, op(*args, **_on("cpu", op, kwargs)))
 
 
-def _on(device: str, op: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _on(device: str, op: OpOverload, kwargs: Kwargs) -> dict[str, Any]:
     if any(arg.name == "device" and arg.kwarg_only for arg in op._schema.arguments):
         kwargs = {**kwargs, "device": torch.device(device)}
     return {

@@ -17,7 +17,7 @@ class ForwardAdaptor(torch.nn.Module):
         self.training = module.training
         self.module, self.name = module, name
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return getattr(self.module, self.name)(*args, **kwargs)
 
     def extra_repr(self) -> str:

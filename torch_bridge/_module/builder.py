@@ -118,7 +118,7 @@ class Builder:
 
 
 def _may_be_random(module: nn.Module) -> bool:
-    """Only torch's own layers are known not to be. They spare a model the state of a generator."""
+    """A model made only of torch's deterministic layers needs no random stream in its state."""
     is_torchs = (
         type(module).__module__.startswith("torch.nn.modules.") or type(module) is CallThrough
     )

@@ -47,7 +47,7 @@ class UnlistedModule(BaseException):
         self.node = node
 
 
-def call(node: Node, method: str, /, *args: Any, **kwargs: Any) -> Any:
+def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
     if (replica := captured_replica.get()) is not None:  # called from torch code
         if id(node) not in replica.by_node:
             raise UnlistedModule(node)

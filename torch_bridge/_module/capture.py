@@ -128,7 +128,7 @@ class _Tracer:
         args, kwargs = self.structure.unflatten(map(argument, self.leaves))
         token = captured_replica.set(self.replica)
         try:
-            with recording(self.recorder, takes_gradients=True):
+            with recording(self.recorder, takes_gradients=True, replicas=self.flat.replicas()):
                 callee = self.method
                 callee = getattr(self.replica.root, callee) if isinstance(callee, str) else callee
                 result = callee(*args, **kwargs)
@@ -150,7 +150,10 @@ class _Tracer:
         return self.recorder.adopt(leaf).cell.read() if isinstance(leaf, torch.Tensor) else leaf
 
     def kept_changes(self, changes: list[Change]) -> list[Change]:
-        """The assignments that reach the converted module. A tensor may only be a cache."""
+        """The assignments to repeat on the converted module.
+
+        A stored tensor that depends only on weights is a cache, and is dropped. Any other raises.
+        """
         caching = set()
         scratch = self.flat.scratch
         changes = [change for change in changes if change.name not in scratch]
@@ -184,7 +187,7 @@ class _Tracer:
         )
 
     def check_repeatable(self, first: _Run, watch: Watch) -> Watch:
-        """Raises unless a second call does what the first did, as the program's calls will."""
+        """Raises unless a second call does what the first did, since all calls replay one graph."""
         for _ in range(3):  # another thread may have drawn a number meanwhile
             state, drawn = snapshot(self.replica), watch.drawn_from()
             watch, assignments = self.new_watch(), self.closed_over.assignments()

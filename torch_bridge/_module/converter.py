@@ -30,6 +30,14 @@ def convert(
         scratch: Names of attributes that `forward` assigns and no one needs afterwards, such as
             attention maps saved for plotting. These assignments are dropped, not refused.
 
+    Returns:
+        A tree of `TorchModule`s with the source's names and shapes, channels first. Each parameter
+        is an `nnx.Param` unless it is frozen. Without x64, 64-bit values are held in 32 bits.
+
+    Raises:
+        CaptureError: At a call, not here, if `forward` branches on a tensor's values or keeps
+            state in Python. `verify` tries a call, and compares it with PyTorch.
+
     Examples:
         >>> import torch
         >>> model = convert(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))

@@ -65,7 +65,7 @@ class TorchFunction:
         functools.update_wrapper(self, fn, updated=())
         self._graphs: dict[Hashable, LoweredGraph] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if is_being_captured():  # called from other torch code
             return self.__wrapped__(*args, **kwargs)
         rngs = kwargs.pop("rngs") if isinstance(kwargs.get("rngs"), nnx.Rngs) else None

@@ -47,7 +47,7 @@ class TorchModule(Node):
     Submodules, parameters, buffers, methods and plain attributes have their torch names.
     """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return call(self, "__call__", *args, **kwargs)
 
     def train(self, mode: bool = True, **attributes: Any) -> Self:  # type: ignore[override]

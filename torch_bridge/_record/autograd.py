@@ -15,7 +15,17 @@ from torch.autograd.function import FunctionMeta
 from torch.utils.checkpoint import CheckpointFunction
 
 from torch_bridge._base import CaptureError, current_op
-from torch_bridge._graph import Cell, LoweredGraph, Source, Traced, Value, calls_behind, map_nested
+from torch_bridge._graph import (
+    Args,
+    Cell,
+    Kwargs,
+    LoweredGraph,
+    Source,
+    Traced,
+    Value,
+    calls_behind,
+    map_nested,
+)
 from torch_bridge._record.gradients import recomputed
 from torch_bridge._record.recorder import Recorder
 
@@ -23,26 +33,26 @@ from torch_bridge._record.recorder import Recorder
 class _Context:
     """What `forward` and `backward` get as `ctx`."""
 
-    def __init__(self, args: tuple[Any, ...]) -> None:
+    def __init__(self, args: Args) -> None:
         self.needs_input_grad = tuple(map(_is_differentiable, args))
-        self.saved_tensors: tuple[Any, ...] = ()
-        self.non_differentiable: tuple[Any, ...] = ()
-        self.dirty: tuple[Any, ...] = ()
+        self.saved_tensors: tuple[object, ...] = ()
+        self.non_differentiable: tuple[object, ...] = ()
+        self.dirty: tuple[object, ...] = ()
 
     @property
-    def saved_variables(self) -> tuple[Any, ...]:
+    def saved_variables(self) -> tuple[object, ...]:
         return self.saved_tensors
 
-    def save_for_backward(self, *tensors: Any) -> None:
+    def save_for_backward(self, *tensors: object) -> None:
         self.saved_tensors = tensors
 
-    def mark_non_differentiable(self, *tensors: Any) -> None:
+    def mark_non_differentiable(self, *tensors: object) -> None:
         self.non_differentiable = tensors
 
-    def mark_dirty(self, *tensors: Any) -> None:
+    def mark_dirty(self, *tensors: object) -> None:
         self.dirty = tensors
 
-    def save_for_forward(self, *tensors: Any) -> None:
+    def save_for_forward(self, *tensors: object) -> None:
         """Only forward-mode rules read these."""
 
     def set_materialize_grads(self, value: bool) -> None:
@@ -61,10 +71,12 @@ class _Backward:
     failure: Exception | None = field(compare=False)
     __name__ = "a custom autograd function"
 
-    def __call__(self, results: list[Any], inputs: list[Any], saved: list[Any]) -> list[Any]:
+    def __call__(
+        self, results: list[jax.Array], inputs: list[jax.Array], saved: list[jax.Array]
+    ) -> list[jax.Array]:
         axis_name = current_op.get().axis_name
 
-        def backward(saved: list[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+        def backward(saved: list[jax.Array], cotangents: list[jax.Array]) -> tuple[Any, ...]:
             if self.failure is not None:
                 raise self.failure
             wanted = [gradient for gradient in self.gradients if gradient is not None]
@@ -90,7 +102,11 @@ def refuse_gradient(recorder: Recorder, value: Value, inputs: list[Value], reaso
 
 @contextlib.contextmanager
 def custom_functions_captured(recorder: Recorder) -> Iterator[None]:
-    """No mode sees `Function.apply`, which is C++. This steps in where that looks up `forward`."""
+    """Intercepts `Function.apply`.
+
+    It is written in C++, so no mode sees it. It does look up `forward` on the class, through the
+    metaclass, and is handed a recording wrapper there.
+    """
     thread, before = threading.get_ident(), vars(FunctionMeta).get("__getattribute__")
     starting: dict[type, bool] = {}
 
@@ -123,7 +139,7 @@ def _takes_context(function: Any) -> bool:
     return function.setup_context is torch.autograd.Function.setup_context
 
 
-def _apply(recorder: Recorder, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _apply(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if function is CheckpointFunction:
         with recomputed(recorder):
             results = args[0](*args[2:])
@@ -162,7 +178,7 @@ def _capture_backward(
     recorder: Recorder,
     function: Any,
     context: _Context,
-    args: tuple[Any, ...],
+    args: Args,
     results: tuple[Any, ...],
     outputs: list[Traced],
 ) -> _Backward:
@@ -204,9 +220,9 @@ def _capture_backward(
     return _Backward(saved, tuple(cotangents), gradients, None)
 
 
-def _is_differentiable(x: Any) -> bool:
+def _is_differentiable(x: object) -> bool:
     return isinstance(x, Traced) and (x.dtype.is_floating_point or x.dtype.is_complex)
 
 
-def _is_among(x: Any, others: tuple[Any, ...]) -> bool:
+def _is_among(x: object, others: tuple[object, ...]) -> bool:
     return any(x is other for other in others)

@@ -12,7 +12,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge._base import CaptureError, autocast_policy
-from torch_bridge._graph import Cell, Source, Traced, Value, View, cast, find_nested, overwrite
+from torch_bridge._graph import (
+    Args,
+    Cell,
+    Kwargs,
+    Source,
+    Traced,
+    Value,
+    View,
+    cast,
+    find_nested,
+    overwrite,
+)
 from torch_bridge._record.autograd import custom_functions_captured
 from torch_bridge._record.batch_norm import functional_batch_norm
 from torch_bridge._record.gradients import checkpoints_captured, grad, make_leaf
@@ -54,8 +65,10 @@ _CPU_AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU)
 
 
 @contextlib.contextmanager
-def recording(recorder: Recorder, *, takes_gradients: bool = False) -> Iterator[None]:
-    """`takes_gradients` admits `torch.autograd.grad`."""
+def recording(
+    recorder: Recorder, *, takes_gradients: bool = False, replicas: int = 1
+) -> Iterator[None]:
+    """`takes_gradients` admits `torch.autograd.grad`. `replicas` is the size of the user's map."""
     with (
         recording_lock,
         torch.inference_mode(False),
@@ -66,7 +79,7 @@ def recording(recorder: Recorder, *, takes_gradients: bool = False) -> Iterator[
         replaced(torch.compiler, "_is_compiling_flag", True),
         replaced(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
         without_gpus(),
-        thread_based_layers_as_trained(),
+        thread_based_layers_as_trained(replicas),
         checkpoints_captured(recorder),
         custom_functions_captured(recorder),
         _PythonCalls(recorder, takes_gradients),
@@ -85,7 +98,7 @@ class _PythonCalls(TorchFunctionMode):
         self._rewriting: list[Any] = []
 
     def __torch_function__(
-        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self, function: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         if function in SIZE_QUERIES and isinstance(args[0], Selection) and not self._rewriting:
@@ -133,7 +146,7 @@ class _PythonCalls(TorchFunctionMode):
         finally:
             recorder.cuda_autocast = None
 
-    def _rewrite(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _rewrite(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """A rewrite may call batch norm, other rewritten functions, and the one it replaces."""
         self._rewriting.append(function)
         try:
@@ -187,6 +200,6 @@ def _carries_gradient(tensor: Traced) -> bool:
     return is_computed and bool(value.sources & Source.PARAMETER)
 
 
-def _is_declared_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
     """Torch would compare the mask's values with a causal one's, only to choose a kernel."""
     return is_causal is True

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_bridge._base import CallSite, CaptureError, data_dependent, find_lowering, unsupported
@@ -61,10 +62,10 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
+        return False  # otherwise torch imports Dynamo, which takes seconds
 
     def __torch_dispatch__(
-        self, op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         for name in written_arguments(op):
@@ -82,7 +83,7 @@ class Recorder(TorchDispatchMode):
         finally:
             self.cuda_autocast = narrow
 
-    def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def dispatch(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if special := SPECIAL_OPS.get(op.overloadpacket):
             return special(self, bind(op, args, kwargs))
         if op in (aten.lift_fresh.default, aten.lift.default):
@@ -95,7 +96,7 @@ class Recorder(TorchDispatchMode):
             return self._mutate(op, args, kwargs)
         if op is aten.index.Tensor:
             args = args[0], [i for index in args[1] for i in self._positions(index)]
-        # Whether `reshape` or `to` copies shows only in its decomposition.
+        # `reshape` and `to` return a view or a copy, and only their decompositions tell which.
         if not _returns_tensors(op) or (is_view(op) and is_composite(op)) or not find_lowering(op):
             results = self._decompose(op, args, kwargs)
             if results is not NotImplemented:
@@ -158,7 +159,7 @@ class Recorder(TorchDispatchMode):
         mask = self.concrete(index, "the size of a selection by mask")
         return [self.adopt(positions) for positions in mask.nonzero(as_tuple=True)]
 
-    def _for_each(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _for_each(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         single = getattr(aten, op.overloadpacket.__name__.removeprefix("_foreach_"), None)
         if single is None:
             raise unsupported([(str(op), self.locate())])
@@ -173,7 +174,7 @@ class Recorder(TorchDispatchMode):
                 results.append(single(*pick(args), **pick(kwargs)))
         return results if op._schema.returns else None
 
-    def _decompose(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         rule = op.decompose if is_composite(op) else _decompositions().get(op)
         # Some composites, such as `where`, call themselves with other arguments.
         if rule is None or self._decomposing.count(op) > is_composite(op):
@@ -185,7 +186,7 @@ class Recorder(TorchDispatchMode):
         finally:
             self._decomposing.pop()
 
-    def _record(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _record(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if not op._schema.returns:
             return None  # a check, or a hint to a compiler
         if op.namespace == "profiler":
@@ -219,7 +220,7 @@ class Recorder(TorchDispatchMode):
         remaining = iter(cells)
         return map_nested(torch.Tensor, lambda meta: Traced(next(remaining), meta), metas)
 
-    def _infer(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _infer(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = map_nested(Traced, lambda tensor: tensor.meta, (args, kwargs))
         try:
             return infer(op, args, kwargs)
@@ -229,7 +230,7 @@ class Recorder(TorchDispatchMode):
         # A meta kernel may order its result's memory differently from the real one.
         return args[0].reshape(args[1])
 
-    def _run_on_constants(self, op: Any, args: Args, kwargs: Kwargs, what: str) -> Any:
+    def _run_on_constants(self, op: OpOverload, args: Args, kwargs: Kwargs, what: str) -> Any:
         args, kwargs = map_nested(Traced, lambda x: self.concrete(x, what), (args, kwargs))
         return map_nested(torch.Tensor, self.adopt, op(*args, **kwargs))
 
@@ -253,7 +254,7 @@ class Recorder(TorchDispatchMode):
 
         return View(parent, parent.value, refresh, write_back)
 
-    def _mutate(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _mutate(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         pure, names = pure_variant(op), written_arguments(op)
         given = bind(op, args, kwargs)
         is_out = names[0] in kwargs
@@ -295,22 +296,22 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 @functools.cache
-def is_composite(op: Any) -> bool:
+def is_composite(op: OpOverload) -> bool:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
 
 
 @functools.cache
-def is_view(op: Any) -> bool:
+def is_view(op: OpOverload) -> bool:
     return any(result.alias_info is not None for result in op._schema.returns)
 
 
 @functools.cache
-def _returns_tensors(op: Any) -> bool:
+def _returns_tensors(op: OpOverload) -> bool:
     return all("Tensor" in str(result.type) for result in op._schema.returns)
 
 
-def _is_random(op: Any, args: Args, kwargs: Kwargs) -> bool:
+def _is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     given = bind(op, args, kwargs)

@@ -3,7 +3,7 @@
 Its `forward` has two branches. Alone, it calls `F.batch_norm`. On several devices it sends its sums
 to a master and normalizes by hand. In the original the two agree but for where `eps` goes, and the
 first is used, since it is more accurate. Many copies were edited in the second branch only, which
-is the one that their authors trained with. Those take it, as the only replica.
+is the one that their authors trained with. Those take it, without the pipes.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from jaxsync.extend import warn_user
 from torch_bridge._graph import Args, Kwargs, find_nested, map_nested
 from torch_bridge._record.on_cpu import OnCpu
 from torch_bridge._record.patches import recording_lock, wrapped
+from torch_bridge.ops import device_sum
 
 
 def is_thread_based(module: object) -> bool:
@@ -46,12 +47,20 @@ class BranchChoices:
         return BranchChoices, ()
 
     def call(
-        self, layer: _BatchNorm, forward: Callable[..., object], args: Args, kwargs: Kwargs
+        self,
+        layer: _BatchNorm,
+        forward: Callable[..., object],
+        args: Args,
+        kwargs: Kwargs,
+        replicas: int = 1,
     ) -> object:
-        """Calls `forward`, a method of `layer`, on the branch that it was trained with."""
+        """Calls `forward`, a method of `layer`, on the branch that it was trained with.
+
+        There are several `replicas` only in a `pmap` of the user's own.
+        """
         if not layer.training or not self._takes_second_branch(layer, args, kwargs):
             return forward(*args, **kwargs)
-        with recording_lock, _as_only_replica(layer):
+        with recording_lock, _as_master(layer, replicas):
             return forward(*args, **kwargs)
 
     def _takes_second_branch(self, layer: _BatchNorm, args: Args, kwargs: Kwargs) -> bool:
@@ -90,7 +99,7 @@ class BranchChoices:
 _OF_OLD_PICKLES = BranchChoices()
 
 
-def thread_based_layers_as_trained() -> contextlib.AbstractContextManager[None]:
+def thread_based_layers_as_trained(replicas: int = 1) -> contextlib.AbstractContextManager[None]:
     """Has each copied layer that this thread calls take the branch that it was trained with."""
 
     def call(
@@ -100,29 +109,33 @@ def thread_based_layers_as_trained() -> contextlib.AbstractContextManager[None]:
             return original(layer, *args, **kwargs)
         choices = layer._sync_master
         choices = choices if isinstance(choices, BranchChoices) else _OF_OLD_PICKLES
-        return choices.call(layer, original.__get__(layer), args, kwargs)
+        return choices.call(layer, original.__get__(layer), args, kwargs, replicas)
 
     return wrapped(_BatchNorm, "_call_impl", call)
 
 
-class _MasterOfOne:
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
+class _MasterWithoutPipes:
+    def __init__(self, layer: Any, replicas: int) -> None:
+        self._layer, self._replicas = layer, replicas
 
     def run_master(self, message: object) -> object:
-        ((_, reply),) = self._layer._data_parallel_master([(0, message)])
-        return reply
+        """Every replica has a message of the same sizes."""
+        return self._layer._data_parallel_master(list(enumerate([message] * self._replicas)))[0][1]
 
 
 @contextlib.contextmanager
-def _as_only_replica(layer: _BatchNorm) -> Iterator[None]:
-    state = {"_is_parallel": True, "_parallel_id": 0, "_sync_master": _MasterOfOne(layer)}
+def _as_master(layer: _BatchNorm, replicas: int = 1) -> Iterator[None]:
+    def reduce_add(_: object, device: object, count: int, *sums: Tensor) -> tuple[Tensor, ...]:
+        return sums if replicas == 1 else tuple(map(device_sum, sums[:count]))
+
+    master = _MasterWithoutPipes(layer, replicas)
+    state = {"_is_parallel": True, "_parallel_id": 0, "_sync_master": master}
     before = {name: vars(layer).get(name) for name in state}
     vars(layer).update(state)
     try:
         with (
-            wrapped(ReduceAddCoalesced, "apply", lambda _, device, count, *sums: sums),
-            wrapped(Broadcast, "apply", lambda _, devices, *tensors: tensors),
+            wrapped(ReduceAddCoalesced, "apply", reduce_add),
+            wrapped(Broadcast, "apply", lambda _, devices, *tensors: tensors * replicas),
         ):
             yield
     finally:
@@ -137,7 +150,7 @@ def _branches_differ(layer: _BatchNorm, args: Args, kwargs: Kwargs) -> bool:
         probe = _with_random_weights(layer, generator)
         vars(probe).update(eps=1e-14, _is_parallel=False)
         given = map_nested(Tensor, lambda x, g=generator: _small_like(x, g), (args, kwargs))
-        with OnCpu(), _as_only_replica(probe) if is_parallel else contextlib.nullcontext():
+        with OnCpu(), _as_master(probe) if is_parallel else contextlib.nullcontext():
             outputs = list(find_nested(Tensor, probe.forward(*given[0], **given[1])))
         inputs = [x for x in find_nested(Tensor, given) if x.requires_grad]
         total = sum(output.sin().sum() for output in outputs)

@@ -24,7 +24,7 @@ class CallThrough(nn.Module):
     #: Whether the wrapper would have run replication hooks, which no one has run in its place.
     awaits_hooks = False
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         if self.awaits_hooks and in_parallel_call():
             raise ValueError(
                 "The model is in a `torch.nn.DataParallel` that runs replication hooks, which "

@@ -9,7 +9,6 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,7 @@ IMMUTABLE = (
 _COMPARED_BY_IDENTITY = (torch.nn.Module, types.MethodType, functools.partial, logging.Logger)
 
 
-def is_immutable(value: Any) -> bool:
+def is_immutable(value: object) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(is_immutable, value))
     return isinstance(value, IMMUTABLE)
@@ -33,9 +32,9 @@ class Fingerprints:
     """Summarizes values at one moment, and each shared object only once."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, Any]] = {}
+        self._known: dict[int, tuple[object, Hashable]] = {}
 
-    def __call__(self, value: Any) -> Hashable:
+    def __call__(self, value: object) -> Hashable:
         if isinstance(value, float):
             return float, repr(value)
         if isinstance(value, IMMUTABLE):
@@ -45,7 +44,7 @@ class Fingerprints:
             self._known[id(value)] = value, (type(value), self._contents(value))
         return self._known[id(value)][1]
 
-    def _contents(self, value: Any) -> Hashable:
+    def _contents(self, value: object) -> Hashable:
         if isinstance(value, Traced):
             return value.cell.read()
         if isinstance(value, torch.Tensor):
@@ -71,5 +70,5 @@ class Fingerprints:
         return value if isinstance(value, Hashable) else repr(value)
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: object) -> Hashable:
     return Fingerprints()(value)

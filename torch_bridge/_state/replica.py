@@ -9,7 +9,7 @@ import jax
 import torch
 from flax import nnx
 
-from jaxsync.extend import Flat
+from jaxsync.extend import Flat, in_parallel_call
 from torch_bridge._base import flatten, jax_dtype, leaves_in, to_torch, torch_dtype
 from torch_bridge._graph import Traced
 from torch_bridge._state.copying import Copier
@@ -88,6 +88,17 @@ class FlatModel:
         root = self._roots[bisect.bisect(self._roots, number) - 1]
         return join(self.nodes[root]._origin.path, self.paths[number])
 
+    def replicas(self) -> int:
+        """The size of the map that the user has put around this call, if any."""
+        try:
+            return (
+                1
+                if self.axis_name is None or in_parallel_call()
+                else jax.lax.axis_size(self.axis_name)
+            )
+        except NameError:
+            return 1
+
     def key(self) -> Hashable:
         """All that can set this model's graph apart from another's, short of the inputs."""
         fingerprint = Fingerprints()
@@ -109,7 +120,7 @@ class FlatModel:
                         numbers[id(value)] if isinstance(value, Node) else fingerprint(value),
                     )
             key += origin.edits(fingerprint)
-        return tuple(key)
+        return (*key, self.replicas())
 
 
 def _derive(tensor: torch.Tensor, derivation: Derivation) -> torch.Tensor:

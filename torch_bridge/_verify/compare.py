@@ -33,6 +33,8 @@ _SLACK = 30
 _ROUNDINGS = {2: 4, 4: 300, 8: 1e7}
 
 Arrays = dict[str, torch.Tensor]
+#: The "args" and the "kwargs" of a call.
+Inputs = dict[str, Any]
 
 
 class _Results(NamedTuple):
@@ -41,12 +43,16 @@ class _Results(NamedTuple):
     buffers: Arrays
 
 
-def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> VerificationReport:
+def verify(module: torch.nn.Module, /, *args: object, **kwargs: object) -> VerificationReport:
     """Compares outputs, gradients and buffers with PyTorch's, for `module(*args, **kwargs)`.
 
     It works on copies, in the module's present mode and on one device, with dropout off and other
     noise fixed. Gradients are those of a random weighting of the outputs, with respect to the
     parameters and the floating inputs. Rounding is told from error by a run of PyTorch in float64.
+    JAX multiplies in full precision here, which it does not by default on a GPU or a TPU.
+
+    An array agrees if `max|ours - torch's| / max|torch's|` is at most 30 times PyTorch's own error
+    by that measure, or 4e-5 in float32. Use a random input: ties can leave an array unjudged.
 
     Examples:
         >>> verify(torch.nn.Linear(3, 2), torch.ones(4, 3)).ok
@@ -76,7 +82,7 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Verificatio
     return dataclasses.replace(report, layer=path, layer_type=type(layer).__name__)
 
 
-def _compare(module: torch.nn.Module, inputs: Any) -> VerificationReport:
+def _compare(module: torch.nn.Module, inputs: Inputs) -> VerificationReport:
     expected = _run_torch(copy_module(module), inputs)
     exact = expected
     with contextlib.suppress(RuntimeError):  # the module may insist on its own dtype
@@ -97,7 +103,7 @@ def _in_torch() -> Iterator[None]:
         yield
 
 
-def _run_torch(module: torch.nn.Module, inputs: Any) -> _Results:
+def _run_torch(module: torch.nn.Module, inputs: Inputs) -> _Results:
     inputs = map_arrays(lambda x: x.clone().requires_grad_(x.is_floating_point()), inputs)
     own = map_arrays(torch.clone, inputs)  # which the module may change in place
     with _in_torch():
@@ -118,7 +124,7 @@ def _run_torch(module: torch.nn.Module, inputs: Any) -> _Results:
 
 
 def _run_jax(
-    module: torch.nn.Module, inputs: Any, output_names: list[str] | None = None
+    module: torch.nn.Module, inputs: Inputs, output_names: list[str] | None = None
 ) -> tuple[dict[str, jax.Array], ...]:
     """Outputs, gradients and buffers."""
     graphdef, state = nnx.split(convert(module))
@@ -182,7 +188,7 @@ def _distance(a: torch.Tensor | None, b: torch.Tensor) -> float:
     return float(gaps.nan_to_num(math.inf, math.inf).max()) if gaps.numel() else 0.0
 
 
-def _first_difference(module: torch.nn.Module, inputs: Any) -> tuple[str, torch.nn.Module]:
+def _first_difference(module: torch.nn.Module, inputs: Inputs) -> tuple[str, torch.nn.Module]:
     """Narrows down to the first child that differs on PyTorch's inputs, then to its first, ..."""
     for path, given in _calls_of_children(module, inputs):
         child = module.get_submodule(path)
@@ -193,19 +199,19 @@ def _first_difference(module: torch.nn.Module, inputs: Any) -> tuple[str, torch.
     return "", module
 
 
-def _calls_of_children(module: torch.nn.Module, inputs: Any) -> list[tuple[str, Any]]:
+def _calls_of_children(module: torch.nn.Module, inputs: Inputs) -> list[tuple[str, Inputs]]:
     """The outermost submodules that a call runs, in order, with their inputs."""
     copy = derandomize(copy_module(module))
     paths = {layer: path for path, layer in copy.named_modules() if path}
-    calls: list[tuple[str, Any]] = []
+    calls: list[tuple[str, Inputs]] = []
     running: list[torch.nn.Module] = []
 
-    def enter(layer: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    def enter(layer: torch.nn.Module, args: object, kwargs: object) -> None:
         if not running:
             calls.append((paths[layer], map_arrays(_as_tensor, {"args": args, "kwargs": kwargs})))
         running.append(layer)
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         running.pop()
 
     for layer in paths:
@@ -221,12 +227,12 @@ def _cotangent(number: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(number).standard_normal(tuple(shape), np.float32)
 
 
-def _arrays(tree: Any, name: str) -> dict[str, Any]:
+def _arrays(tree: object, name: str) -> dict[str, Any]:
     leaves, paths, _ = flatten(tree, name)
     return {path: x for path, x in zip(paths, leaves, strict=True) if is_array(x)}
 
 
-def _arguments(inputs: Any) -> Arrays:
+def _arguments(inputs: Inputs) -> Arrays:
     return _arrays(inputs["args"], "args") | _arrays(inputs["kwargs"], "kwargs")
 
 

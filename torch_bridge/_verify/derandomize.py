@@ -1,4 +1,4 @@
-"""Takes the chance out of a module, so that torch and JAX can be compared value by value."""
+"""Removes the randomness from a module, so that torch and JAX can be compared value by value."""
 
 import math
 import types
@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+
+from torch_bridge._graph import Args, Kwargs
 
 _HAVE_A_TRAINING_FLAG = {
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
@@ -21,7 +23,7 @@ class _FixedNoise(TorchFunctionMode):
     """Switches dropout off, and puts one fixed pattern in the place of other noise."""
 
     def __torch_function__(
-        self, function: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self, function: Any, kinds: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
         if function in _HAVE_A_TRAINING_FLAG:

@@ -28,17 +28,17 @@ class CheckpointError(jaxsync.CheckpointError, ValueError, RuntimeError):
 class _Skipped:
     """Stands in for a value that is saved beside the weights, and keeps nothing of it."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
 class _PlainDict:
     """Stands in for a subclass of `dict`, which may hold the weights."""
 
-    def __new__(cls, *args: Any) -> Any:
+    def __new__(cls, *args: object) -> Any:
         return OrderedDict()
 
 
@@ -82,7 +82,7 @@ _SAVE_AGAIN = (
 )
 
 
-def read_file(path: Path) -> Any:
+def read_file(path: Path) -> object:
     """Returns what a safetensors or `torch.save` file holds, with its tensors on the CPU."""
     with path.open("rb") as file:
         head = file.read(512)
@@ -136,7 +136,7 @@ def _check_checksums(path: Path) -> None:
             raise CheckpointError(f"{path} is corrupt ({error}). {_DOWNLOAD_AGAIN}") from error
 
 
-def _read_torch(path: Path) -> Any:
+def _read_torch(path: Path) -> object:
     with (
         path.open("rb") as file,
         _stand_ins_lock,

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from torch_bridge._weights.checkpoint_files import CheckpointError, read_file
 
@@ -20,7 +19,7 @@ _STANDARD_NAMES = (
 _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
 
 
-def read_checkpoint(path: Path) -> Any:
+def read_checkpoint(path: Path) -> object:
     """Returns what the checkpoint holds. Shards come back as one mapping."""
     if path.is_dir():
         path = _find_in_folder(path)
@@ -49,7 +48,7 @@ def _find_in_folder(folder: Path) -> Path:
     return found[0]
 
 
-def _read_shards(index: Path) -> dict[str, Any]:
+def _read_shards(index: Path) -> dict[str, object]:
     keys_by_shard: dict[str, list[str]] = {}
     for key, name in _read_weight_map(index).items():
         keys_by_shard.setdefault(name, []).append(key)
@@ -99,8 +98,8 @@ def _read_weight_map(index: Path) -> dict[str, str]:
     return weight_map
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
+def _without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    entries: dict[str, object] = {}
     for key, value in pairs:
         if key in entries and entries[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values")

@@ -34,7 +34,7 @@ _RESPELLINGS = [
 
 @dataclass(frozen=True)
 class ExpectedKeys:
-    """What a model takes."""
+    """The keys and shapes that a model can load."""
 
     shapes: Shapes
     #: Keys that are neither needed nor unexpected.
@@ -62,7 +62,7 @@ class Match:
     unexpected: list[str]
 
 
-def find_weights(checkpoint: Any, wanted: ExpectedKeys, origin: str) -> Match:
+def find_weights(checkpoint: object, wanted: ExpectedKeys, origin: str) -> Match:
     """Returns the state dict in `checkpoint` that fits best. Errors call the file `origin`."""
     shapes = wanted.shapes
     matches = [_match(place, arrays, wanted) for place, arrays in _state_dicts(checkpoint)]
@@ -100,7 +100,7 @@ def fits(array: Any, shape: tuple[int, ...]) -> bool:
     return tuple(array.shape) == shape or (tuple(array.shape), shape) == ((1,), ())
 
 
-def _state_dicts(checkpoint: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+def _state_dicts(checkpoint: object) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the arrays of each mapping that has some, with the mapping's place."""
     visits: Counter[int] = Counter()
 
@@ -120,13 +120,13 @@ def _state_dicts(checkpoint: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from walk(checkpoint, "", ())
 
 
-def _is_state(key: Any, value: Any) -> bool:
+def _is_state(key: object, value: object) -> bool:
     # A module's extra state cannot be loaded, so it must be reported, unlike an epoch number.
     return isinstance(key, str) and (isinstance(value, _ARRAYS) or key.endswith("_extra_state"))
 
 
 def _match(place: str, arrays: dict[str, Any], wanted: ExpectedKeys) -> Match:
-    """Takes time only for `arrays`, since an optimizer's state has a mapping for each weight."""
+    """Linear in `arrays`, not in the model: an optimizer's state is many small mappings."""
     # One prefix for all comes first, because a model's own keys can start with "model." too.
     prefix = _common_prefix(arrays, wanted.shapes)
     exact = (key for key in arrays if key.startswith(prefix) and key[len(prefix) :] in wanted)

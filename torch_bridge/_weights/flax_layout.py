@@ -38,7 +38,7 @@ class AxisOrder(NamedTuple):
 
 
 class StateEntry(NamedTuple):
-    """What stands behind one key."""
+    """The variable behind one key of a state dict, and how torch lays it out."""
 
     #: None for the batch counter, which Flax's batch norm does not keep.
     variable: nnx.Variable | None
@@ -77,7 +77,7 @@ def find_entries(model: nnx.Module, rename: Rename | None = None) -> dict[str, S
     return entries
 
 
-def _walk(node: Any, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, StateEntry]]:
+def _walk(node: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, StateEntry]]:
     # Flax's own traversals visit a shared variable under only one of its paths.
     if id(node) in parents:
         return
@@ -132,7 +132,7 @@ def _entry(
     )
 
 
-def _children(node: Any) -> list[tuple[str, Any]]:
+def _children(node: object) -> list[tuple[str, Any]]:
     if isinstance(node, nnx.Pytree):
         return list(vars(node).items())
     if isinstance(node, Mapping):
@@ -142,12 +142,12 @@ def _children(node: Any) -> list[tuple[str, Any]]:
     return []
 
 
-def _torch_name(layer: Any, name: str) -> str:
+def _torch_name(layer: object, name: str) -> str:
     names = next((names for kinds, names in _TORCH_NAMES if isinstance(layer, kinds)), {})
     return names.get(name, name)
 
 
-def _kernel_layout(layer: Any, key: str) -> AxisOrder | None:
+def _kernel_layout(layer: object, key: str) -> AxisOrder | None:
     if not isinstance(layer, nnx.Linear | nnx.Conv | nnx.ConvTranspose):
         return None
     size = 0 if isinstance(layer, nnx.Linear) else len(layer.kernel_size)

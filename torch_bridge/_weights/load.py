@@ -75,7 +75,7 @@ def load_state_dict(
     return keys
 
 
-def _read(source: Any) -> tuple[Any, str]:
+def _read(source: object) -> tuple[object, str]:
     """The checkpoint, and what to call it in errors."""
     if isinstance(source, Mapping):
         return source, "The checkpoint"

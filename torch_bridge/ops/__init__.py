@@ -36,5 +36,5 @@ from . import (  # noqa: F401
     special,
     strided,
 )
-from ._markers import batch_sum  # noqa: F401
+from ._markers import batch_sum, device_sum  # noqa: F401
 from ._whole_batch import MEAN, NONE  # noqa: F401

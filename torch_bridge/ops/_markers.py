@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from torch_bridge._base import register_op
+from torch_bridge._base import current_op, register_op
 from torch_bridge.ops._whole_batch import whole_mean, whole_sum
 
 
@@ -25,6 +25,12 @@ def batch_mean(x: Tensor) -> Tensor:
 @custom_op("torch_bridge::channel_means", mutates_args=())
 def channel_means(x: Tensor) -> Tensor:
     return x.mean(0)
+
+
+@custom_op("torch_bridge::device_sum", mutates_args=())
+def device_sum(x: Tensor) -> Tensor:
+    """The sum over the devices of a map of the user's own."""
+    return x.clone()
 
 
 @custom_op("torch_bridge::ctc_losses", mutates_args=())
@@ -44,8 +50,10 @@ def ctc_losses(
 batch_sum.register_fake(lambda x: x.sum())
 batch_mean.register_fake(lambda x: x.mean())
 channel_means.register_fake(lambda x: x.mean(0))
+device_sum.register_fake(torch.empty_like)
 ctc_losses.register_fake(lambda log_probs, *rest: log_probs.new_empty(log_probs.size(1)))
 
 register_op("torch_bridge.batch_sum")(whole_sum)
 register_op("torch_bridge.batch_mean")(whole_mean)
 register_op("torch_bridge.channel_means")(jax.vmap(whole_mean, in_axes=1))
+register_op("torch_bridge.device_sum")(lambda x: jax.lax.psum(x, current_op.get().axis_name))

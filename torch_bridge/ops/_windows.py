@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 Sizes = int | Sequence[int]
 
@@ -31,7 +32,7 @@ def split_axis(x: jax.Array, axis: int, outer: int, inner: int) -> jax.Array:
     return x.reshape(*x.shape[:axis], outer, inner, *x.shape[axis + 1 :])
 
 
-def pad_axis(x: jax.Array, axis: int, before: int, after: int, fill: Any = 0) -> jax.Array:
+def pad_axis(x: jax.Array, axis: int, before: int, after: int, fill: ArrayLike = 0) -> jax.Array:
     """Pads one axis; negative amounts crop it."""
     if before == after == 0:
         return x
@@ -60,7 +61,7 @@ class Windows:
     def inside(self) -> np.ndarray:
         return (self.positions >= 0) & (self.positions < self.length)
 
-    def taps(self, x: jax.Array, axis: int, fill: Any = 0) -> list[jax.Array]:
+    def taps(self, x: jax.Array, axis: int, fill: ArrayLike = 0) -> list[jax.Array]:
         """For each tap, its value in every window.
 
         The axis is dealt into `stride` phases first. The gradient of a strided slice is a dilation,

@@ -1,7 +1,6 @@
 """Activations and softmax. Each comparison is the one that gives torch's gradient at the kink."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +134,6 @@ def softmax_or_zeros(x: jax.Array, dim: int) -> jax.Array:
 
 
 @register_op("aten._safe_softmax")
-def safe_softmax(x: jax.Array, dim: int, dtype: Any = None) -> jax.Array:
+def safe_softmax(x: jax.Array, dim: int, dtype: object = None) -> jax.Array:
     scores = widen(x.astype(current_op.get().result.dtype))
     return softmax_or_zeros(jnp.atleast_1d(scores), dim).reshape(x.shape)

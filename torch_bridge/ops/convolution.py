@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ def convolution(
     transposed: bool,
     output_padding: Sizes,
     groups: int,
-    *backend_flags: Any,
+    *backend_flags: object,
 ) -> jax.Array:
     rank = weight.ndim - 2
     stride, padding, dilation, output_padding = (

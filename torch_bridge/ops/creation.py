@@ -1,7 +1,6 @@
 """New tensors, copies and casts. Torch's result gives the shape and dtype; devices are JAX's."""
 
 import operator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,27 +27,27 @@ def _filled(value: Operand) -> Array:
 @register_op("aten.zeros", "aten.zeros_like", "aten.new_zeros", "aten.zero")
 @register_op("aten.empty", "aten.empty_like", "aten.new_empty", "aten._efficientzerotensor")
 @register_op("aten.empty_strided", "aten.new_empty_strided", "aten.empty_permuted")
-def zeros(*shape_arguments: Any, **options: Any) -> Array:
+def zeros(*shape_arguments: object, **options: object) -> Array:
     return _filled(0)
 
 
 @register_op("aten.ones", "aten.ones_like", "aten.new_ones")
-def ones(*shape_arguments: Any, **options: Any) -> Array:
+def ones(*shape_arguments: object, **options: object) -> Array:
     return _filled(1)
 
 
 @register_op("aten.full", "aten.full_like", "aten.fill")
-def full(template: Any, fill_value: Operand, **options: Any) -> Array:
+def full(template: object, fill_value: Operand, **options: object) -> Array:
     return _filled(fill_value)
 
 
 @register_op("aten.new_full")
-def new_full(template: Array, size: Any, fill_value: Number, **options: Any) -> Array:
+def new_full(template: Array, size: object, fill_value: Number, **options: object) -> Array:
     return _filled(fill_value)
 
 
 @register_op("aten.scalar_tensor", "aten._to_copy")
-def convert(value: Operand, **options: Any) -> Array:
+def convert(value: Operand, **options: object) -> Array:
     return cast(value, result_dtype())
 
 
@@ -58,12 +57,12 @@ def copy(x: Array, src: Operand, non_blocking: bool = False) -> Array:
 
 
 @register_op("aten.arange.default")
-def arange_from_zero(end: float, **options: Any) -> Array:
+def arange_from_zero(end: float, **options: object) -> Array:
     return arange(0, end)
 
 
 @register_op("aten.arange.start", "aten.arange.start_step")
-def arange(start: float, end: float, step: float = 1, **options: Any) -> Array:
+def arange(start: float, end: float, step: float = 1, **options: object) -> Array:
     (length,), dtype = result_shape(), result_dtype()
     if dtype.kind in "iu":
         start, step = int(start), int(step)
@@ -77,7 +76,7 @@ def arange(start: float, end: float, step: float = 1, **options: Any) -> Array:
 
 
 @register_op("aten.eye")
-def eye(*size: int, **options: Any) -> Array:
+def eye(*size: int, **options: object) -> Array:
     rows, columns = result_shape()
     return jnp.eye(rows, columns, dtype=result_dtype())
 
@@ -91,7 +90,7 @@ def _register_table(name: str) -> None:
     """Has torch itself compute, once while tracing, an operator that takes only numbers."""
 
     @register_op(f"aten.{name}")
-    def table(*numbers: Number, dtype: torch.dtype | None = None, **options: Any) -> Array:
+    def table(*numbers: Number, dtype: torch.dtype | None = None, **options: object) -> Array:
         op = operator.attrgetter(name)(torch.ops.aten)
         return to_jax(op(*numbers, dtype=dtype or torch_dtype(result_dtype()), device="cpu"))
 

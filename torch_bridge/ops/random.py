@@ -108,13 +108,13 @@ def rrelu(
     lower: float = 1 / 8,
     upper: float = 1 / 3,
     training: bool = False,
-    generator: Any = None,
+    generator: object = None,
 ) -> jax.Array:
     return leaky_relu(x, uniform(x, lower, upper) if training else (lower + upper) / 2)
 
 
 @register_op("aten.rand", "aten.rand_like")
-def rand(*args: Any, **options: Any) -> jax.Array:
+def rand(*args: object, **options: object) -> jax.Array:
     # Drawn in the result's own dtype, since rounding to it could give exactly 1.
     result = current_op.get().result
     if jnp.issubdtype(result.dtype, jnp.complexfloating):
@@ -124,68 +124,70 @@ def rand(*args: Any, **options: Any) -> jax.Array:
 
 
 @register_op("aten.uniform")
-def uniform(x: jax.Array, low: float = 0, high: float = 1, **options: Any) -> jax.Array:
+def uniform(x: jax.Array, low: float = 0, high: float = 1, **options: object) -> jax.Array:
     return low + (high - low) * widen(rand())
 
 
 @register_op("aten.randn", "aten.randn_like")
-def randn(*args: Any, **options: Any) -> jax.Array:
+def randn(*args: object, **options: object) -> jax.Array:
     return _draw(jax.random.normal)
 
 
 @register_op("aten.normal")
-def normal(mean: Any, std: Any = 1, size: Any = None, **options: Any) -> jax.Array:
+def normal(
+    mean: jax.Array | float, std: jax.Array | float = 1, size: object = None, **options: object
+) -> jax.Array:
     return jax.lax.stop_gradient(mean + std * randn())  # torch.normal is not reparametrized
 
 
 @register_op("aten.normal_functional")
-def normal_like(x: jax.Array, mean: float = 0, std: float = 1, **options: Any) -> jax.Array:
+def normal_like(x: jax.Array, mean: float = 0, std: float = 1, **options: object) -> jax.Array:
     return normal(mean, std)
 
 
 @register_op("aten.log_normal")
-def log_normal(x: jax.Array, mean: float = 1, std: float = 2, **options: Any) -> jax.Array:
+def log_normal(x: jax.Array, mean: float = 1, std: float = 2, **options: object) -> jax.Array:
     return jnp.exp(normal(mean, std))
 
 
 @register_op("aten.exponential")
-def exponential(x: jax.Array, lambd: float = 1, **options: Any) -> jax.Array:
+def exponential(x: jax.Array, lambd: float = 1, **options: object) -> jax.Array:
     # Never 0, even once rounded: Gumbel noise is the logarithm of this.
     return jnp.maximum(_draw(jax.random.exponential) / lambd, jnp.finfo(x.dtype).tiny)
 
 
 @register_op("aten.cauchy")
-def cauchy(x: jax.Array, median: float = 0, sigma: float = 1, **options: Any) -> jax.Array:
+def cauchy(x: jax.Array, median: float = 0, sigma: float = 1, **options: object) -> jax.Array:
     return median + sigma * _draw(jax.random.cauchy)
 
 
 @register_op("aten.geometric")
-def geometric(x: jax.Array, p: float, **options: Any) -> jax.Array:
+def geometric(x: jax.Array, p: float, **options: object) -> jax.Array:
     return jax.random.geometric(_key(), p, x.shape)
 
 
 @register_op("aten.bernoulli")
-def bernoulli(x: jax.Array, p: Any = None, **options: Any) -> jax.Array:
+def bernoulli(x: jax.Array, p: jax.Array | float | None = None, **options: object) -> jax.Array:
     return _draw(jax.random.uniform) < (x if p is None else p)
 
 
 @register_op("aten.poisson")
-def poisson(rate: jax.Array, generator: Any = None) -> jax.Array:
+def poisson(rate: jax.Array, generator: object = None) -> jax.Array:
     return jax.random.poisson(_key(), jax.lax.stop_gradient(rate))
 
 
 @register_op("aten.binomial")
-def binomial(count: jax.Array, prob: jax.Array, generator: Any = None) -> jax.Array:
+def binomial(count: jax.Array, prob: jax.Array, generator: object = None) -> jax.Array:
     return _draw(jax.random.binomial, *jax.lax.stop_gradient((widen(count), widen(prob))))
 
 
 @register_op("aten._standard_gamma")
-def standard_gamma(concentration: jax.Array, generator: Any = None) -> jax.Array:
+def standard_gamma(concentration: jax.Array, generator: object = None) -> jax.Array:
     return _draw(jax.random.gamma, widen(concentration))
 
 
 @register_op("aten._sample_dirichlet")
-def dirichlet(concentration: jax.Array, generator: Any = None) -> jax.Array:
+def dirichlet(concentration: jax.Array, generator: object = None) -> jax.Array:
     return jax.nn.softmax(_draw(jax.random.loggamma, widen(concentration)))
 
 
@@ -204,17 +206,19 @@ def _integers(low: int, high: int | jax.Array) -> jax.Array:
 
 
 @register_op("aten.randint")
-def randint(*bounds_and_size: Any, **options: Any) -> jax.Array:
+def randint(*bounds_and_size: Any, **options: object) -> jax.Array:
     return _integers(*(0, *bounds_and_size[:-1])[-2:])
 
 
 @register_op("aten.randint_like", "aten.random.to")
-def randint_like(x: jax.Array, *bounds: Any, **options: Any) -> jax.Array:
+def randint_like(x: jax.Array, *bounds: Any, **options: object) -> jax.Array:
     return _integers(*(0, *bounds)[-2:])
 
 
 @register_op("aten.random.default", "aten.random.from")
-def random_fill(x: jax.Array, low: int = 0, high: int | None = None, **options: Any) -> jax.Array:
+def random_fill(
+    x: jax.Array, low: int = 0, high: int | None = None, **options: object
+) -> jax.Array:
     """Without an upper bound, draws up to the largest integer that the dtype counts to exactly."""
     if high is not None:
         return _integers(low, high)
@@ -224,13 +228,13 @@ def random_fill(x: jax.Array, low: int = 0, high: int | None = None, **options: 
 
 
 @register_op("aten.randperm")
-def randperm(n: int, **options: Any) -> jax.Array:
+def randperm(n: int, **options: object) -> jax.Array:
     return jax.random.permutation(_key(), n)
 
 
 @register_op("aten.multinomial")
 def multinomial(
-    weights: jax.Array, num_samples: int, replacement: bool = False, **options: Any
+    weights: jax.Array, num_samples: int, replacement: bool = False, **options: object
 ) -> jax.Array:
     logits = jnp.log(widen(jax.lax.stop_gradient(weights)))
     shape = (num_samples, *weights.shape[:-1])

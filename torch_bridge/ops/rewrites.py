@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ def _reduce(losses: Tensor, reduction: str) -> Tensor:
     F.triplet_margin_loss,
     F.triplet_margin_with_distance_loss,
 )
-def _loss(original: Rewrite, reduction: str, **named: Any) -> Tensor:
+def _loss(original: Rewrite, reduction: str, **named: object) -> Tensor:
     return _reduce(original(**named, reduction="none"), reduction)
 
 
@@ -69,7 +69,7 @@ def _weighted_loss(original: Rewrite, reduction: str, **named: Any) -> Tensor:
 
 
 @_replaces(F.l1_loss)
-def _l1_loss(original: Rewrite, reduction: str, weight: Tensor | None, **named: Any) -> Tensor:
+def _l1_loss(original: Rewrite, reduction: str, weight: Tensor | None, **named: object) -> Tensor:
     # Torch drops `weight` when it hands this call to a tracer, so read it from the call itself.
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if weight is None and frame.f_code is original.__code__:
@@ -84,7 +84,7 @@ def _l1_loss(original: Rewrite, reduction: str, weight: Tensor | None, **named: 
 
 @_replaces(F.multilabel_margin_loss)
 def _multilabel_margin_loss(
-    original: Rewrite, input: Tensor, reduction: str, **named: Any
+    original: Rewrite, input: Tensor, reduction: str, **named: object
 ) -> Tensor:
     """Without values, torch gives an unbatched input's loss an axis that the real one lacks."""
     losses = original(input, **named, reduction="none")
@@ -92,7 +92,7 @@ def _multilabel_margin_loss(
 
 
 @_replaces(F.kl_div)
-def _kl_div(original: Rewrite, input: Tensor, reduction: str, **named: Any) -> Tensor:
+def _kl_div(original: Rewrite, input: Tensor, reduction: str, **named: object) -> Tensor:
     losses = original(input, **named, reduction="none")
     if reduction != "batchmean":
         return _reduce(losses, reduction)
@@ -141,8 +141,8 @@ def _ctc_loss(
     original: Rewrite,
     log_probs: Tensor,
     targets: Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
     blank: int,
     reduction: str,
     zero_infinity: bool,
@@ -239,7 +239,7 @@ def _embedding_bag(
     return total / counted.sum(1).clamp(min=1) if mode == "mean" else total
 
 
-def _refuse_packing(*args: Any, **kwargs: Any) -> Tensor:
+def _refuse_packing(*args: object, **kwargs: object) -> Tensor:
     raise CaptureError(
         "`pack_padded_sequence` cannot be converted: the size of a packed sequence depends on the "
         "values of its lengths. Run the recurrent layer on the padded batch, and read each row's "

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import torch
@@ -30,7 +29,7 @@ register_view("detach.default")(lax.stop_gradient)
 
 @register_view("view.default", "_reshape_alias.default")
 @register_op("aten._unsafe_view", "aten._reshape_copy")
-def reshape(x: Array, *shape_arguments: Any) -> Array:
+def reshape(x: Array, *shape_arguments: object) -> Array:
     return x.reshape(result_shape())
 
 

@@ -15,6 +15,7 @@ SAMPLE = {
         unfold diagonal as_strided slice_scatter arange linspace to gather index_select index_put
         scatter scatter_reduce.mean index_add masked_scatter matmul addmm einsum linalg.solve
         linalg.cholesky linalg.svd linalg.householder_product fft.rfftn fft.hfft stft polar
+        bernoulli uniform nn.functional.dropout
     """,
     "int64": "div.trunc_rounding pow bitwise_right_shift cumsum nn.functional.bilinear sigmoid",
     "bool": "add any argsort masked_fill index_put",

@@ -6,7 +6,15 @@ import warnings
 
 import pytest
 import torch
-from bridge.bridge_support import Lambda, assert_trains_like_torch, randn, randomized
+from bridge.bridge_support import (
+    Lambda,
+    assert_close,
+    assert_same_state,
+    assert_trains_like_torch,
+    in_own_pmap,
+    randn,
+    randomized,
+)
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel._functions import Broadcast, ReduceAddCoalesced
@@ -116,3 +124,11 @@ def test_a_branch_that_cannot_run_is_reported():
 
     with pytest.warns(UserWarning, match="cannot run here.*no pipe"):
         convert(Unusual(3).double())(randn(5, 3, 2))
+
+
+def test_an_edited_layer_is_synchronized_in_a_pmap_of_ones_own():
+    model, x = convert(two_layers(BiasCorrected, True)), randn(6, 3, 2)
+    reference = on_several_devices(two_layers(BiasCorrected, True))
+    with pytest.warns(UserWarning, match="multi-device branch"):
+        assert_close(in_own_pmap(model, x, devices=3), reference(x))
+    assert_same_state(model, reference)
