@@ -25,6 +25,7 @@ from jaxsync._core import (
     is_staging,
     is_tensor,
     narrow,
+    reachable,
     tensor_to_numpy,
 )
 from jaxsync._deep import deep_chunk
@@ -225,7 +226,7 @@ def read_batch(parts: Sequence[Any], name: str, dim: int = 0) -> Batch:
 
 def flatten_batch(tree: object, name: str) -> Flat:
     """A `Shared` tree is opened, and each of its leaves is a `Shared` of its own."""
-    flat = flatten(tree, name, _is_leaf)
+    flat = _flatten_to_rows(tree, name)
     if not any(type(leaf) is Shared for leaf in flat.leaves):
         return flat
 
@@ -237,7 +238,15 @@ def flatten_batch(tree: object, name: str) -> Flat:
             x if type(x) is Shared else Shared(x) for x in inner.leaves
         )
 
-    return flatten(flat.structure.unflatten(map(opened, flat.leaves, flat.paths)), name, _is_leaf)
+    return _flatten_to_rows(flat.structure.unflatten(map(opened, flat.leaves, flat.paths)), name)
+
+
+def _flatten_to_rows(tree: object, name: str) -> Flat:
+    """Beside arrays, an object of any other class is a constant. Without any, it holds the rows."""
+    flat = flatten(tree, name, _is_leaf)
+    if any(map(_has_rows, flat.leaves)) or not any(map(_has_rows, reachable(tree, _is_leaf))):
+        return flat
+    return flatten(tree, name, _is_leaf, objects=True)
 
 
 def _is_leaf(value: object) -> bool:

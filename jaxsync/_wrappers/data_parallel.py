@@ -117,7 +117,7 @@ class DataParallel(Wrapper):
 
     def gather(self, outputs: Sequence[Any], output_device: DeviceLike) -> Any:
         """Joins the devices' outputs along their rows."""
-        flat = flatten(gather(outputs, self.dim), "output")
+        flat = flatten(gather(outputs, self.dim), "output", objects=True)
         device = find_device(output_device, "output_device", self._platforms[1])
         moves = not is_staging()
         return flat.structure.unflatten(

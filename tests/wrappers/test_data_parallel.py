@@ -271,3 +271,17 @@ def nested(depth):
 def test_bad_input_is_named(backend, call, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         call(DataParallel(twins(backend)[1]))
+
+
+class Padded:
+    def __init__(self, values, mask):
+        self.values, self.mask = values, mask
+
+
+def test_an_object_of_any_class_may_hold_the_rows(backend, x64):
+    def forward(self, batch):
+        return Padded(batch.values * batch.mask, batch.mask)
+
+    base, name = (nnx.Module, "__call__") if backend == "flax" else (torch.nn.Module, "forward")
+    parallel = DataParallel(type("Masking", (base,), {name: forward})(), [0, 1])
+    assert parallel(Padded(np.arange(3.0), np.array([1, 1, 0]))).values.tolist() == [0, 1, 0]

@@ -254,3 +254,9 @@ def test_arguments_of_the_wrong_type():
         load_state_dict(network(), random_weights())
     with pytest.raises(TypeError, match=r"\.state_dict\(\)"):
         load_state_dict(convert(network()), network())
+
+
+@pytest.mark.parametrize("kind", [jaxsync.CheckpointError, ValueError, RuntimeError])
+def test_the_error_is_caught_as_jaxsyncs_and_as_torchs(kind):
+    with pytest.raises(kind, match="no state dict"):
+        load_state_dict(convert(nn.Linear(1, 1)), {})
