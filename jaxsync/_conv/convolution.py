@@ -88,7 +88,7 @@ def conv_general_dilated(
     )
     arrays = {"x": _varying_like(lhs, rhs), "w": _varying_like(rhs, lhs)}
     if precision is None:  # read now, as `lax` does: the context may be over by compile time
-        precision = jax.config.jax_default_matmul_precision
+        precision = jax.default_matmul_precision.value
     precision = tuple(precision) if isinstance(precision, list) else precision
     return bind("y", arrays, geometry=geometry, precision=precision)
 

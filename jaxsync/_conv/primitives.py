@@ -180,7 +180,7 @@ def _tuned(
 
 
 def _lower(
-    unknown: str, ctx: mlir.LoweringRuleContext, *args: Any, cpu: bool, **params: object
+    unknown: str, ctx: mlir.LoweringRuleContext, *args: Any, cpu: bool, **params: Any
 ) -> Any:
     # Where XLA itself splits arrays over devices, it can split a convolution but not our loops.
     partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1

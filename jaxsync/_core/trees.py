@@ -52,10 +52,10 @@ class Shell(NamedTuple):
         if self.kind is types.MappingProxyType:
             return types.MappingProxyType(items)
         # A constructor would check and convert values that have been through it already.
-        node = self.kind.__new__(self.kind)  # type: ignore[call-overload]
-        store = OrderedDict.__setitem__ if isinstance(node, OrderedDict) else dict.__setitem__
+        node: Any = self.kind.__new__(self.kind)  # type: ignore[call-overload]
+        store: Any = OrderedDict.__setitem__ if isinstance(node, OrderedDict) else dict.__setitem__
         for key, child in items.items():
-            store(node, key, child)  # type: ignore[operator]
+            store(node, key, child)
         if isinstance(node, defaultdict):
             node.default_factory = self.default_factory
         if self.is_own_dict:

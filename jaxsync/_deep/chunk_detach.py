@@ -49,7 +49,7 @@ def deep_chunk(input: Tree, chunks: int, dim: int = 0) -> list[Tree]:
     return [flat.structure.unflatten(leaf[i] for leaf in pieces) for i in range(chunks)]
 
 
-def _chunk(leaf: AnyArray, path: str, chunks: int, dim: int) -> list[object]:
+def _chunk(leaf: AnyArray, path: str, chunks: int, dim: int) -> list[AnyArray]:
     # Arrays of strings have rows too, such as the file names of a batch.
     if not (is_array(leaf) or isinstance(leaf, np.ndarray)) or leaf.ndim == 0:
         return [leaf] * chunks

@@ -87,7 +87,9 @@ class Share:
         if self.is_alone:
             return whole
         cut = self.cut(layout)
-        return _on_rows(whole, layout, lambda x, axis: x.take(cut.row_numbers, axis, mode="clip"))
+        return _on_rows(
+            whole, layout, lambda x, axis: jnp.take(x, cut.row_numbers, axis, mode="clip")
+        )
 
     def gather(self, part: jax.Array, layout: Layout, rows: int) -> jax.Array:
         if self.is_alone:

@@ -42,7 +42,7 @@ def settings_of(module: nnx.Module, copies: Sequence[nnx.Module]) -> list[Settin
     return settings
 
 
-def _attributes(node: Any) -> dict[str, object]:
+def _attributes(node: Any) -> dict[str, Any]:
     return node._assigned() if is_converted(node) else attributes(node)
 
 

@@ -49,5 +49,5 @@ def autocast_policy() -> Policy:
 
 def default_platform() -> str:
     """Where JAX puts a computation that is not told otherwise: "cpu", "gpu" or "tpu"."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return getattr(device, "platform", device) or jax.default_backend()

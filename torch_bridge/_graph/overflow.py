@@ -52,7 +52,7 @@ class OverflowCheck:
 
     def run(self, arrays: Sequence[jax.Array | None]) -> None:
         """Warns once."""
-        if not self._calls or jax.config.jax_enable_x64:
+        if not self._calls or jax.enable_x64.value:
             return
         bounds = {
             value: _measured(array)

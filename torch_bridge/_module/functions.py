@@ -68,7 +68,10 @@ class TorchFunction:
     def __call__(self, *args: object, **kwargs: object) -> Any:
         if is_being_captured():  # called from other torch code
             return self.__wrapped__(*args, **kwargs)
-        rngs = kwargs.pop("rngs") if isinstance(kwargs.get("rngs"), nnx.Rngs) else None
+        draw: Callable[[], jax.Array] | None = None
+        if isinstance(rngs := kwargs.get("rngs"), nnx.Rngs):
+            draw = rngs.dropout
+            del kwargs["rngs"]
         given = flatten_call(args, kwargs)
         given = given._replace(leaves=list(map(_unwrapped, given.leaves)))
         models = [leaf for leaf in given.leaves if isinstance(leaf, Node)]
@@ -82,7 +85,6 @@ class TorchFunction:
             except UnlistedModule as found:  # a converted model that the function closes over
                 models.append(found.node)
             else:
-                draw: Callable[[], jax.Array] | None = None if rngs is None else rngs.dropout
                 return replay(captured, flat, arrays, draw)
 
     def _reuse_graph(self, captured: Capture) -> None:

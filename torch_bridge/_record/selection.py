@@ -71,11 +71,11 @@ class Selection(Traced):
 
     @staticmethod
     def __new__(cls: type, padded: Traced, mask: Mask, axis: int) -> "Selection":
-        selection = torch.Tensor._make_wrapper_subclass(
+        selection: Selection = torch.Tensor._make_wrapper_subclass(
             cls, padded.shape, strides=padded.stride(), dtype=padded.dtype, device=padded.device
         )
         vars(selection).update(padded=padded, mask=mask, axis=axis, meta=padded.meta)
-        return selection  # type: ignore[return-value]
+        return selection
 
     @property
     def cell(self) -> Cell:  # type: ignore[override]

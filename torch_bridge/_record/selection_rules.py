@@ -134,8 +134,8 @@ def _put(
     old = aten.index(self, indices)
     new = old + values if accumulate else aten.copy(old, values)
     axis, mask = found
-    mask = mask.bool().reshape(*mask.shape, *[1] * (self.dim() - axis - mask.dim()))
-    return torch.where(mask, new.padded.reshape(self.shape), self)
+    flags = mask.bool().reshape(*mask.shape, *[1] * (self.dim() - axis - mask.dim()))
+    return torch.where(flags, new.padded.reshape(self.shape), self)
 
 
 class _Call:

@@ -7,7 +7,8 @@ is the one that their authors trained with. Those take it, without the pipes.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,7 +38,7 @@ class BranchChoices:
     __slots__ = ("_differs", "_told")
 
     def __init__(self) -> None:
-        self._differs: dict[Hashable, bool] = {}
+        self._differs: dict[tuple[object, ...], bool] = {}
         self._told: set[type] = set()
 
     def __deepcopy__(self, memo: object) -> "BranchChoices":
@@ -124,7 +125,7 @@ class _MasterWithoutPipes:
 
 
 @contextlib.contextmanager
-def _as_master(layer: _BatchNorm, replicas: int = 1) -> Iterator[None]:
+def _as_master(layer: nn.Module, replicas: int = 1) -> Iterator[None]:
     def reduce_add(_: object, device: object, count: int, *sums: Tensor) -> tuple[Tensor, ...]:
         return sums if replicas == 1 else tuple(map(device_sum, sums[:count]))
 
@@ -149,12 +150,14 @@ def _branches_differ(layer: _BatchNorm, args: Args, kwargs: Kwargs) -> bool:
         generator = torch.Generator().manual_seed(0)
         probe = _with_random_weights(layer, generator)
         vars(probe).update(eps=1e-14, _is_parallel=False)
-        given = map_nested(Tensor, lambda x, g=generator: _small_like(x, g), (args, kwargs))
+        given = map_nested(
+            Tensor, functools.partial(_small_like, generator=generator), (args, kwargs)
+        )
         with OnCpu(), _as_master(probe) if is_parallel else contextlib.nullcontext():
             outputs = list(find_nested(Tensor, probe.forward(*given[0], **given[1])))
         inputs = [x for x in find_nested(Tensor, given) if x.requires_grad]
-        total = sum(output.sin().sum() for output in outputs)
-        gradients = torch.autograd.grad(total, inputs, materialize_grads=True)
+        totals = [output.sin().sum() for output in outputs]
+        gradients = torch.autograd.grad(totals, inputs, materialize_grads=True)
         results.append([*outputs, *gradients, *probe.buffers()])
     pairs = zip(*results, strict=True)
     return not all(torch.allclose(a.double(), b.double(), 1e-6, 1e-6) for a, b in pairs)

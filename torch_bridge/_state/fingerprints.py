@@ -9,6 +9,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ class Fingerprints:
     """Summarizes values at one moment, and each shared object only once."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[object, Hashable]] = {}
+        self._known: dict[int, tuple[object, Any]] = {}
 
     def __call__(self, value: object) -> Hashable:
         if isinstance(value, float):

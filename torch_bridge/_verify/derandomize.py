@@ -34,7 +34,7 @@ class _FixedNoise(TorchFunctionMode):
             else:
                 kwargs["dropout_p"] = 0.0
         if function in (torch.bernoulli, torch.Tensor.bernoulli):
-            chance = args[1] if len(args) > 1 else kwargs.get("p", args[0])
+            chance = args[1] if len(args) > 1 else {"p": args[0], **kwargs}["p"]
             return (_pattern(args[0]) < chance).to(args[0].dtype)
         if function in _IN_PLACE:
             kwargs.pop("generator", None)

@@ -85,7 +85,7 @@ def _walk(node: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[s
     if isinstance(node, Node):
         yield from _converted_entries(node, path)
     elif _is_wrapper(node):
-        yield from _walk(node.module, path, parents)
+        yield from _walk(vars(node)["module"], path, parents)
     else:
         for name, child in _children(node):
             child_path = join(path, _torch_name(node, name))
