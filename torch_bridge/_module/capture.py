@@ -26,6 +26,8 @@ from torch_bridge._state import (
     changed_trainability,
     changes_since,
     check_same_submodules,
+    hook_changes,
+    hook_tables,
     join,
     path_of,
     snapshot,
@@ -77,12 +79,18 @@ def capture(flat: FlatModel, method: Callee, leaves: list[Any], structure: Struc
     tracer = _Tracer(flat, method, leaves, structure)
     replica = tracer.replica
     before, watch = snapshot(replica), tracer.new_watch()
+    hooks = hook_tables(replica)
     with tracer.closed_over.watched() if callable(method) else contextlib.nullcontext():
         run = tracer.run()
         check_same_submodules(replica)
         assigned = tracer.kept_changes(list(changes_since(before, replica)))
         flipped = changed_trainability(replica)
         has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
+        if (hooked := hook_changes(hooks, replica)) and has_arrays:
+            # Hooks installed on first use go with the replica, and so must the flags that say so.
+            assigned = [change for change in assigned if change.name == "training"]
+        else:
+            assigned += map(tracer.checked_hooks, hooked)
         if has_arrays:
             watch = tracer.check_repeatable(run, watch)
     run.structure.register_with_jax()
@@ -178,6 +186,18 @@ class _Tracer:
                 )
         # Such a module's other attributes describe its cache, and are dropped along with it.
         return [c for c in changes if c.node not in caching or c.name == "training"]
+
+    def checked_hooks(self, change: Change) -> Change:
+        """A hook that a method registers is kept, unless it is bound to the replica."""
+        for hook in change.value.values():
+            cells = getattr(hook, "__closure__", None) or ()
+            held = [hook, getattr(hook, "args", ()), *(cell.cell_contents for cell in cells)]
+            if _holds_module(held) or _tensors_in(held):
+                raise CaptureError(
+                    f"{self._title()} registers a hook in `{path_of(change, self.flat)}` that "
+                    "refers to a module or a tensor. Call it before `convert`."
+                )
+        return change
 
     def new_watch(self) -> Watch:
         sources = (node._origin.module for node in self.flat.nodes)

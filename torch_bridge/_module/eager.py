@@ -15,6 +15,8 @@ from torch_bridge._state import (
     Replica,
     changed_trainability,
     changes_since,
+    hook_changes,
+    hook_tables,
     is_being_captured,
     is_immutable,
     snapshot,
@@ -37,13 +39,15 @@ def call_method(node: Node, method: str, /, *args: object, **kwargs: object) -> 
         except CaptureError as error:
             refusal = error
     replica = Replica.with_values(node)
-    before = snapshot(replica)
+    before, hooks = snapshot(replica), hook_tables(replica)
     result = getattr(replica.root, method)(*args, **kwargs)
     # Savers note things in a config, which is no loss. A new number or tensor is state.
     changes = [change.value for change in changes_since(before, replica)]
     if refusal is None and any(is_array(value) or is_immutable(value) for value in changes):
         return call(node, method, *args, **kwargs)
-    if refusal is not None and (changes or not _is_as_built(replica, result)):
+    if refusal is not None and (
+        changes or hook_changes(hooks, replica) or not _is_as_built(replica, result)
+    ):
         raise refusal
     return map_arrays(to_jax, result)
 

@@ -6,6 +6,8 @@ from torch_bridge._state.changes import (
     changes_since,
     check_same_submodules,
     flip_trainability,
+    hook_changes,
+    hook_tables,
     path_of,
     snapshot,
 )

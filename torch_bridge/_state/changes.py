@@ -7,8 +7,10 @@ from flax import nnx
 
 from torch_bridge._base import CaptureError
 from torch_bridge._state.fingerprints import Fingerprints
-from torch_bridge._state.node import Frozen, Node, join
+from torch_bridge._state.node import MODULE_INTERNALS, Frozen, Node, join
 from torch_bridge._state.replica import FlatModel, Replica
+
+_HOOK_TABLES = {name for name in MODULE_INTERNALS if name.startswith("_forward_")}
 
 Snapshot = list[dict[str, Hashable]]
 
@@ -32,6 +34,23 @@ def changes_since(before: Snapshot, replica: Replica) -> Iterator[Change]:
         for name, value in held.items():
             if before[number].get(name) != after[number][name]:
                 yield Change(number, name, value)
+
+
+def hook_tables(replica: Replica) -> list[dict[str, dict]]:
+    """For each module, a copy of the tables in which torch keeps its forward hooks."""
+    return [
+        {name: table.copy() for name, table in vars(module).items() if name in _HOOK_TABLES}
+        for module in replica.modules
+    ]
+
+
+def hook_changes(before: list[dict[str, dict]], replica: Replica) -> list[Change]:
+    return [
+        Change(number, name, table)
+        for number, tables in enumerate(hook_tables(replica))
+        for name, table in tables.items()
+        if table.keys() != before[number][name].keys()
+    ]
 
 
 def path_of(change: Change, flat: FlatModel) -> str:

@@ -236,8 +236,26 @@ class WithMethods(nn.Linear):
     def save_bias(self):
         self.bias.data.fill_(7)
 
+    def double_output(self):
+        self.register_forward_hook(lambda module, args, y: 2 * y)
+
+    def add_bias_again(self):
+        self.register_forward_hook(lambda module, args, y: y + self.bias)
+
     def prune(self):
         self.weight.data.mul_(self.sparsity())
+
+
+def test_hooks_that_a_call_installs_are_not_lost():
+    model = convert(tiny_gpt())
+    for ids in ([[1, 2]], [[1, 2, 3]]):
+        assert len(model(np.array(ids), output_hidden_states=True).hidden_states) == 2
+    model = convert(WithMethods(3, 2))
+    expected = 2 * model(X.float())
+    model.double_output()
+    assert np.array_equal(model(X.float()), expected)
+    with pytest.raises(CaptureError, match="registers a hook"):
+        model.add_bias_again()
 
 
 def test_a_method_may_read_values_if_it_changes_nothing():
