@@ -7,6 +7,7 @@ NAMES = (
     "train_step",
     "against",
     "contrastive",
+    "wrapper",
     "batch_norm",
     "synchronization",
     "overhead",

@@ -18,7 +18,7 @@ FOLDERS = {
         "_core _conv _deep _model _norm _rows _shares _parallel _wrappers "
         "_run _optimizers _training"
     ),
-    "torch_bridge": "_base ops _graph _record _state _module _weights _verify _optim",
+    "torch_bridge": "_base ops _graph _record _state _module _weights _verify _optim nn",
 }
 each_package = pytest.mark.parametrize("package", FOLDERS)
 

@@ -10,7 +10,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from jaxsync.extend import publish as _publish
-from torch_bridge import ops  # noqa: F401
+from torch_bridge import nn, ops  # noqa: F401
 from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, register_op
 from torch_bridge._base import mark_built_in as _mark_built_in
 from torch_bridge._module import ForwardAdaptor, TorchModule, convert, function

@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+_WAY_OUT = (
+    "\nOr keep the model as it is, and train it in PyTorch inside `torch_bridge.nn.DataParallel`, "
+    "which runs such code in torch and the rest in parallel."
+)
+
 
 class CallSite(NamedTuple):
     """Where an operator was called."""
@@ -18,6 +23,10 @@ class CallSite(NamedTuple):
 
 class CaptureError(RuntimeError):
     """The module does something that one fixed graph cannot, such as branching on data."""
+
+    def __str__(self) -> str:
+        text = super().__str__().replace(_WAY_OUT, "")  # it may quote another such error
+        return text + _WAY_OUT
 
 
 class UnsupportedOpError(NotImplementedError):

@@ -3,6 +3,7 @@
 from torch_bridge._graph.constants import evaluate
 from torch_bridge._graph.graph import (
     Args,
+    Call,
     Graph,
     Kwargs,
     Source,

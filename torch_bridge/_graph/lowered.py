@@ -74,8 +74,8 @@ class LoweredGraph:
     def warn_of_overflow(self, arrays: Sequence[jax.Array | None]) -> None:
         self._overflow.run(arrays)
 
-    def signature(self) -> Hashable:
-        """Equal for two graphs that compute the same in the same way."""
+    def signature(self, sites: bool = True) -> Hashable:
+        """Equal for two graphs that compute the same, and with `sites` at the same places."""
         results = (x for call in self._calls for x in find_nested(Value, call.results))
         values = [*self.inputs, *results]
         names: dict[Value, Hashable] = {
@@ -89,7 +89,7 @@ class LoweredGraph:
                 call.kwargs,
                 call.stops_gradient,
                 call.strides,
-                call.place,
+                call.place if sites else None,
                 call.checkpoints,
             )
             for call in self._calls

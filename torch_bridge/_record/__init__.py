@@ -1,11 +1,11 @@
 """Runs torch code on tensors without values, and records the operators that it calls as a graph."""
 
-from torch_bridge._record.autograd import refuse_gradient
+from torch_bridge._record.autograd import CustomBackward, refuse_gradient
 from torch_bridge._record.batch_norm import CumulativeMomentum
 from torch_bridge._record.modes import recording
 from torch_bridge._record.on_cpu import OnCpu, without_gpus
 from torch_bridge._record.patches import recording_lock
-from torch_bridge._record.recorder import Recorder
+from torch_bridge._record.recorder import Recorder, is_random
 from torch_bridge._record.selection_rules import SelectingRecorder
 from torch_bridge._record.thread_based import (
     BranchChoices,

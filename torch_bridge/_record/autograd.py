@@ -60,7 +60,7 @@ class _Context:
 
 
 @dataclass(frozen=True)
-class _Backward:
+class CustomBackward:
     """Passes results through, and gives them a gradient with respect to `inputs`."""
 
     #: What `backward` reads from the forward pass, and the gradients that it is given and returns.
@@ -96,7 +96,7 @@ class _Backward:
 
 def refuse_gradient(recorder: Recorder, value: Value, inputs: list[Value], reason: str) -> Value:
     """`value`, but asking for its gradient with respect to `inputs` raises a `CaptureError`."""
-    rule = _Backward((), (), (), CaptureError(reason))
+    rule = CustomBackward((), (), (), CaptureError(reason))
     return recorder.apply(rule, ([value], inputs, []), [value])[0]
 
 
@@ -181,7 +181,7 @@ def _capture_backward(
     args: Args,
     results: tuple[Any, ...],
     outputs: list[Traced],
-) -> _Backward:
+) -> CustomBackward:
     cotangents = [
         recorder.graph.placeholder(
             (function.__qualname__, i, x.cell.read()), x.meta, Source.COTANGENT
@@ -209,7 +209,7 @@ def _capture_backward(
             f"so no gradient can pass through it: {error}"
         )
         failure.__cause__ = error
-        return _Backward((), (), (), failure)
+        return CustomBackward((), (), (), failure)
 
     def is_saved(value: Value) -> bool:
         return not value.sources & Source.COTANGENT
@@ -217,7 +217,7 @@ def _capture_backward(
     wanted = [gradient for gradient in gradients if gradient is not None]
     read = [*wanted, *(x for call in calls_behind(wanted, is_saved) for x in call.inputs)]
     saved = tuple(dict.fromkeys(filter(is_saved, read)))
-    return _Backward(saved, tuple(cotangents), gradients, None)
+    return CustomBackward(saved, tuple(cotangents), gradients, None)
 
 
 def _is_differentiable(x: object) -> bool:

@@ -210,7 +210,7 @@ class Recorder(TorchDispatchMode):
             origin=self._decomposing[0] if self._decomposing else op,
             stops_gradient=not torch.is_grad_enabled() or op is aten.detach.default,
             strides=None if first is None else (first.stride(), int(first.storage_offset())),
-            draw=next(self.draws) if _is_random(op, args, kwargs) else None,
+            draw=next(self.draws) if is_random(op, args, kwargs) else None,
         )
         values = record(*map_nested(Traced, _read, (args, kwargs)))
         cells = [Cell(value) for value in find_nested(Value, values)]
@@ -311,7 +311,7 @@ def _returns_tensors(op: OpOverload) -> bool:
     return all("Tensor" in str(result.type) for result in op._schema.returns)
 
 
-def _is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
+def is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     given = bind(op, args, kwargs)

@@ -1,0 +1,201 @@
+"""Runs an executable on tensors, and joins its results to torch's autograd graph."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_bridge.nn._capture import NotCapturable
+from torch_bridge.nn._execute.devices import SharedWeights, to_torch
+from torch_bridge.nn._execute.executable import Differentiable, Executable
+from torch_bridge.nn._execute.program import Arrays
+from torch_bridge.nn._execute.stages import Stage, bits, union
+
+Gradients = tuple[Tensor | None, ...]
+
+_numbers = itertools.count()
+_tapes: "weakref.WeakValueDictionary[int, _Tape]" = weakref.WeakValueDictionary()
+
+
+class _Tape(np.ndarray):
+    """The residuals of one forward pass, as the memory of a tensor that holds their number.
+
+    Autograd saves that tensor, and so frees them, keeps them for `retain_graph`, and has them
+    recomputed under `torch.utils.checkpoint`, just as it does its own.
+    """
+
+    residuals: Arrays
+
+
+def _new_tape() -> _Tape:
+    number = next(_numbers)
+    tape = _tapes[number] = np.array([number]).view(_Tape)
+    return tape
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., object], ...] | None:
+    """The pair that is in force, as inside `torch.utils.checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+class Output(NamedTuple):
+    """Where a result goes, and how it is laid out there."""
+
+    device: torch.device
+    strides: tuple[int, ...] | None
+
+
+class ForwardPass:
+    """One run of an executable.
+
+    Args:
+        live: The names of the parameters that the backward pass may read in place, by position.
+            It gets a copy of all other tensors, which the caller is then free to change.
+    """
+
+    def __init__(
+        self,
+        executable: Executable,
+        tensors: Sequence[Tensor],
+        live: dict[int, str],
+        outputs: Sequence[Output],
+        shared: SharedWeights,
+    ) -> None:
+        self._executable, self._live, self._inputs = executable, live, list(tensors)
+        count, placement = executable.weights, executable.placement
+        if executable.stages.stages:
+            with torch.enable_grad():
+                self._inputs = [x if i in live else x.clone() for i, x in enumerate(tensors)]
+        self._tape = _new_tape()
+        tape = weakref.ref(self._tape)
+        # Memory that a checkpoint frees is meant for other layers, so none is kept for this one.
+        is_free = None if saved_tensors_hooks() else lambda: tape() is None
+        with jax.enable_x64(True):
+            weights = shared.to_jax(tensors[:count], placement)
+            batch = map(placement.to_jax, self._inputs[count:])
+            computed, failed, self._tape.residuals = executable.forward([*weights, *batch], is_free)
+            if to_torch(failed, torch.device("cpu")):
+                raise NotCapturable("an index or a value is out of range")
+            #: The outputs, of which autograd knows nothing yet.
+            self.results = [to_torch(x, *how) for x, how in zip(computed, outputs, strict=True)]
+
+    def with_gradients(self) -> list[Tensor]:
+        stages, results = self._executable.stages, list(self.results)
+        ticket = torch.from_numpy(self._tape)
+        for stage in stages.stages:
+            sources = set(bits(stage.sources))
+            with torch.enable_grad():
+                inputs = [*self._inputs, *(_Handle.apply(results[cut]) for cut in stages.cuts)]
+                inputs = [x if i in sources else x.detach() for i, x in enumerate(inputs)]
+                node = _Node(self._executable, stage, self._live)
+                attached = _Staged.apply(node, [results[i] for i in stage.outputs], ticket, *inputs)
+            for index, result in zip(stage.outputs, attached, strict=True):
+                results[index] = result
+        return results
+
+
+class _Node(NamedTuple):
+    executable: Executable
+    stage: Stage
+    live: dict[int, str]
+
+
+class _Handle(torch.autograd.Function):
+    """Stands for a tensor in the autograd graph, without keeping its values."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.new_zeros(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
+class _Staged(torch.autograd.Function):
+    """Gives the results of one stage, which are computed already, their backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, node: _Node, results: list[Tensor], ticket: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.node = node
+        # Not saved: autograd would refuse any change, also to one that this gradient does not need.
+        ctx.parameters = {i: (inputs[i], inputs[i]._version) for i in node.live}
+        ctx.save_for_backward(ticket, *(x for i, x in enumerate(inputs) if i not in node.live))
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        executable, stage, live = ctx.node
+        ticket, *saved = ctx.saved_tensors
+        count, remaining = len(saved) + len(live), iter(saved)
+        inputs = [ctx.parameters[i][0] if i in live else next(remaining) for i in range(count)]
+        given = {i: g for i, g in zip(stage.outputs, gradients, strict=True) if g is not None}
+        if not given:
+            return (None,) * (3 + count)
+        active, reached = tuple(given), executable.reached_from(tuple(given))
+        # A hook on saved tensors may have kept only a copy of the ticket.
+        tape = None if torch.is_grad_enabled() else _tapes.get(int(ticket))
+        needed = live if tape is None else bits(union(executable.stages.reads[i] for i in active))
+        for i in live.keys() & needed:
+            _require_unchanged(live[i], *ctx.parameters[i])
+        devices = [inputs[i].device for i in reached]
+        if tape is None:
+            pullback = executable.function(active).vjp(tuple(range(len(active))), tuple(reached))
+            found = _Recomputed.apply(pullback, devices, *inputs, *given.values())
+        else:
+            with jax.enable_x64(True):
+                cotangents = list(map(executable.placement.to_jax, given.values()))
+                found = executable.backward(active, tape.residuals, cotangents, devices)
+        by_input = dict(zip(reached, found, strict=True))
+        return None, None, None, *map(by_input.get, range(count))
+
+
+def _require_unchanged(name: str, parameter: Tensor, version: int) -> None:
+    if parameter._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: {name} is at version {parameter._version}; expected version {version} "
+            "instead. Call `backward` before the optimizer's step, or run the model again after it."
+        )
+
+
+class _Recomputed(torch.autograd.Function):
+    """A gradient that can itself be differentiated, to any order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, function: Differentiable, devices: list[torch.device], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.function, placement = function, function.placement
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        with jax.enable_x64(True):
+            arrays = [
+                placement.to_jax(x, placement.whole if i < function.weights else None)
+                for i, x in enumerate(inputs)
+            ]
+            return tuple(map(to_torch, function(arrays), devices))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        inputs = ctx.saved_tensors
+        given = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
+        with jax.enable_x64(True):
+            is_used = ctx.function.used_by(tuple(given))
+        wanted = tuple(i for i, used in enumerate(is_used) if used and ctx.needs_input_grad[2 + i])
+        by_input = {}
+        if wanted:
+            pullback = ctx.function.vjp(tuple(given), wanted)
+            devices = [inputs[i].device for i in wanted]
+            found = _Recomputed.apply(pullback, devices, *inputs, *given.values())
+            by_input = dict(zip(wanted, found, strict=True))
+        return None, None, *map(by_input.get, range(len(inputs)))

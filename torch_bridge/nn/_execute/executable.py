@@ -1,0 +1,268 @@
+"""The compiled programs of a captured graph: its forward pass, and its backward passes.
+
+All of them run with JAX's 64-bit types on, so that int64 and float64 stay what they are in torch.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from flax import nnx
+from jax.extend.core import Primitive
+from jax.interpreters import partial_eval
+from jax.sharding import NamedSharding
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import jaxsync.extend
+from torch_bridge._base import jax_dtype
+from torch_bridge._graph import LoweredGraph, Value
+from torch_bridge.nn._execute.devices import Placement, to_torch
+from torch_bridge.nn._execute.program import Arrays, Program, launch
+from torch_bridge.nn._execute.stages import Stages, bits, union
+
+#: The backward pass computes these again, inside the loops that read them. Keeping their results
+#: would double the residuals.
+_CHEAP = {
+    *("add", "sub", "mul", "div", "neg", "integer_pow", "convert_element_type", "stop_gradient"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "iota"),
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "pad"),
+}
+_executables: "weakref.WeakValueDictionary[Hashable, Executable]" = weakref.WeakValueDictionary()
+
+
+class Blueprint(NamedTuple):
+    """A graph, with all that decides how it is compiled."""
+
+    #: The module's tensors, then those of the batch, led by one that has its rows, then the cuts.
+    inputs: list[Value]
+    weights: int
+    outputs: list[Value]
+    #: Flags that are true where torch would have raised.
+    checks: list[Value]
+    stages: Stages
+    #: The inputs that will be unchanged at the backward pass, so that it needs no copy of them.
+    stable: int
+    devices: tuple[jax.Device, ...]
+    axis: int
+
+
+def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
+    """The executable, and whether it had to be compiled. Modules with equal graphs share one."""
+    inputs, weights, outputs, checks, *settings = blueprint
+    graph = LoweredGraph(inputs, [*outputs, *checks], "batch")
+    key = graph.signature(sites=False), weights, len(checks), *settings
+    if (known := _executables.get(key)) is not None:
+        return known, False
+    made = _executables[key] = Executable(blueprint, graph)
+    return made, True
+
+
+class _Weights(nnx.Module):
+    def __init__(self, arrays: Sequence[jax.Array]) -> None:
+        self.variables = nnx.List([nnx.Param(array) for array in arrays])
+
+
+class Executable:
+    """One graph on several devices."""
+
+    def __init__(self, blueprint: Blueprint, graph: LoweredGraph) -> None:
+        self.stages, self.weights = blueprint.stages, blueprint.weights
+        self._stable, self._outputs = blueprint.stable, len(blueprint.outputs)
+        self._trained = bits(union(self.stages.sources))
+        rows = blueprint.inputs[self.weights].shape[blueprint.axis]
+        self.placement = Placement(blueprint.devices, blueprint.axis, rows)
+        self._specs = [
+            jax.ShapeDtypeStruct(
+                value.shape,
+                jax_dtype(value.dtype),
+                sharding=self.placement.whole
+                if i < self.weights
+                else self.placement.sharding(value.shape),
+            )
+            for i, value in enumerate(blueprint.inputs)
+        ]
+        #: How many of the inputs are tensors, and not cuts.
+        self.tensors = len(blueprint.inputs) - len(self.stages.cuts)
+
+        def on_whole_batch(model: _Weights, *batch: jax.Array) -> tuple[Arrays, jax.Array]:
+            results = graph([*(variable[...] for variable in model.variables), *batch])
+            return results[: self._outputs], jnp.any(jnp.array(results[self._outputs :], bool))
+
+        self._call = jaxsync.extend.ParallelCall(on_whole_batch, blueprint.devices, blueprint.axis)
+        #: For each residual, the input that it is, if it need not be computed.
+        self._forwarded: list[int | None] = []
+        self._linearization: Any = None
+        self._forward = Program(
+            self._linearize,
+            [self._specs[: self.tensors]],
+            self._residual_sharding,
+            self.placement.is_cpu,
+        )
+        self._backward: dict[tuple[int, ...], Program] = {}
+        self._functions: dict[tuple[int, ...], Differentiable] = {}
+
+    def _apply(self, arrays: Sequence[jax.Array]) -> tuple[Arrays, jax.Array]:
+        return self._call(_Weights(arrays[: self.weights]), *arrays[self.weights :])
+
+    def _linearize(self, arrays: Arrays) -> tuple[Arrays, tuple[Arrays, jax.Array]]:
+        cuts = [jnp.zeros(spec.shape, spec.dtype) for spec in self._specs[self.tensors :]]
+        given = [*arrays, *cuts]
+        if not self._trained:
+            return [], self._apply(given)
+
+        @functools.partial(jax.checkpoint, policy=_is_worth_keeping, prevent_cse=False)
+        def of_trained(*trained: jax.Array) -> tuple[Arrays, jax.Array]:
+            return self._apply(_with(given, self._trained, trained))
+
+        trained = (given[i] for i in self._trained)
+        outputs, linear, failed = jax.linearize(of_trained, *trained, has_aux=True)
+        residuals, self._linearization = jax.tree.flatten(linear)
+        stable = {id(arrays[i]): i for i in bits(self._stable)}
+        self._forwarded = [stable.get(id(residual)) for residual in residuals]
+        return [x for x in residuals if id(x) not in stable], (outputs, failed)
+
+    def _residual_sharding(self, position: int, shape: tuple[int, ...]) -> NamedSharding:
+        """The residuals of a `pmap` are the devices' own, joined along their first axis."""
+        is_joined = shape[0] % len(self.placement.devices) == 0
+        return self.placement.by_first_axis if is_joined else self.placement.whole
+
+    def _transpose(
+        self, active: tuple[int, ...], residuals: Arrays, cotangents: Arrays
+    ) -> tuple[Arrays, None]:
+        """Other outputs get no cotangent at all: zero times an infinite slope would be NaN."""
+        linear = self._linearization.unflatten(residuals)
+
+        def of_tangents(*tangents: jax.Array) -> Arrays:
+            outputs = linear(*tangents)
+            return [outputs[i] for i in active]
+
+        specs = (self._specs[i] for i in self._trained)
+        primals = (jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs)
+        gradients = jax.linear_transpose(of_tangents, *primals)(_conjugates(cotangents))
+        by_input = dict(zip(self._trained, gradients, strict=True))
+        return _conjugates([by_input[i] for i in self.reached_from(active)]), None
+
+    def reached_from(self, active: Sequence[int]) -> list[int]:
+        return bits(union(self.stages.sources[i] for i in active))
+
+    def forward(
+        self, arrays: Arrays, is_released: Callable[[], bool] | None
+    ) -> tuple[Arrays, jax.Array, Arrays]:
+        """The outputs, whether a check failed, and the residuals that `backward` needs.
+
+        Once `is_released` returns true, a later call may overwrite the residuals.
+        """
+        computed, (outputs, failed), buffers = self._forward(arrays)
+        if is_released is not None:
+            self._forward.lend(buffers, is_released)
+        remaining = iter(computed)
+        residuals = [next(remaining) if i is None else arrays[i] for i in self._forwarded]
+        return outputs, failed, residuals
+
+    def backward(
+        self,
+        active: tuple[int, ...],
+        residuals: Arrays,
+        cotangents: Arrays,
+        devices: list[torch.device],
+    ) -> list[torch.Tensor]:
+        """The gradients of the inputs that are reached from the outputs in `active`."""
+        if (program := self._backward.get(active)) is None:
+            shardings = [self._specs[i].sharding for i in self.reached_from(active)]
+            program = self._backward[active] = Program(
+                functools.partial(self._transpose, active),
+                [residuals, cotangents],
+                lambda position, _: shardings[position],
+                self.placement.is_cpu,
+                with_spares=True,
+            )
+        arrays, _, buffers = program(residuals, cotangents)
+        gradients = list(map(to_torch, arrays, devices))
+        lent = (x for i, x in enumerate(gradients) if program.is_recycled(i))
+        storages = [StorageWeakRef(gradient.untyped_storage()) for gradient in lent]
+        program.lend(buffers, lambda: all(storage.expired() for storage in storages))
+        return gradients
+
+    def release(self) -> None:
+        """Frees the memory that is kept for the next call."""
+        for program in (self._forward, *self._backward.values()):
+            program.release()
+
+    def function(self, active: tuple[int, ...]) -> "Differentiable":
+        """Those outputs as a function of all inputs, cuts included."""
+
+        def outputs(*arrays: jax.Array) -> Arrays:
+            results, _ = self._apply(arrays)
+            return [results[i] for i in active]
+
+        if active not in self._functions:
+            self._functions[active] = Differentiable(outputs, self.placement, self.weights)
+        return self._functions[active]
+
+
+class Differentiable:
+    """A function of arrays whose derivatives are such functions too. They keep no residuals."""
+
+    def __init__(self, function: Callable[..., Arrays], placement: Placement, weights: int) -> None:
+        self._function, self.placement, self.weights = function, placement, weights
+        self._jitted = jax.jit(function)
+        self._derivatives: dict[Hashable, Differentiable] = {}
+        self._used: dict[tuple[int, ...], list[bool]] = {}
+        self._specs: list[jax.ShapeDtypeStruct] = []
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        self._specs = self._specs or [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        return launch(self._jitted, *arrays)
+
+    def used_by(self, active: tuple[int, ...]) -> list[bool]:
+        """Which inputs those outputs depend on. Torch gives the others no gradient."""
+        if active not in self._used:
+            jaxpr = jax.make_jaxpr(self._function)(*self._specs).jaxpr
+            is_wanted = [i in active for i in range(len(jaxpr.outvars))]
+            self._used[active] = partial_eval.dce_jaxpr(jaxpr, is_wanted)[1]
+        return self._used[active]
+
+    def vjp(self, active: tuple[int, ...], wanted: tuple[int, ...]) -> "Differentiable":
+        """From the inputs and the cotangents of `active`, to the gradients of `wanted`."""
+        if (active, wanted) not in self._derivatives:
+            pullback = functools.partial(_pullback, self._function, active, wanted)
+            self._derivatives[active, wanted] = Differentiable(
+                pullback, self.placement, self.weights
+            )
+        return self._derivatives[active, wanted]
+
+
+def _is_worth_keeping(primitive: Primitive, *operands: object, **params: Any) -> bool:
+    if primitive.name == "custom_jvp_call":
+        return any(eqn.primitive.name not in _CHEAP for eqn in params["call_jaxpr"].eqns)
+    return primitive.name not in _CHEAP
+
+
+def _pullback(
+    function: Callable[..., Arrays],
+    active: tuple[int, ...],
+    wanted: tuple[int, ...],
+    *arrays: jax.Array,
+) -> Arrays:
+    inputs, cotangents = arrays[: -len(active)], arrays[-len(active) :]
+
+    def of_wanted(*chosen: jax.Array) -> Arrays:
+        outputs = function(*_with(inputs, wanted, chosen))
+        return [outputs[i] for i in active]
+
+    _, pull = jax.vjp(of_wanted, *(inputs[i] for i in wanted))
+    return _conjugates(pull(_conjugates(cotangents)))
+
+
+def _with(arrays: Sequence[jax.Array], places: Sequence[int], new: Sequence[jax.Array]) -> Arrays:
+    replaced = dict(zip(places, new, strict=True))
+    return [replaced.get(i, array) for i, array in enumerate(arrays)]
+
+
+def _conjugates(arrays: Sequence[jax.Array]) -> Arrays:
+    """Torch's gradient of a complex number is the conjugate of JAX's."""
+    return [array.conj() if jnp.iscomplexobj(array) else array for array in arrays]

@@ -1,0 +1,139 @@
+"""A compiled function that, on a CPU, writes its large results over earlier ones that are dead.
+
+XLA allocates results and temporaries anew at every call, and each fresh page faults, which can take
+a third of a step. But it reuses buffers that are donated to it. Only this file's own buffers are
+ever donated, and never a user's tensor.
+"""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.sharding import NamedSharding
+
+import jaxsync.extend
+
+Arrays = list[jax.Array]
+Spec = jax.ShapeDtypeStruct
+
+# Smaller needs are served from memory that the allocator keeps by itself.
+_LEAST_BYTES = 128 << 10
+_LEAST_TOTAL_BYTES = 4 << 20
+_MAX_LOANS = 32
+
+#: Collectives that two threads launch in different orders can deadlock.
+_launch_lock = threading.RLock()
+
+
+def launch(function: Callable[..., Any], *operands: object) -> Any:
+    """Runs to the end, since torch may write to the operands' memory as soon as this returns."""
+    with _launch_lock:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return jax.block_until_ready(function(*operands))
+
+
+class _Loan(NamedTuple):
+    buffers: Arrays
+    is_over: Callable[[], bool]
+
+
+class Program:
+    """Compiles `function(*operands) -> (results, others)`, and recycles the memory of `results`.
+
+    Args:
+        operands: Arrays, or their specs with shardings.
+        sharding_of: Where a result lies, from its position and shape.
+        with_spares: Whether to offer XLA a second buffer for each replicated result. A gradient
+            exists twice, before and after its sum over the devices.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., tuple[Arrays, Any]],
+        operands: Sequence[object],
+        sharding_of: Callable[[int, tuple[int, ...]], NamedSharding],
+        is_cpu: bool,
+        with_spares: bool = False,
+    ) -> None:
+        traced = jax.jit(function)
+        results = traced.eval_shape(*operands)[0] if is_cpu else []
+        sizes = {i: x.size * x.dtype.itemsize for i, x in enumerate(results)}
+        self._recycled = [i for i, size in sizes.items() if size >= _LEAST_BYTES]
+        if sum(sizes[i] for i in self._recycled) < _LEAST_TOTAL_BYTES:
+            self._recycled = []
+        self._specs = [
+            Spec(results[i].shape, results[i].dtype, sharding=sharding_of(i, results[i].shape))
+            for i in self._recycled
+        ]
+        spares = [x for x in self._specs if with_spares and _is_summed(x)]
+        self._specs += spares
+        self._loans: deque[_Loan] = deque(maxlen=_MAX_LOANS)
+        self._compiled = (
+            jax.jit(
+                functools.partial(_recycling, traced, self._recycled, self._specs),
+                donate_argnums=0,
+                keep_unused=True,
+                compiler_options=jaxsync.extend.cpu_compiler_options() if is_cpu else None,
+            )
+            .lower(self._specs, *operands)
+            .compile()
+        )
+
+    def __call__(self, *operands: object) -> tuple[Arrays, Any, Arrays]:
+        """What the function returns, and the buffers for `lend`."""
+        with _launch_lock:
+            results, others, spares = launch(self._compiled, self._free_buffers(), *operands)
+        return results, others, [*(results[i] for i in self._recycled), *spares]
+
+    def lend(self, buffers: Arrays, is_over: Callable[[], bool]) -> None:
+        """Lets a later call overwrite the buffers, once `is_over` says that no one reads them."""
+        if buffers:
+            with _launch_lock:
+                self._loans.append(_Loan(buffers, is_over))
+
+    def is_recycled(self, position: int) -> bool:
+        return position in self._recycled
+
+    def release(self) -> None:
+        with _launch_lock:
+            self._loans.clear()
+
+    def _free_buffers(self) -> Arrays:
+        for position, loan in enumerate(self._loans):
+            if loan.is_over():
+                del self._loans[position]
+                return loan.buffers
+        blanks = [np.empty(spec.shape, spec.dtype) for spec in self._specs]
+        return jax.device_put(blanks, [spec.sharding for spec in self._specs], may_alias=False)
+
+
+def _is_summed(spec: Spec) -> bool:
+    return spec.sharding.is_fully_replicated and spec.sharding.num_devices > 1
+
+
+def _recycling(
+    function: Callable[..., tuple[Arrays, Any]],
+    recycled: list[int],
+    specs: list[Spec],
+    donated: Arrays,
+    *operands: object,
+) -> tuple[Arrays, Any, Arrays]:
+    results, others = function(*operands)
+    for position, spec in zip(recycled, specs, strict=False):
+        results[position] = jax.lax.with_sharding_constraint(results[position], spec.sharding)
+    if not specs[len(recycled) :]:
+        return results, others, []
+    # Filled last, so that XLA can put temporaries there until then.
+    last = sum(results[position].ravel()[0].real for position in recycled)
+    spares = [
+        jax.lax.with_sharding_constraint(jnp.full(spec.shape, last, spec.dtype), spec.sharding)
+        for spec in specs[len(recycled) :]
+    ]
+    return results, others, spares

@@ -1,0 +1,198 @@
+"""Copies of a module, one for each device, for subclasses and hooks that work on them.
+
+Copies that stay alike, and share out one batch, are never run: the module runs on the whole batch.
+Copies that were made to differ, or were given unrelated inputs, have no whole-batch program. They
+run in torch as its own `DataParallel` would run them, a thread each, and meet in batch norm.
+"""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_bridge._record import is_thread_based
+from torch_bridge.nn._capture import MISSING, Arguments, is_same, own_attributes
+
+HOOK = "__data_parallel_replicate__"
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(hasattr(one, HOOK) and not is_thread_based(one) for one in module.modules())
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """New modules around the same tensors."""
+    copies = {id(one): object.__new__(type(one)) for one in module.modules()}
+    for one in module.modules():
+        held = vars(copies[id(one)])
+        held.update(own_attributes(one))
+        held.update((table, dict(held[table].items())) for table in _TABLES)
+        held["_modules"].update(
+            (k, copies[id(v)]) for k, v in one._modules.items() if v is not None
+        )
+        if is_thread_based(one):  # it is synchronized without its pipes
+            held[HOOK] = _do_nothing
+    return copies[id(module)]
+
+
+def _do_nothing(context: object, copy_id: int) -> None:
+    pass
+
+
+def first_difference(module: nn.Module, others: Sequence[nn.Module]) -> str:
+    """The path of an attribute that one of the others does not share, or an empty string."""
+    ours = [(path, _contents(one)) for path, one in module.named_modules()]
+    for other in others:
+        theirs = [(path, _contents(one)) for path, one in other.named_modules()]
+        if [path for path, _ in ours] != [path for path, _ in theirs]:
+            return "submodules"
+        for (path, a), (_, b) in zip(ours, theirs, strict=True):
+            for name in {**a, **b}:
+                if not is_same(a.get(name, MISSING), b.get(name, MISSING)):
+                    return f"{path}.{name}".lstrip(".")
+    return ""
+
+
+def _contents(module: nn.Module) -> dict[str, object]:
+    held = {k: v for k, v in own_attributes(module).items() if k not in (*_TABLES, HOOK)}
+    return {"__class__": type(module), **held, **module._parameters, **module._buffers}
+
+
+def run_side_by_side(copies: Sequence[nn.Module], inputs: Sequence[Arguments]) -> list[object]:
+    """Each copy's output on its own input. Only the first copy's buffers are the module's."""
+    meeting = _Meeting(len(copies))
+    layers: dict[int, Hashable] = {}
+    for copy in copies[1:]:
+        for one in copy.modules():
+            for name, buffer in one._buffers.items():
+                if buffer is not None:
+                    own = one._buffers[name] = buffer.clone()
+                    layers[id(own)] = id(buffer)
+    seeds = torch.randint(2**62, (len(copies),), generator=_fork_of_default_generator()).tolist()
+    has_gradient, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    dtypes = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+    draws = [_OwnDraws(seed) for seed in seeds]
+
+    def run(index: int) -> object:
+        with meeting.attending(), contextlib.ExitStack() as modes:
+            for kind, dtype in dtypes.items():
+                modes.enter_context(torch.autocast(kind, dtype))
+            modes.enter_context(torch.inference_mode(is_inference))
+            modes.enter_context(torch.set_grad_enabled(has_gradient))
+            with _Synchronized(meeting, index, layers), draws[index]:
+                return copies[index](*inputs[index][0], **inputs[index][1])
+
+    with ThreadPoolExecutor(len(copies)) as pool:
+        outputs = list(pool.map(run, range(len(copies))))
+    if any(own.has_drawn for own in draws):
+        torch.randint(2**62, (len(copies),))
+    return outputs
+
+
+def _fork_of_default_generator() -> torch.Generator:
+    return torch.Generator().set_state(torch.get_rng_state())
+
+
+class _OwnDraws(TorchDispatchMode):
+    """Gives a thread random numbers that do not depend on how the threads take turns."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._state = torch.Generator().manual_seed(seed).get_state()
+        self.has_drawn = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **(kwargs or {}))
+        with self._lock, torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._state)
+            result = op(*args, **(kwargs or {}))
+            self._state, before = torch.get_rng_state(), self._state
+        self.has_drawn |= not torch.equal(before, self._state)
+        return result
+
+
+class _Synchronized(TorchFunctionMode):
+    def __init__(self, meeting: "_Meeting", index: int, layers: dict[int, Hashable]) -> None:
+        super().__init__()
+        self._meeting, self._index, self._layers = meeting, index, layers
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is not F.batch_norm:
+            return function(*args, **(kwargs or {}))
+        given = dict(zip(("input", "running_mean", "running_var"), args, strict=False)) | kwargs
+        if not given["training"]:
+            return function(**given)
+        mean = given["running_mean"]
+        layer = given["input"].shape[1] if mean is None else self._layers.get(id(mean), id(mean))
+        weight, bias, x = given.pop("weight"), given.pop("bias"), given["input"]
+        y, per_channel = (
+            self._meeting.normalized(self._index, layer, given),
+            (-1, *[1] * (x.dim() - 2)),
+        )
+        y = y if weight is None else y * weight.view(per_channel)
+        return (y if bias is None else y + bias.view(per_channel)).to(x.dtype)
+
+
+class _Meeting:
+    """Once each thread waits in a batch norm or is done, those in one layer pool their rows."""
+
+    def __init__(self, threads: int) -> None:
+        self._running = threads
+        self._condition = threading.Condition()
+        self._waiting: dict[Hashable, dict[int, dict[str, Any]]] = defaultdict(dict)
+        self._answers: dict[int, Tensor | Exception] = {}
+
+    @contextlib.contextmanager
+    def attending(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            with self._condition:
+                self._running -= 1
+                self._condition.notify_all()
+
+    def normalized(self, index: int, layer: Hashable, given: dict[str, Any]) -> Tensor:
+        with self._condition:
+            self._waiting[layer][index] = given
+            self._running -= 1
+            self._condition.wait_for(lambda: index in self._answers or not self._running)
+            if index not in self._answers:
+                for calls in self._waiting.values():
+                    self._answers |= _pooled(dict(sorted(calls.items())))
+                    self._running += len(calls)
+                self._waiting.clear()
+                self._condition.notify_all()
+            answer = self._answers.pop(index)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def _pooled(calls: dict[int, dict[str, Any]]) -> dict[int, Tensor | Exception]:
+    images = [given["input"].movedim(1, -1) for given in calls.values()]
+    try:
+        rows = [image.flatten(0, -2) for image in images]
+        pooled = F.batch_norm(**next(iter(calls.values())) | {"input": torch.cat(rows)})
+    except Exception as error:
+        return dict.fromkeys(calls, error)
+    parts = zip(calls, pooled.split(list(map(len, rows))), images, strict=True)
+    return {i: part.view(image.shape).movedim(-1, 1).contiguous() for i, part, image in parts}

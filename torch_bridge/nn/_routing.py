@@ -1,0 +1,291 @@
+"""Sends each submodule's call to JAX if it can be captured, and else runs its code in torch.
+
+While a wrapper's call lasts, `forward` is replaced on the module. If that runs in torch, it is
+replaced on all submodules too, so the first one on each path that can be captured is the largest.
+Hooks run around `forward`, and so see real tensors whichever way it goes.
+"""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+import itertools
+import logging
+import sys
+import threading
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import CheckpointFunction
+
+from torch_bridge._record import Recorder
+from torch_bridge.nn._capture import Arguments, NotCapturable, StandInForward, is_compiled
+from torch_bridge.nn._execute import Executable, Split, saved_tensors_hooks
+from torch_bridge.nn._explain import JAX, NO_WEIGHTS, TORCH, Explanation, Visit, headline, table
+from torch_bridge.nn._part import KEEPS_CHANGING, Declined, Occasion, Part, is_in_backward
+
+#: Larger buffers, such as memory banks, are not copied at each call in case it fails.
+MAX_RESTORED_BYTES = 64 << 20
+#: The logger speaks again if this many calls find that a part no longer runs in JAX.
+_LASTING_CALLS = 20
+#: A program that has not run for this many calls gives up the memory that it keeps for the next.
+_IDLE_CALLS = 4
+
+_install_lock = threading.Lock()
+
+
+class _Scope(NamedTuple):
+    call: "_Call"
+    changing_parent: int | None = None
+
+
+#: None where calls go straight to torch.
+_scope: contextvars.ContextVar[_Scope | None] = contextvars.ContextVar("scope", default=None)
+
+
+@contextlib.contextmanager
+def _entered(scope: _Scope | None) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+class _Route(StandInForward):
+    """Shared by the calls that are running through the module, in any thread."""
+
+    users = 0
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        scope = _scope.get()
+        if scope is None or id(self.module) not in scope.call.paths:
+            return self.__wrapped__(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(scope.call.route)(self, (args, kwargs), scope)
+        return scope.call.route(self, (args, kwargs), scope)
+
+
+@contextlib.contextmanager
+def _routed(modules: list[nn.Module]) -> Iterator[None]:
+    routes = []
+    try:
+        with _install_lock:
+            for module in modules:
+                if not isinstance(route := vars(module).get("forward"), _Route):
+                    route = vars(module)["forward"] = _Route(module)
+                route.users += 1
+                routes.append(route)
+        yield
+    finally:
+        with _install_lock:
+            for route in routes:
+                route.users -= 1
+                if not route.users and vars(route.module).get("forward") is route:
+                    del vars(route.module)["forward"]
+                    if route.own is not None:
+                        vars(route.module)["forward"] = route.own
+
+
+class Router:
+    """What a wrapper remembers between calls. A copy or a pickle of it starts empty."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, Part] = {}
+        self._steps = itertools.count()
+        self._visits: Counter[Visit] = Counter()
+        self._devices = 0
+        self._told = ""
+        self._unsettled_calls = 0
+        #: The step at which each executable that may hold spare memory last ran.
+        self.last_use: dict[Executable, int] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Router, ()
+
+    def run(self, module: nn.Module, arguments: Arguments, split: Split) -> object:
+        call = _Call(self, module, split, step := next(self._steps))
+        for executable, last in list(self.last_use.items()):
+            if step - last > _IDLE_CALLS and self.last_use.pop(executable, None) is not None:
+                executable.release()
+        if reason := _transformation_in_force(module):
+            call.visits[Visit("", type(module).__name__, TORCH, reason)] += 1
+            result = module(*arguments[0], **arguments[1])
+        else:
+            with call.running():
+                result = module(*arguments[0], **arguments[1])
+        self.record(module, call.visits, len(split.devices))
+        return result
+
+    def record(self, module: nn.Module, visits: Counter[Visit], devices: int) -> None:
+        if is_in_backward():
+            return
+        self._visits, self._devices = visits, devices
+        reasons = [visit.reason for visit in visits if visit.place == TORCH]
+        self._unsettled_calls += KEEPS_CHANGING in reasons
+        is_lasting = KEEPS_CHANGING in reasons and self._unsettled_calls == _LASTING_CALLS
+        if reasons and (not self._told or (is_lasting and self._told != KEEPS_CHANGING)):
+            self._told = KEEPS_CHANGING if is_lasting else reasons[0]
+            logging.getLogger("jaxsync").warning(
+                "%s The reason: %s. The wrapper's `explain()` lists each part.",
+                *(headline(module, visits, devices), self._told),
+            )
+
+    def explain(self, module: nn.Module) -> Explanation:
+        if not self._visits:
+            return Explanation("The model has not run yet. Call it once, then ask again.")
+        return Explanation(
+            f"{headline(module, self._visits, self._devices)}\n{table(self._visits)}"
+        )
+
+
+class _Call:
+    """One call of a wrapper."""
+
+    def __init__(self, router: Router, module: nn.Module, split: Split, step: int) -> None:
+        self._router, self._module, self._split, self._step = router, module, split, step
+        self.paths = {id(module): ""}
+        self.visits: Counter[Visit] = Counter()
+        self._outer_hooks = saved_tensors_hooks()
+        self._exits = contextlib.ExitStack()
+        self._submodules: list[nn.Module] | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._exits, _entered(_Scope(self)):
+            self._exits.enter_context(_routed([self._module]))
+            if self._module._forward_pre_hooks or self._module._forward_hooks:
+                self._exits.enter_context(buffers_restored_on_error(self._module))
+            yield
+
+    def route(self, route: _Route, arguments: Arguments, scope: _Scope) -> object:
+        module, path = route.module, self.paths[id(route.module)]
+        forward = module._orig_mod if is_compiled(module) else route.__wrapped__
+        in_torch = functools.partial(forward, *arguments[0], **arguments[1])
+        visit = functools.partial(Visit, path, type(module).__name__)
+        if path and not _has_weights(module):
+            self.visits[visit(TORCH, NO_WEIGHTS)] += 1
+            with _entered(None):
+                return in_torch()
+        if path:
+            self._route_recomputation(scope)
+        is_checkpointed = saved_tensors_hooks() is not None
+        occasion = Occasion(self._split, self._step, scope.changing_parent, is_checkpointed)
+        part = self._router.parts.get(path) or self._router.parts.setdefault(path, Part(path))
+        with _entered(None):
+            outcome, signature = part.prepare(module, arguments, occasion)
+            if not isinstance(outcome, Declined):
+                self._router.last_use[outcome.executable] = self._step
+                try:
+                    result = outcome(signature, part.shared)
+                except NotCapturable as refusal:
+                    reason = str(refusal)
+                else:
+                    self.visits[visit(JAX, "")] += 1
+                    return result
+                self.visits[visit(TORCH, reason)] += 1
+                with buffers_restored_on_error(module):
+                    return in_torch()
+        self.visits[visit(TORCH, outcome.reason)] += 1
+        self._route_submodules()
+        with _entered(_Scope(self, scope.changing_parent or outcome.changing)):
+            return in_torch()
+
+    def _route_submodules(self) -> None:
+        if self._submodules is None:
+            self._submodules = list(_submodules(self._module, "", self.paths))
+            self._exits.enter_context(_routed(self._submodules))
+            self._exits.enter_context(buffers_restored_on_error(self._module))
+
+    def _route_recomputation(self, scope: _Scope) -> None:
+        """Code under `torch.utils.checkpoint` runs again after this call, and must do the same."""
+        hooks = saved_tensors_hooks()
+        if hooks is not None and hooks != self._outer_hooks and inspect.isfunction(hooks[0]):
+            self._wrap(
+                inspect.getclosurevars(hooks[0]).nonlocals.get("frame"), "recompute_fn", scope
+            )
+        frame: types.FrameType | None = None if torch.is_grad_enabled() else sys._getframe(1)
+        while frame is not None and frame.f_code is not Router.run.__code__:
+            if frame.f_code is CheckpointFunction.forward.__code__:
+                self._wrap(frame.f_locals["ctx"], "run_function", scope)
+            frame = frame.f_back
+
+    def _wrap(self, holder: object, name: str, scope: _Scope) -> None:
+        function = getattr(holder, name, None)
+        if function is not None and not isinstance(function, _Rerouted):
+            setattr(holder, name, _Rerouted(function, self._submodules or [], scope))
+
+
+class _Rerouted(NamedTuple):
+    function: Callable[..., object]
+    modules: list[nn.Module]
+    scope: _Scope
+
+    def __call__(self, *args: object) -> object:
+        with _routed(self.modules), _entered(self.scope):
+            return self.function(*args)
+
+
+def _submodules(module: nn.Module, prefix: str, paths: dict[int, str]) -> Iterator[nn.Module]:
+    """Those that this wrapper may run in JAX. Each is entered in `paths`."""
+    for name, child in module._modules.items():
+        if child is None or id(child) in paths or _runs_itself(child):
+            continue
+        paths[id(child)] = prefix + name
+        yield child
+        yield from _submodules(child, f"{prefix}{name}.", paths)
+
+
+def _runs_itself(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or "_router" in vars(module)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    # Weight norm and the like leave the weight as a plain attribute.
+    return any(True for _ in tensors) or torch.is_tensor(vars(module).get("weight"))
+
+
+def _is_recording() -> bool:
+    return any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
+
+
+def _transformation_in_force(module: nn.Module) -> str:
+    if _runs_itself(module):
+        return f"it is a {type(module).__name__}"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "it is called under a transformation of `torch.func`"
+    if torch.jit.is_tracing() or torch.compiler.is_exporting() or _is_recording():
+        return "it is being traced"
+    return ""
+
+
+@contextlib.contextmanager
+def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
+    """Batch norm's statistics have moved by the time that a later layer rejects its input."""
+    if is_in_backward():  # a checkpoint ends its recomputation with an exception
+        yield
+        return
+    saved = [
+        (owner, name, buffer, buffer.detach().clone())
+        for owner in module.modules()
+        for name, buffer in owner._buffers.items()
+        if type(buffer) is torch.Tensor
+        and buffer.layout == torch.strided
+        and buffer.nbytes <= MAX_RESTORED_BYTES
+    ]
+    try:
+        yield
+    except BaseException:
+        for owner, name, buffer, values in saved:
+            owner._buffers[name] = buffer
+            if buffer.shape != values.shape:
+                buffer.data = values
+            elif not (buffer.is_meta or torch.equal(buffer, values)):
+                buffer.data.copy_(values)
+        raise
