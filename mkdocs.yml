@@ -22,6 +22,7 @@ nav:
   - index.md
   - install.md
   - batch-norm.md
+  - pytorch.md
   - training.md
   - rows.md
   - checkpoints.md

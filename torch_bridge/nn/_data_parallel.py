@@ -68,7 +68,7 @@ class DataParallel(nn.DataParallel):
         self,
         module: nn.Module,
         device_ids: Iterable[DeviceLike] | None = None,
-        output_device: DeviceLike | None = None,
+        output_device: "DeviceLike | None" = None,
         dim: int = 0,
     ) -> None:
         if not isinstance(module, nn.Module):

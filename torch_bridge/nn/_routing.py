@@ -125,7 +125,7 @@ class Router:
     def record(self, module: nn.Module, visits: Counter[Visit], devices: int) -> None:
         if is_in_backward():
             return
-        self._visits, self._devices = visits, devices
+        self._visits, self._devices = visits.copy(), devices
         reasons = [visit.reason for visit in visits if visit.place == TORCH]
         self._unsettled_calls += KEEPS_CHANGING in reasons
         is_lasting = KEEPS_CHANGING in reasons and self._unsettled_calls == _LASTING_CALLS

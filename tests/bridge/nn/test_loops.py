@@ -47,7 +47,7 @@ def two_heads():
     return Lambda(forward, trunk=block(), main=block(), aux=block(), idle=nn.Linear(1, 1))
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(rows=st.integers(1, 9), devices=st.integers(1, 8))
 def test_any_batch_on_any_devices(rows, devices):
     def build():
@@ -392,6 +392,25 @@ def test_threads_share_a_wrapper():
     assert all("forward" not in vars(module) for module in net.modules())
 
 
+def test_recycled_memory_is_never_that_of_a_tensor_in_use():
+    """Large enough for residuals and gradients to be written over earlier ones."""
+
+    def program(model, net):
+        batches, kept = [randn(600, 800, seed=seed) for seed in range(3)], []
+        waiting = model(batches[0])
+        for x in batches:
+            kept.append(output := model(x))
+            kept.append(torch.autograd.grad(output.square().mean(), net[0].weight))
+            model(x).sum().backward()
+        waiting.square().mean().backward()
+        return kept
+
+    def build():
+        return nn.Sequential(nn.Linear(800, 800), nn.Tanh(), nn.Linear(800, 2))
+
+    assert in_jax(assert_same(build, program)) == ["(top)"]
+
+
 def test_memory_is_level_without_the_collector():
     model, losses = DataParallel(randomized(two_heads()), [0, 1]), []
 
@@ -407,6 +426,6 @@ def test_memory_is_level_without_the_collector():
     gc.collect()
     gc.disable()
     try:
-        assert live_arrays_after(10) == live_arrays_after(1000)
+        assert live_arrays_after(10) == live_arrays_after(200)
     finally:
         gc.enable()

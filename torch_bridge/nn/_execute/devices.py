@@ -7,7 +7,7 @@ and JAX copies it from there to the other devices.
 import logging
 import operator
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import torch
@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 MAX_DEVICE_ID = 63
 _DLPACK_CPU = 1
 
-DeviceLike = int | str | torch.device | jax.Device
+DeviceLike: TypeAlias = "int | str | torch.device | jax.Device"
 
 
 def device_id(device: DeviceLike, argument: str) -> int:
@@ -120,7 +120,8 @@ class SharedWeights:
         self._arrays: dict[Hashable, jax.Array] = {}
 
     def to_jax(self, tensors: Sequence[torch.Tensor], placement: Placement) -> list[jax.Array]:
-        known, kept, arrays = self._arrays, {}, []
+        kept: dict[Hashable, jax.Array] = {}
+        known, arrays = self._arrays, []
         for tensor in tensors:
             address = tensor.data_ptr()
             key = address, tensor.shape, tensor.stride(), tensor.dtype, placement.whole
@@ -156,6 +157,7 @@ def to_torch(
 
 
 def _from_device(array: jax.Array) -> torch.Tensor:
-    if array.device.platform not in ("cpu", "gpu"):  # torch cannot address a TPU's memory
+    (device,) = array.devices()
+    if device.platform not in ("cpu", "gpu"):  # torch cannot address a TPU's memory
         array = jax.device_put(array, jax.local_devices(backend="cpu")[0])
     return torch.from_dlpack(array)

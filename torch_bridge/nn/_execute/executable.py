@@ -72,6 +72,7 @@ class Executable:
     def __init__(self, blueprint: Blueprint, graph: LoweredGraph) -> None:
         self.stages, self.weights = blueprint.stages, blueprint.weights
         self._stable, self._outputs = blueprint.stable, len(blueprint.outputs)
+        self._is_real = not any(value.dtype.is_complex for value in graph.used)
         self._trained = bits(union(self.stages.sources))
         rows = blueprint.inputs[self.weights].shape[blueprint.axis]
         self.placement = Placement(blueprint.devices, blueprint.axis, rows)
@@ -114,10 +115,11 @@ class Executable:
         if not self._trained:
             return [], self._apply(given)
 
-        @functools.partial(jax.checkpoint, policy=_is_worth_keeping, prevent_cse=False)
         def of_trained(*trained: jax.Array) -> tuple[Arrays, jax.Array]:
             return self._apply(_with(given, self._trained, trained))
 
+        if self._is_real:  # `jax.checkpoint` cannot keep a complex residual
+            of_trained = jax.checkpoint(of_trained, policy=_is_worth_keeping, prevent_cse=False)
         trained = (given[i] for i in self._trained)
         outputs, linear, failed = jax.linearize(of_trained, *trained, has_aux=True)
         residuals, self._linearization = jax.tree.flatten(linear)
