@@ -192,7 +192,7 @@ class DataParallel(nn.DataParallel):
         self, replicas: Sequence[nn.Module], inputs: list[Arguments], reason: str
     ) -> list[object]:
         with buffers_restored_on_error(self.module):
-            outputs = run_side_by_side(list(map(shallow_copy, replicas)), inputs)
+            outputs = run_side_by_side(self.module, replicas, inputs, self._router.choices)
         visit = Visit("", type(self.module).__name__, TORCH, reason)
         self._router.record(self.module, Counter({visit: len(inputs)}), len(inputs))
         return outputs

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torch_bridge._base import CaptureError, UnsupportedOpError, registry_revision
+from torch_bridge._record import BranchChoices
 from torch_bridge.nn._capture import (
     Arguments,
     Binding,
@@ -88,8 +89,8 @@ class _Known(NamedTuple):
 class Part:
     """The submodule at one path. It may be another object at each call."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, choices: BranchChoices) -> None:
+        self._path, self._choices = path, choices
         self._bindings: list[Binding] = []
         self._known: OrderedDict[Hashable, _Known] = OrderedDict()
         self._budgets: dict[Hashable, _Budget] = defaultdict(_Budget)
@@ -133,7 +134,7 @@ class Part:
                 self._remember(key, _Known(declined, signature.pinned))
             return declined, signature
 
-        trial = Trial(signature.root, self._path, arguments, self._bindings)
+        trial = Trial(signature.root, self._path, arguments, self._bindings, self._choices)
         outcome = self._capture(trial, occasion)
         self._bindings = list(trial.watch.bindings.values())
         signature = trial.signature

@@ -6,11 +6,12 @@ run in torch as its own `DataParallel` would run them, a thread each, and meet i
 """
 
 import contextlib
+import functools
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +19,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_bridge._record import is_thread_based
-from torch_bridge.nn._capture import MISSING, Arguments, is_same, own_attributes
+from torch_bridge._record import BranchChoices, is_thread_based
+from torch_bridge.nn._capture import MISSING, Arguments, call_as_trained, is_same, own_attributes
 
 HOOK = "__data_parallel_replicate__"
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -67,9 +68,23 @@ def _contents(module: nn.Module) -> dict[str, object]:
     return {"__class__": type(module), **held, **module._parameters, **module._buffers}
 
 
-def run_side_by_side(copies: Sequence[nn.Module], inputs: Sequence[Arguments]) -> list[object]:
+def run_side_by_side(
+    module: nn.Module,
+    replicas: Sequence[nn.Module],
+    inputs: Sequence[Arguments],
+    choices: BranchChoices,
+) -> list[object]:
     """Each copy's output on its own input. Only the first copy's buffers are the module's."""
-    meeting = _Meeting(len(copies))
+    copies, meeting = list(map(shallow_copy, replicas)), _Meeting(len(replicas))
+    trained = {
+        path: one for path, one in module.named_modules() if is_thread_based(one) and one.training
+    }
+    for index, copy in enumerate(copies):
+        for path, one in copy.named_modules():
+            if path in trained:
+                vars(one)["forward"] = functools.partial(
+                    _through_original, meeting, index, trained[path], choices, one.forward
+                )
     layers: dict[int, Hashable] = {}
     for copy in copies[1:]:
         for one in copy.modules():
@@ -97,6 +112,26 @@ def run_side_by_side(copies: Sequence[nn.Module], inputs: Sequence[Arguments]) -
     if any(own.has_drawn for own in draws):
         torch.randint(2**62, (len(copies),))
     return outputs
+
+
+def _through_original(
+    meeting: "_Meeting",
+    index: int,
+    layer: nn.Module,
+    choices: BranchChoices,
+    own_forward: Callable[..., object],
+    *args: Any,
+    **kwargs: object,
+) -> object:
+    """A thread-based layer sees all rows at once, since its branches may keep other statistics."""
+    if len(args) != 1 or kwargs:
+        return own_forward(*args, **kwargs)
+
+    def normalize(x: Tensor) -> Any:
+        with torch._C.DisableTorchFunction():
+            return call_as_trained(layer, layer.forward, ((x,), {}), choices)
+
+    return meeting.normalized(index, id(layer), _Request(args[0], normalize))
 
 
 def _fork_of_default_generator() -> torch.Generator:
@@ -143,13 +178,17 @@ class _Synchronized(TorchFunctionMode):
             return function(**given)
         mean = given["running_mean"]
         layer = given["input"].shape[1] if mean is None else self._layers.get(id(mean), id(mean))
-        weight, bias, x = given.pop("weight"), given.pop("bias"), given["input"]
-        y, per_channel = (
-            self._meeting.normalized(self._index, layer, given),
-            (-1, *[1] * (x.dim() - 2)),
-        )
+        weight, bias, x = given.pop("weight"), given.pop("bias"), given.pop("input")
+        request = _Request(x, functools.partial(function, **given))
+        y = self._meeting.normalized(self._index, layer, request)
+        per_channel = -1, *[1] * (x.dim() - 2)
         y = y if weight is None else y * weight.view(per_channel)
         return (y if bias is None else y + bias.view(per_channel)).to(x.dtype)
+
+
+class _Request(NamedTuple):
+    x: Tensor
+    normalize: Callable[[Tensor], Tensor]
 
 
 class _Meeting:
@@ -158,7 +197,7 @@ class _Meeting:
     def __init__(self, threads: int) -> None:
         self._running = threads
         self._condition = threading.Condition()
-        self._waiting: dict[Hashable, dict[int, dict[str, Any]]] = defaultdict(dict)
+        self._waiting: dict[Hashable, dict[int, _Request]] = defaultdict(dict)
         self._answers: dict[int, Tensor | Exception] = {}
 
     @contextlib.contextmanager
@@ -170,9 +209,9 @@ class _Meeting:
                 self._running -= 1
                 self._condition.notify_all()
 
-    def normalized(self, index: int, layer: Hashable, given: dict[str, Any]) -> Tensor:
+    def normalized(self, index: int, layer: Hashable, request: _Request) -> Tensor:
         with self._condition:
-            self._waiting[layer][index] = given
+            self._waiting[layer][index] = request
             self._running -= 1
             self._condition.wait_for(lambda: index in self._answers or not self._running)
             if index not in self._answers:
@@ -187,11 +226,13 @@ class _Meeting:
         return answer
 
 
-def _pooled(calls: dict[int, dict[str, Any]]) -> dict[int, Tensor | Exception]:
-    images = [given["input"].movedim(1, -1) for given in calls.values()]
+def _pooled(calls: dict[int, _Request]) -> dict[int, Tensor | Exception]:
+    """Each pixel becomes a row, so that the images may differ in size."""
+    first, *_ = calls.values()
     try:
+        images = [request.x.movedim(1, -1) for request in calls.values()]
         rows = [image.flatten(0, -2) for image in images]
-        pooled = F.batch_norm(**next(iter(calls.values())) | {"input": torch.cat(rows)})
+        pooled = first.normalize(torch.cat(rows)[..., *[None] * (first.x.dim() - 2)])
     except Exception as error:
         return dict.fromkeys(calls, error)
     parts = zip(calls, pooled.split(list(map(len, rows))), images, strict=True)

@@ -23,8 +23,14 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointFunction
 
-from torch_bridge._record import Recorder
-from torch_bridge.nn._capture import Arguments, NotCapturable, StandInForward, is_compiled
+from torch_bridge._record import BranchChoices, Recorder
+from torch_bridge.nn._capture import (
+    Arguments,
+    NotCapturable,
+    StandInForward,
+    call_as_trained,
+    is_compiled,
+)
 from torch_bridge.nn._execute import Executable, Split, saved_tensors_hooks
 from torch_bridge.nn._explain import JAX, NO_WEIGHTS, TORCH, Explanation, Visit, headline, table
 from torch_bridge.nn._part import KEEPS_CHANGING, Declined, Occasion, Part, is_in_backward
@@ -96,7 +102,8 @@ class Router:
     """What a wrapper remembers between calls. A copy or a pickle of it starts empty."""
 
     def __init__(self) -> None:
-        self.parts: dict[str, Part] = {}
+        self._parts: dict[str, Part] = {}
+        self.choices = BranchChoices()
         self._steps = itertools.count()
         self._visits: Counter[Visit] = Counter()
         self._devices = 0
@@ -107,6 +114,9 @@ class Router:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Router, ()
+
+    def part_at(self, path: str) -> Part:
+        return self._parts.get(path) or self._parts.setdefault(path, Part(path, self.choices))
 
     def run(self, module: nn.Module, arguments: Arguments, split: Split) -> object:
         call = _Call(self, module, split, step := next(self._steps))
@@ -166,7 +176,9 @@ class _Call:
     def route(self, route: _Route, arguments: Arguments, scope: _Scope) -> object:
         module, path = route.module, self.paths[id(route.module)]
         forward = module._orig_mod if is_compiled(module) else route.__wrapped__
-        in_torch = functools.partial(forward, *arguments[0], **arguments[1])
+        in_torch = functools.partial(
+            call_as_trained, module, forward, arguments, self._router.choices
+        )
         visit = functools.partial(Visit, path, type(module).__name__)
         if path and not _has_weights(module):
             self.visits[visit(TORCH, NO_WEIGHTS)] += 1
@@ -176,7 +188,7 @@ class _Call:
             self._route_recomputation(scope)
         is_checkpointed = saved_tensors_hooks() is not None
         occasion = Occasion(self._split, self._step, scope.changing_parent, is_checkpointed)
-        part = self._router.parts.get(path) or self._router.parts.setdefault(path, Part(path))
+        part = self._router.part_at(path)
         with _entered(None):
             outcome, signature = part.prepare(module, arguments, occasion)
             if not isinstance(outcome, Declined):

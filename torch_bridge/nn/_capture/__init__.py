@@ -1,7 +1,7 @@
 """Captures one call of a live torch module as a graph, or says why only torch can run it."""
 
 from torch_bridge.nn._capture.journal import MISSING, Binding, is_same
-from torch_bridge.nn._capture.recorder import ViewStep
+from torch_bridge.nn._capture.recorder import ViewStep, ancestry
 from torch_bridge.nn._capture.signature import (
     NotCapturable,
     Signature,
@@ -9,4 +9,10 @@ from torch_bridge.nn._capture.signature import (
     is_compiled,
     own_attributes,
 )
-from torch_bridge.nn._capture.trial import Arguments, Outcome, Trial, autocast_in_force
+from torch_bridge.nn._capture.trial import (
+    Arguments,
+    Outcome,
+    Trial,
+    autocast_in_force,
+    call_as_trained,
+)

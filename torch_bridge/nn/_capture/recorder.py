@@ -81,7 +81,7 @@ class PartRecorder(Recorder):
     """Records one module's `forward`, in which each tensor of `signature` is an input."""
 
     def __init__(self, locate: Callable[[], CallSite], signature: Signature) -> None:
-        super().__init__(locate, _refuse_outsider)
+        super().__init__(locate)
         self._signature = signature
         self._positions_by_id: dict[int, int] = {}
         #: The graph's inputs, by their positions among the signature's tensors.
@@ -262,8 +262,12 @@ class PartRecorder(Recorder):
             return x, *(torch.cat(parts) for parts in zip(*states, strict=True))
 
 
-def _refuse_outsider(tensor: torch.Tensor) -> NoReturn:
-    raise NotCapturable("it uses a parameter that cannot be reached from its attributes")
+def ancestry(cell: Cell) -> list[Cell]:
+    """The cell, its parent if it is a view, and so on."""
+    cells = [cell]
+    while (view := cells[-1].view) is not None:
+        cells.append(view.parent)
+    return cells
 
 
 def _sample(

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from jaxsync.extend import Flat, flatten
 from torch_bridge._base import CallSite, autocast
 from torch_bridge._graph import Traced, Value
-from torch_bridge._record import CumulativeMomentum, recording
+from torch_bridge._record import BranchChoices, CumulativeMomentum, is_thread_based, recording
 from torch_bridge._state import Copier, is_immutable
 from torch_bridge.nn._capture.journal import MISSING, Binding, Entry, Journal, as_dict, is_same
-from torch_bridge.nn._capture.recorder import PartRecorder
+from torch_bridge.nn._capture.recorder import PartRecorder, ancestry
 from torch_bridge.nn._capture.signature import (
     DERIVED,
     NotCapturable,
@@ -39,6 +39,8 @@ class Outcome(NamedTuple):
     assigned: list[tuple[int, str]]
     #: The new values of the inputs that it changed in place, by position.
     written: dict[int, Value]
+    #: Those among them whose `.data` it assigned.
+    rebound: set[int]
 
     def summary(self) -> list[object]:
         leaves = (x.cell.read() if isinstance(x, Traced) else repr(x) for x in self.returned.leaves)
@@ -46,6 +48,10 @@ class Outcome(NamedTuple):
 
 
 class _TwinCopier(Copier):
+    def __init__(self, choices: BranchChoices) -> None:
+        super().__init__(lambda tensor: tensor)
+        self._branch_choices = choices
+
     def __call__(self, value: Any) -> Any:
         return super().__call__(value.__wrapped__ if isinstance(value, StandInForward) else value)
 
@@ -54,8 +60,14 @@ class Trial:
     """One attempt to capture a call. `undo` takes back whatever it did to real objects."""
 
     def __init__(
-        self, module: nn.Module, path: str, arguments: Arguments, bindings: list[Binding]
+        self,
+        module: nn.Module,
+        path: str,
+        arguments: Arguments,
+        bindings: list[Binding],
+        choices: BranchChoices,
     ) -> None:
+        self._choices = choices
         self._module, self._path, self._arguments = module, path, arguments
         self._journal = Journal()
         self.signature = Signature(module, self._journal)
@@ -110,7 +122,7 @@ class Trial:
     def _twin(self) -> Copier:
         """Copies the module and its arguments. Tensors in them become the graph's inputs."""
         self.recorder.restart()
-        copier = _TwinCopier(lambda tensor: tensor)
+        copier = _TwinCopier(self._choices)
         tensors = self.signature.tensors[: self.recorder.arguments.stop]
         copier.memo.update((id(tensor), self.recorder.adopt(tensor)) for tensor in tensors)
         for hooks in (self._module._forward_pre_hooks, self._module._forward_hooks):
@@ -132,7 +144,7 @@ class Trial:
         with _autocast(self.signature.tensors), recording(self.recorder):
             torch.set_grad_enabled(has_gradient)
             with self.watch.watching():
-                result = root.forward(*args, **kwargs)
+                result = call_as_trained(root, root.forward, (args, kwargs), self._choices)
             is_as_before = torch.is_grad_enabled() == has_gradient
         self.watch.clear_caches()
         if self.recorder.failure is not None:
@@ -141,7 +153,7 @@ class Trial:
             raise NotCapturable("it switches gradients on or off for its caller")
         assigned = dict(self._assignments(twin, journal))
         returned = self._flatten((result, list(assigned.values())), journal)
-        return Outcome(returned, list(assigned), self._written())
+        return Outcome(returned, list(assigned), *self._written())
 
     def _assignments(
         self, twin: Copier, journal: Journal
@@ -180,16 +192,24 @@ class Trial:
         leaves = (self.recorder.adopt(x) if torch.is_tensor(x) else x for x in flat.leaves)
         return flat._replace(leaves=list(leaves))
 
-    def _written(self) -> dict[int, Value]:
-        written = {}
-        for position, traced in self.recorder.traced.items():
-            before, real = self.recorder.inputs[position], self.signature.tensors[position]
-            is_reshaped = traced.cell not in self.recorder.input_cells
-            if is_reshaped or traced.requires_grad != real.requires_grad:
-                raise NotCapturable("it changes the shape or `requires_grad` of a tensor in place")
+    def _written(self) -> tuple[dict[int, Value], set[int]]:
+        written, rebound, recorder = {}, set(), self.recorder
+        for cell, position in recorder.input_cells.items():
+            traced, real = recorder.traced[position], self.signature.tensors[position]
+            before = recorder.inputs[position]
+            if traced.requires_grad != real.requires_grad:
+                raise NotCapturable("it sets `requires_grad` on a parameter or an input")
+            if traced.cell is not cell:
+                is_new = ancestry(traced.cell)[-1] not in recorder.input_cells
+                is_alike = (traced.shape, traced.dtype) == (real.shape, real.dtype)
+                if not (is_new and is_alike and cell.read() is before):
+                    raise NotCapturable(
+                        "it reshapes a tensor in place, or gives it another's memory"
+                    )
+                rebound.add(position)
             if traced.cell.read() is not before:
                 written[position] = traced.cell.read()
-        return written
+        return written, rebound
 
     def _title(self, number: int, name: str) -> str:
         paths = {id(module): path for path, module in self._module.named_modules()}
@@ -211,6 +231,15 @@ class Trial:
         return CallSite(_join(self._path, path or ""), line)
 
 
+def call_as_trained(
+    module: nn.Module, forward: Callable[..., object], arguments: Arguments, choices: BranchChoices
+) -> object:
+    """Calls `forward`. A thread-based batch norm takes the branch that it takes on several GPUs."""
+    if isinstance(module, _BatchNorm) and is_thread_based(module):
+        return choices.call(module, forward, *arguments)
+    return forward(*arguments[0], **arguments[1])
+
+
 def _plain_assignments(outcome: Outcome) -> list[tuple[int, str]]:
     _, values = outcome.returned.structure.unflatten(outcome.returned.leaves)
     pairs = zip(outcome.assigned, values, strict=True)
@@ -224,7 +253,9 @@ def autocast_in_force(tensors: list[torch.Tensor]) -> torch.dtype | None:
 
 def _autocast(tensors: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     dtype = autocast_in_force(tensors)
-    return contextlib.nullcontext() if dtype is None else autocast(dtype)
+    if dtype is None:
+        return contextlib.nullcontext()
+    return autocast(dtype, policy="cuda" if tensors and tensors[0].is_cuda else "cpu")
 
 
 def _join(*names: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torch_bridge._base import jax_dtype
 from torch_bridge._graph import Cell, Traced, Value, calls_behind, overwrite
-from torch_bridge.nn._capture import NotCapturable, Outcome, Signature, Trial, ViewStep
+from torch_bridge.nn._capture import NotCapturable, Outcome, Signature, Trial, ViewStep, ancestry
 from torch_bridge.nn._execute.autograd import ForwardPass, Output
 from torch_bridge.nn._execute.devices import SharedWeights
 from torch_bridge.nn._execute.executable import Blueprint, executable_for
@@ -43,6 +43,7 @@ class Replay:
     def __init__(self, trial: Trial, outcome: Outcome, split: Split, path: str) -> None:
         self._recorder, tensors = trial.recorder, trial.signature.tensors
         self._arguments, self._draws = trial.recorder.arguments, trial.recorder.random_draws
+        self._rebound = outcome.rebound
         self._structure, self._assigned = outcome.returned.structure, outcome.assigned
         device = tensors[0].device if tensors else torch.device("cpu")
         self._device = device
@@ -99,14 +100,15 @@ class Replay:
         """Tensors that share memory in torch, with each other or with an input, do so here."""
         recorder = self._recorder
         metas = {leaf.cell: leaf.meta for leaf in leaves if isinstance(leaf, Traced)}
-        sharing = Counter(_ancestry(cell)[-1] for cell in metas)
+        sharing = Counter(ancestry(cell)[-1] for cell in metas)
         outputs: dict[Cell, int] = {}
+        replaced = {recorder.traced[position].cell for position in self._rebound}
 
         def describe(leaf: Traced) -> _Result:
-            *views, base = _ancestry(leaf.cell)
+            *views, base = ancestry(leaf.cell)
             if base not in recorder.input_cells and sharing[base] == 1:
                 views, base = [], leaf.cell
-            if not all(view in recorder.views for view in views):
+            if leaf.cell in replaced or not all(view in recorder.views for view in views):
                 raise NotCapturable("its results share memory in a way that cannot be repeated")
             steps = tuple(recorder.views[view] for view in reversed(views))
             if base in recorder.input_cells:
@@ -132,11 +134,13 @@ class Replay:
         forward = ForwardPass(self.executable, inputs, self._live, self._outputs, shared)
         with torch.no_grad():
             for position, output, _ in (w for w in self._writes if not w.has_gradient):
-                # As in batch norm's own kernel, a write to a buffer does not count as a version.
-                target = (
-                    tensors[position] if position in self._arguments else tensors[position].data
-                )
-                target.copy_(forward.results[output])
+                target = tensors[position]
+                if position in self._rebound:
+                    target.data = forward.results[output]
+                elif position in self._arguments:
+                    target.copy_(forward.results[output])
+                else:  # as in batch norm's own kernel, this does not count as a new version
+                    target.data.copy_(forward.results[output])
         outputs = forward.with_gradients()
         with torch.enable_grad():
             for position, output, _ in (w for w in self._writes if w.has_gradient):
@@ -164,14 +168,6 @@ class Replay:
             others = by_storage[target.untyped_storage().data_ptr()]
             if any(other is not target and _may_overlap(other, target) for other in others):
                 raise NotCapturable("it writes to a tensor that shares memory with another")
-
-
-def _ancestry(cell: Cell) -> list[Cell]:
-    """The cell, its parent if it is a view, and so on."""
-    cells = [cell]
-    while (view := cells[-1].view) is not None:
-        cells.append(view.parent)
-    return cells
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
