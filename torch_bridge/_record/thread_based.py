@@ -166,6 +166,7 @@ def _branches_differ(layer: _BatchNorm, args: Args, kwargs: Kwargs) -> bool:
 def _with_random_weights(module: nn.Module, generator: torch.Generator) -> nn.Module:
     probe = object.__new__(type(module))
     vars(probe).update(vars(module))
+    vars(probe).pop("forward", None)  # one set on the instance would run the original
     for table in ("_parameters", "_buffers"):
         vars(probe)[table] = map_nested(
             Tensor, lambda x: _random(x.shape, x.dtype, generator), vars(module)[table]

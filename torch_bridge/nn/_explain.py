@@ -29,7 +29,7 @@ def headline(module: nn.Module, visits: Counter[Visit], devices: int) -> str:
     if all(visit.place == JAX for visit in visits):
         return f"All of {name} ran {where}."
     if not parts:
-        return f"All of {name} ran in torch, on one device."
+        return f"All of {name} ran in torch, and so not in parallel."
     parts -= {visit.path for visit in visits if visit.place == TORCH}
     submodules = dict(module.named_modules())
     sizes = {id(p): p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p)}

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_bridge._graph import find_nested, map_nested
 from torch_bridge._record import BranchChoices, is_thread_based
 from torch_bridge.nn._capture import MISSING, Arguments, call_as_trained, is_same, own_attributes
 
@@ -83,7 +84,7 @@ def run_side_by_side(
         for path, one in copy.named_modules():
             if path in trained:
                 vars(one)["forward"] = functools.partial(
-                    _through_original, meeting, index, trained[path], choices, one.forward
+                    _through_original, meeting, index, trained[path], choices
                 )
     layers: dict[int, Hashable] = {}
     for copy in copies[1:]:
@@ -119,19 +120,19 @@ def _through_original(
     index: int,
     layer: nn.Module,
     choices: BranchChoices,
-    own_forward: Callable[..., object],
-    *args: Any,
+    *args: object,
     **kwargs: object,
-) -> object:
+) -> Tensor:
     """A thread-based layer sees all rows at once, since its branches may keep other statistics."""
-    if len(args) != 1 or kwargs:
-        return own_forward(*args, **kwargs)
 
-    def normalize(x: Tensor) -> Any:
+    def normalize(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        arguments = map_nested(Tensor, lambda _: next(remaining), (args, kwargs))
         with torch._C.DisableTorchFunction():
-            return call_as_trained(layer, layer.forward, ((x,), {}), choices)
+            return call_as_trained(layer, layer.forward, arguments, choices)
 
-    return meeting.normalized(index, id(layer), _Request(args[0], normalize))
+    request = _Request(list(find_nested(Tensor, (args, kwargs))), normalize)
+    return meeting.normalized(index, id(layer), request)
 
 
 def _fork_of_default_generator() -> torch.Generator:
@@ -179,7 +180,7 @@ class _Synchronized(TorchFunctionMode):
         mean = given["running_mean"]
         layer = given["input"].shape[1] if mean is None else self._layers.get(id(mean), id(mean))
         weight, bias, x = given.pop("weight"), given.pop("bias"), given.pop("input")
-        request = _Request(x, functools.partial(function, **given))
+        request = _Request([x], functools.partial(function, **given))
         y = self._meeting.normalized(self._index, layer, request)
         per_channel = -1, *[1] * (x.dim() - 2)
         y = y if weight is None else y * weight.view(per_channel)
@@ -187,8 +188,9 @@ class _Synchronized(TorchFunctionMode):
 
 
 class _Request(NamedTuple):
-    x: Tensor
-    normalize: Callable[[Tensor], Tensor]
+    #: The input, and any others with an entry for each row, such as a conditional gain.
+    tensors: list[Tensor]
+    normalize: Callable[..., Tensor]
 
 
 class _Meeting:
@@ -227,13 +229,23 @@ class _Meeting:
 
 
 def _pooled(calls: dict[int, _Request]) -> dict[int, Tensor | Exception]:
-    """Each pixel becomes a row, so that the images may differ in size."""
-    first, *_ = calls.values()
     try:
-        images = [request.x.movedim(1, -1) for request in calls.values()]
-        rows = [image.flatten(0, -2) for image in images]
-        pooled = first.normalize(torch.cat(rows)[..., *[None] * (first.x.dim() - 2)])
+        return dict(zip(calls, _normalize_together(list(calls.values())), strict=True))
     except Exception as error:
         return dict.fromkeys(calls, error)
-    parts = zip(calls, pooled.split(list(map(len, rows))), images, strict=True)
-    return {i: part.view(image.shape).movedim(-1, 1).contiguous() for i, part, image in parts}
+
+
+def _normalize_together(requests: list[_Request]) -> Sequence[Tensor]:
+    normalize, inputs = requests[0].normalize, [request.tensors[0] for request in requests]
+    if len({x.shape[1:] for x in inputs}) == 1:
+        columns = zip(*(request.tensors for request in requests), strict=True)
+        parts = normalize(*map(torch.cat, columns)).split(list(map(len, inputs)))
+        return [part.clone() for part in parts]  # an activation may work in place
+    # The images differ in size, so each pixel becomes a row.
+    images = [x.movedim(1, -1) for x in inputs]
+    rows = [image.flatten(0, -2) for image in images]
+    pooled = normalize(torch.cat(rows)[..., *[None] * (inputs[0].dim() - 2)])
+    return [
+        part.view(image.shape).movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+        for part, image in zip(pooled.split(list(map(len, rows))), images, strict=True)
+    ]

@@ -176,10 +176,10 @@ def test_a_weight_that_the_next_forward_overwrites_through_data():
 
 def test_what_forward_stores_is_there_afterwards():
     def forward(self, x):
+        self.layer[1][0].bias.data = self.layer[1][0].bias.data * 0.5
         self.features, self.width = self.layer(x), x.shape[1]
         self.average = 0.9 * self.average + self.features.detach().mean(0)
         self.layer[0].weight.data.clamp_(-0.2, 0.2)
-        self.layer[1][0].bias.data = self.layer[1][0].bias.data * 0.5
         return self.features.square()
 
     def build():

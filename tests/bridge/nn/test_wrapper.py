@@ -3,14 +3,13 @@
 import copy
 import functools
 import pickle
-import threading
 
 import jax
 import pytest
 import torch
-import torch.nn.functional as F
 from bridge.bridge_support import Lambda, randn, randomized
 from bridge.nn.wrapper_support import assert_alike, assert_same, block, in_jax, steps, weighted_sum
+from bridge.record.test_thread_based import BiasCorrected, Original, on_several_devices, two_layers
 from torch import nn
 
 from torch_bridge.nn import (
@@ -157,7 +156,8 @@ def patched(net):
     model = DataParallel(net, [0, 1])
     patch_replication_callback(model)
     patch_replication_callback(model)
-    return pickle.loads(pickle.dumps(model)).__class__(net, [0, 1])
+    assert type(pickle.loads(pickle.dumps(model))) is type(model)
+    return model
 
 
 @pytest.mark.parametrize("wrap", [patched, lambda net: DataParallelWithCallback(net, [0, 1])])
@@ -184,25 +184,9 @@ def test_copies_side_by_side_draw_reproducibly_and_pass_on_errors():
         model(randn(7, 4))
 
 
-class ThreadBased(nn.modules.batchnorm._BatchNorm):
-    """Has the outline of the layer that code bases carry their own copies of."""
-
-    def __init__(self, features):
-        super().__init__(features)
-        self._sync_master = {"lock": threading.Lock(), "callback": self._data_parallel_master}
-        self._is_parallel, self._parallel_id, self._slave_pipe = False, None, None
-
-    def forward(self, x):
-        if self._is_parallel and self.training:
-            return self._sync_master.run_master(x)
-        statistics = self.running_mean, self.running_var
-        return F.batch_norm(x, *statistics, self.weight, self.bias, self.training, self.momentum)
-
+class ThreadBased(Original):
     def __data_parallel_replicate__(self, ctx, copy_id):
-        self._is_parallel, self._parallel_id = True, copy_id
-
-    def _data_parallel_master(self, messages):
-        raise AssertionError("The pipes were entered.")
+        raise AssertionError("The pipes were set up.")
 
 
 def patched_by_its_code_base(net):
@@ -224,8 +208,26 @@ def patched_by_its_code_base(net):
 
 @pytest.mark.parametrize("wrap", [DataParallelWithCallback, patched_by_its_code_base])
 def test_a_code_bases_own_layers(wrap):
-    model = assert_same(lambda: nn.Sequential(nn.Linear(3, 3), ThreadBased(3)), steps(X), wrap)
+    program = steps(randn(7, 3, 3))
+    model = assert_same(lambda: nn.Sequential(nn.Linear(3, 3), ThreadBased(3)), program, wrap)
     assert in_jax(model) == ["(top)"] and not model.module[1]._is_parallel
+
+
+@pytest.mark.parametrize("way", ["whole", "hooked", "scattered"])
+def test_an_edited_copy_of_the_layer_takes_its_multi_device_branch(way):
+    ours, theirs = (
+        two_layers(BiasCorrected, False),
+        on_several_devices(two_layers(BiasCorrected, False)),
+    )
+    if way == "hooked":
+        ours.a.register_forward_hook(lambda *_: None)
+    model = (UserScattered if way == "scattered" else DataParallel)(ours, [0, 1])
+    x = randn(5, 3, 4)
+    with pytest.warns(UserWarning, match="multi-device branch") as notices:
+        outputs = steps(x.split([2, 3]) if way == "scattered" else x)(model, ours)
+    assert_alike([outputs, ours.state_dict()], [steps(x)(theirs, theirs), theirs.state_dict()])
+    assert len(notices) == 1
+    assert in_jax(model) == {"whole": ["(top)"], "hooked": ["a", "b"], "scattered": []}[way]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ _LIBRARIES = {"torch", "torch_bridge", "jaxsync", "jax", "numpy", "typing_extens
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 #: A recurrent layer makes these from its parameters, whenever they are out of date.
 DERIVED = {"_flat_weights", "_flat_weight_refs"}
-_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", *DERIVED} - {
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", "_sync_master", *DERIVED} - {
     *("training", "_parameters", "_buffers", "_modules")
 }
 _BY_IDENTITY = (enum.Enum, logging.Logger, io.IOBase, torch.Generator, torch._ops.OperatorBase)

@@ -161,14 +161,15 @@ class Trial:
         tables = {}
         for number, module in enumerate(map(twin, self._modules)):
             tables[id(vars(module))] = tables[id(module._buffers)] = number
+        tensors = {id(vars(traced)) for traced in self.recorder.traced.values()}
         for entry in journal.changes():
+            if id(entry.target) in tensors and set(_differing(entry)) <= {"cell", "meta"}:
+                continue  # an assignment to `.data`
             if id(entry.target) not in tables:
                 raise NotCapturable(f"it edits a Python object in place, near {entry.name}")
             number, before, now = tables[id(entry.target)], as_dict(entry), entry.target
             is_buffers = now is twin(self._modules[number])._buffers
-            for name in {**before, **now}:
-                if name in DERIVED or is_same(before.get(name, MISSING), now.get(name, MISSING)):
-                    continue
+            for name in _differing(entry):
                 if name not in now or (is_buffers and name not in before):
                     raise NotCapturable(f"it adds or removes {self._title(number, name)}")
                 yield (number, name), now[name]
@@ -238,6 +239,13 @@ def call_as_trained(
     if isinstance(module, _BatchNorm) and is_thread_based(module):
         return choices.call(module, forward, *arguments)
     return forward(*arguments[0], **arguments[1])
+
+
+def _differing(entry: Entry) -> list[str]:
+    """The names whose values have changed in an attribute dictionary."""
+    before, now = as_dict(entry), entry.target
+    names = (name for name in {**before, **now} if name not in DERIVED)
+    return [n for n in names if not is_same(before.get(n, MISSING), now.get(n, MISSING))]
 
 
 def _plain_assignments(outcome: Outcome) -> list[tuple[int, str]]:
