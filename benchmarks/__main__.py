@@ -18,10 +18,11 @@ NAMES = (
 )
 
 
-def main(name: str = "train_step", *options: str) -> None:
-    if name != "all" and name not in NAMES:
+def main(name: str = "", *options: str) -> None:
+    groups = {"": ("train_step", "wrapper"), "all": NAMES}
+    if name not in (*groups, *NAMES):
         sys.exit(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}, or all.")
-    for chosen in NAMES if name == "all" else [name]:
+    for chosen in groups.get(name, (name,)):
         print(f"\n# {chosen}", flush=True)
         if code := subprocess.call([sys.executable, "-m", f"benchmarks.{chosen}", *options]):
             sys.exit(code)
