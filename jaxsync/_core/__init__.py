@@ -38,7 +38,7 @@ from jaxsync._core.scope import (
     tracing_parallel_call,
 )
 from jaxsync._core.split import Array, Split, chunk_sizes
-from jaxsync._core.stand_ins import Fixed, Watched, watched_index
+from jaxsync._core.stand_ins import Fixed, Watched, is_stand_in, watched_index
 from jaxsync._core.sums import ALL_DEVICES, Peers, axes_under_vmap, row_sum, with_rows_of
 from jaxsync._core.torch_seam import (
     as_nnx,

@@ -59,6 +59,14 @@ class Watched:
         return getattr(self._jaxsync_look(), name)
 
 
+def is_stand_in(value: object) -> bool:
+    """Whether a parallel call is watching this leaf of its batch, such as a list of file names.
+
+    Copying, hashing or opening it counts as a use, and then each new value is traced anew.
+    """
+    return type(value) is Watched
+
+
 def watched_index(value: Any) -> int | None:
     return value._jaxsync_index if type(value) is Watched else None
 

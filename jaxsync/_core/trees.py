@@ -17,6 +17,7 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
+from jaxsync._core.stand_ins import is_stand_in
 from jaxsync._core.torch_seam import is_tensor, is_torch, is_torch_module
 
 MAX_DEPTH = 100
@@ -179,7 +180,7 @@ def reachable(value: object, is_leaf: Callable[[Any], bool] | None = None) -> It
 def _open(node: object, objects: bool) -> _Opened | None:
     if type(node) in _BUILT_IN:
         return _open_object(node)
-    if isinstance(node, _LEAVES) or is_tensor(node) or is_torch_module(node):
+    if is_stand_in(node) or isinstance(node, _LEAVES) or is_tensor(node) or is_torch_module(node):
         return None
     if not jax.tree_util.all_leaves([node]):
         return _open_pytree(node)

@@ -14,7 +14,9 @@ _built_in: set[str] = set()
 _revision = 0
 
 
-def register_op(*ops: Any) -> Callable[[LoweringT], LoweringT]:
+def register_op(
+    *ops: str | torch._ops.OpOverload | torch._ops.OpOverloadPacket,
+) -> Callable[[LoweringT], LoweringT]:
     """Decorates the JAX function that computes the given operators.
 
     The function takes the operator's arguments, with JAX arrays for tensors. An operator is
@@ -55,7 +57,7 @@ def registry_revision() -> int:
     return _revision
 
 
-def _name_of(op: Any) -> str:
+def _name_of(op: object) -> str:
     if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(op)
     if not isinstance(op, str):

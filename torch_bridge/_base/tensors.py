@@ -1,7 +1,5 @@
 """Copies arrays between torch and JAX, and translates their dtypes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,7 +48,7 @@ def to_numpy(tensor: torch.Tensor | np.ndarray | np.generic, name: str = "A tens
     return copy
 
 
-def to_torch(array: Any) -> torch.Tensor:
+def to_torch(array: object) -> torch.Tensor:
     """A copy on the CPU that shares no memory."""
     copy = np.array(array, order="C")
     bits = _BITS.get(copy.dtype.name)

@@ -6,7 +6,6 @@ which do not care about the order of axes, run channels-last too.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +40,7 @@ class ChannelsLast:
                 self.moved_values.update(images)
                 self.moved_calls.add(call)
 
-    def read(self, value: Value, held: Any, call: Call | None = None) -> Any:
+    def read(self, value: Value, held: jax.Array, call: Call | None = None) -> jax.Array:
         """`value` in the layout that `call` takes.
 
         Each reader gets its own transpose, so that their gradients are summed channels-last.

@@ -8,12 +8,13 @@ import enum
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from torch_bridge._base import CallSite
 
+T = TypeVar("T")
 #: An operator's arguments, whose types only its schema knows.
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -49,7 +50,7 @@ class Call:
     kwargs: Kwargs
     place: CallSite
     #: The operator that the module called, of whose decomposition this is a part.
-    origin: Any
+    origin: object
     stops_gradient: bool
     strides: tuple[tuple[int, ...], int] | None
     order: int
@@ -65,7 +66,9 @@ def gradient(outputs: object, inputs: object, cotangents: object) -> None:
     raise NotImplementedError("a gradient that is a constant, or taken in a custom backward pass")
 
 
-def map_nested(kind: Any, function: Callable[[Any], Any], nested: Any) -> Any:
+def map_nested(
+    kind: type | tuple[type, ...], function: Callable[..., object], nested: object
+) -> Any:
     """Applies `function` to each `kind` in an operator's arguments or results."""
     if isinstance(nested, kind):
         return function(nested)
@@ -78,7 +81,7 @@ def map_nested(kind: Any, function: Callable[[Any], Any], nested: Any) -> Any:
     return nested
 
 
-def find_nested(kind: Any, nested: Any) -> Iterator[Any]:
+def find_nested(kind: type[T], nested: object) -> Iterator[T]:
     if isinstance(nested, kind):
         yield nested
     elif isinstance(nested, list | tuple | dict):
@@ -86,7 +89,7 @@ def find_nested(kind: Any, nested: Any) -> Iterator[Any]:
             yield from find_nested(kind, item)
 
 
-def as_key(nested: Any) -> Hashable:
+def as_key(nested: object) -> Hashable:
     """A hashable stand-in for arguments, which tells 1 from 1.0 and 0.0 from -0.0."""
     if isinstance(nested, list | tuple):
         return tuple([as_key(item) for item in nested])
@@ -124,10 +127,10 @@ class Graph:
         op: Any,
         args: Args,
         kwargs: Kwargs,
-        like: Any,
+        like: object,
         place: CallSite,
         *,
-        origin: Any = None,
+        origin: object = None,
         stops_gradient: bool = False,
         strides: tuple[tuple[int, ...], int] | None = None,
         draw: int | None = None,

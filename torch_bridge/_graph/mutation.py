@@ -15,7 +15,7 @@ from torch_bridge._graph.graph import Args, Call, Kwargs, Value
 _RESHAPES = {"view", "alias", "detach", "squeeze", "unsqueeze", "expand", "_reshape_alias"}
 
 
-def bind(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+def bind(op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
     """All of an operator's arguments by name, defaults included."""
     schema = op._schema.arguments
     defaults = {arg.name: arg.default_value for arg in schema}
@@ -33,7 +33,7 @@ def pure_variant(op: OpOverload) -> Any:
     name = op.overloadpacket.__name__
     name = name.replace("__i", "__", 1) if name.endswith("__") else name.removesuffix("_")
 
-    def signature(overload: Any) -> list[str]:
+    def signature(overload: OpOverload) -> list[str]:
         arguments = (arg for arg in overload._schema.arguments if not arg.is_out)
         return [str(arg.type) for arg in arguments if arg.name not in _FACTORY_OPTIONS]
 
@@ -81,7 +81,7 @@ def cast(x: jax.Array) -> jax.Array:
     return x
 
 
-def inverse_of(view: Call, index: int) -> tuple[Callable[..., jax.Array], tuple[Any, ...]] | None:
+def inverse_of(view: Call, index: int) -> tuple[Callable[..., jax.Array], Args] | None:
     """A JAX function `(parent, new, *options)` that writes `new` where a view looks, and options.
 
     `index` tells which result of the operator the view is.

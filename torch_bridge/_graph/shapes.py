@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch_bridge._graph.graph import Args, Kwargs, as_key, map_nested
 
 _MAX_CACHED = 50_000
-_cache: dict[Hashable, Any] = {}
+_cache: dict[Hashable, object] = {}
 
 
 class ShapeDependsOnData(Exception):
@@ -68,7 +68,7 @@ def _run_on_filled(op: OpOverload, args: Args, kwargs: Kwargs, fill: int) -> Any
         return map_nested(torch.Tensor, meta_like, op(*args, **_on("cpu", op, kwargs)))
 
 
-def _on(device: str, op: OpOverload, kwargs: Kwargs) -> dict[str, Any]:
+def _on(device: str, op: OpOverload, kwargs: Kwargs) -> Kwargs:
     if any(arg.name == "device" and arg.kwarg_only for arg in op._schema.arguments):
         kwargs = {**kwargs, "device": torch.device(device)}
     return {

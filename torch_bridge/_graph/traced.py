@@ -73,7 +73,7 @@ class Traced(torch.Tensor):
         return f"Traced(shape={tuple(self.meta.shape)}, dtype={self.meta.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: object, *_: object, **__: object) -> bool:  # type: ignore[override]
         if op is torch.ops.aten._has_compatible_shallow_copy_type.default:
             return True  # asked by `become`
         raise CaptureError(

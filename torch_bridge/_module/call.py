@@ -11,7 +11,7 @@ import torch
 from flax import nnx
 from jax import lax
 
-from jaxsync.extend import Flat, Structure, in_parallel_call, is_array, next_key
+from jaxsync.extend import Flat, Structure, in_parallel_call, is_array, is_stand_in, next_key
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,
@@ -114,8 +114,11 @@ def _dtype_in_torch(array: jax.Array, flat: FlatModel) -> torch.dtype:
 
 
 def _find_or_capture(
-    flat: FlatModel, method: str, leaves: list[Any], structure: Structure
+    flat: FlatModel, method: str, leaves: list[object], structure: Structure
 ) -> Capture:
+    if any(map(is_stand_in, leaves)):  # looking it up in the cache would count as a use
+        with recording_lock:
+            return _capture_method(flat, method, leaves, structure)
     captures = flat.nodes[0]._origin.captures
     settings = (
         registry_revision(),
@@ -193,7 +196,7 @@ def _device_index(axis_name: str | None) -> jax.Array | None:
         return None
 
 
-def _is_concrete(array: Any) -> bool:
+def _is_concrete(array: object) -> bool:
     return not isinstance(array, jax.core.Tracer) or array.to_concrete_value() is not None
 
 

@@ -7,7 +7,7 @@ import sys
 import types
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -53,7 +53,7 @@ class Capture:
     #: From the weights and then the arguments, to the results and then the updated weights.
     lowered: LoweredGraph
     #: The leaves of the result, with a `Value` for each array, and its containers.
-    leaves: list[Any]
+    leaves: list[object]
     structure: Structure
     #: Positions among the model's weights.
     updated: list[int]
@@ -65,8 +65,8 @@ class Capture:
     watch: Watch
 
 
-class _Run(NamedTuple):
-    leaves: list[Any]
+class _TracedRun(NamedTuple):
+    leaves: list[object]
     structure: Structure
     updates: dict[int, Value]
 
@@ -74,7 +74,7 @@ class _Run(NamedTuple):
         return [*(x for x in self.leaves if isinstance(x, Value)), *self.updates.values()]
 
 
-def capture(flat: FlatModel, method: Callee, leaves: list[Any], structure: Structure) -> Capture:
+def capture(flat: FlatModel, method: Callee, leaves: list[object], structure: Structure) -> Capture:
     """`leaves` and `structure` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
     tracer = _Tracer(flat, method, leaves, structure)
     replica = tracer.replica
@@ -102,7 +102,7 @@ def capture(flat: FlatModel, method: Callee, leaves: list[Any], structure: Struc
 
 class _Tracer:
     def __init__(
-        self, flat: FlatModel, method: Callee, leaves: list[Any], structure: Structure
+        self, flat: FlatModel, method: Callee, leaves: list[object], structure: Structure
     ) -> None:
         self.flat, self.method, self.leaves, self.structure = flat, method, leaves, structure
         self.recorder = SelectingRecorder(self._locate)
@@ -121,7 +121,7 @@ class _Tracer:
             if isinstance(module, _BatchNorm) and module.momentum is None:
                 module.momentum = CumulativeMomentum(module)
 
-    def run(self) -> _Run:
+    def run(self) -> _TracedRun:
         self.recorder.draws = itertools.count()
         arrays = map(traced, self.inputs[len(self.state) :])
         copier = Copier(self.recorder.adopt)
@@ -145,9 +145,11 @@ class _Tracer:
         finally:
             captured_replica.reset(token)
         leaves, _, structure = flatten(result, "result")
-        return _Run([self._result(leaf) for leaf in leaves], structure, self.weights.take_updates())
+        return _TracedRun(
+            [self._result(leaf) for leaf in leaves], structure, self.weights.take_updates()
+        )
 
-    def _result(self, leaf: Any) -> Any:
+    def _result(self, leaf: object) -> object:
         if isinstance(leaf, torch.nn.Module) and id(leaf) in self._numbers:
             return Submodule(self._numbers[id(leaf)])
         if isinstance(leaf, torch.nn.Module):
@@ -206,7 +208,7 @@ class _Tracer:
             {self._name(): self.method, **roots, "arguments": tuple(filter(callable, self.leaves))}
         )
 
-    def check_repeatable(self, first: _Run, watch: Watch) -> Watch:
+    def check_repeatable(self, first: _TracedRun, watch: Watch) -> Watch:
         """Raises unless a second call does what the first did, since all calls replay one graph."""
         for _ in range(3):  # another thread may have drawn a number meanwhile
             state, drawn = snapshot(self.replica), watch.drawn_from()
@@ -294,9 +296,9 @@ class _Tracer:
         return CallSite(self.flat.full_path(number or 0), line)
 
 
-def _tensors_in(value: Any) -> list[Any]:
+def _tensors_in(value: object) -> list[torch.Tensor]:
     return [x for x in leaves_in(value) if isinstance(x, torch.Tensor)]
 
 
-def _holds_module(value: Any) -> bool:
+def _holds_module(value: object) -> bool:
     return any(isinstance(x, torch.nn.Module | types.MethodType) for x in leaves_in(value))

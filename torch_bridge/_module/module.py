@@ -50,13 +50,13 @@ class TorchModule(Node):
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return call(self, "__call__", *args, **kwargs)
 
-    def train(self, mode: bool = True, **attributes: Any) -> Self:  # type: ignore[override]
+    def train(self, mode: bool = True, **attributes: object) -> Self:  # type: ignore[override]
         """Does what the source's `train` does, and sets `attributes` as Flax's does."""
         if not isinstance(mode, bool):
             raise ValueError(f"The training mode must be True or False, but is {mode!r}.")
         return self._switch("train", (mode,), attributes)
 
-    def eval(self, **attributes: Any) -> Self:
+    def eval(self, **attributes: object) -> Self:
         """Does what the source's `eval` does, and sets `attributes` as Flax's does."""
         return self._switch("eval", (), attributes)
 
@@ -84,7 +84,7 @@ class TorchModule(Node):
             self.set_attributes(**attributes, raise_if_not_found=False)
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(value, nn.Module):
             origin = self._origin
             path = join(origin.path, name)
@@ -129,7 +129,7 @@ class TorchModule(Node):
             return functools.partial(call_method, self, name)
         return self._plain(name, found)
 
-    def _plain(self, name: str, value: Any) -> Any:
+    def _plain(self, name: str, value: object) -> Any:
         if is_immutable(value):
             return value
         if isinstance(value, torch.Tensor) and not value.is_meta:
@@ -186,7 +186,7 @@ class TorchContainer(TorchModule):
             Origin(skeleton, origin.path, origin.axis_name, origin.scratch), chosen
         )
 
-    def __setitem__(self, index: int | str, value: Any) -> None:
+    def __setitem__(self, index: int | str, value: object) -> None:
         setattr(self, index if isinstance(index, str) else list(self._entries())[index], value)
 
     def __iter__(self) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 import jaxsync
 from torch_bridge._base import current_op
-from torch_bridge._graph import Cell, Source, Traced, Value
+from torch_bridge._graph import Cell, Kwargs, Source, Traced, Value
 from torch_bridge._record.recorder import SPECIAL_OPS, Recorder
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ def functional_batch_norm(
     return _record(recorder, adopted, training, rate, eps)[0]
 
 
-def _operator(recorder: Recorder, given: dict[str, Any]) -> tuple[Traced, ...]:
+def _operator(recorder: Recorder, given: Kwargs) -> tuple[Traced, ...]:
     names = "input", "weight", "bias", "running_mean", "running_var"
     training, momentum, eps = given.get("training", False), given["momentum"], given["eps"]
     return _record(recorder, [given.get(name) for name in names], training, momentum, eps)

@@ -184,11 +184,11 @@ def _is_activation(tensor: object) -> bool:
     return not tensor.requires_grad and not _carries_gradient(tensor)
 
 
-def _is_list_of_traced(data: Any) -> bool:
+def _is_list_of_traced(data: object) -> bool:
     return isinstance(data, list | tuple) and any(True for _ in find_nested(Traced, data))
 
 
-def _stacked(data: Any) -> torch.Tensor:
+def _stacked(data: object) -> torch.Tensor:
     if isinstance(data, list | tuple):
         return torch.stack([_stacked(item) for item in data])
     return torch.as_tensor(data).reshape(())

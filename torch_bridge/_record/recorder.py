@@ -43,7 +43,7 @@ from torch_bridge._record.mixed_precision import cast_as_on_cuda
 aten = torch.ops.aten
 
 #: Operators that capture treats itself. Each takes the recorder and the arguments by name.
-SPECIAL_OPS: dict[Any, Callable[["Recorder", dict[str, Any]], Any]] = {}
+SPECIAL_OPS: dict[object, Callable[["Recorder", Kwargs], Any]] = {}
 
 
 class Recorder(TorchDispatchMode):
@@ -58,7 +58,7 @@ class Recorder(TorchDispatchMode):
         self.graph = Graph()
         self.locate = locate
         self.draws = itertools.count()
-        self._decomposing: list[Any] = []
+        self._decomposing: list[OpOverload] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -140,7 +140,7 @@ class Recorder(TorchDispatchMode):
             raise data_dependent(what, self.locate(), names)
         return known
 
-    def apply(self, function: Any, args: Args, like: Any) -> Any:
+    def apply(self, function: Any, args: Args, like: object) -> Any:
         """Records one of the bridge's own JAX functions, and returns its values."""
         args = map_nested(Traced, _read, args)
         return self.graph.call(function, args, {}, like, self.locate())
@@ -291,7 +291,7 @@ def _read(tensor: Traced) -> Value:
 
 
 @functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
+def _decompositions() -> dict[object, Callable[..., object]]:
     return {**decomposition_table, **core_aten_decompositions()}
 
 

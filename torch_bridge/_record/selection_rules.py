@@ -56,7 +56,7 @@ class SelectingRecorder(Recorder):
                 return self._select(op, *args)
             if op._schema.is_mutable:
                 return self._write_to_selection(op, args, kwargs, selections[0])
-            result = _Call(op, args, kwargs, selections).run()
+            result = _SelectionCall(op, args, kwargs, selections).run()
             if result is NotImplemented and is_composite(op):
                 result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
@@ -138,7 +138,7 @@ def _put(
     return torch.where(flags, new.padded.reshape(self.shape), self)
 
 
-class _Call:
+class _SelectionCall:
     """One call of an operator with selections among its arguments."""
 
     def __init__(
@@ -295,7 +295,7 @@ class _Call:
             position = [arg.name for arg in self.op._schema.arguments].index("reduction")
             args += list(given.values())[len(args) : position + 1]
             args[position] = NONE
-            losses = _Call(self.op, tuple(args), kwargs, self.selections)._elementwise()
+            losses = _SelectionCall(self.op, tuple(args), kwargs, self.selections)._elementwise()
         if given["reduction"] == NONE:
             return losses
         return _reduce_losses(losses, is_mean=given["reduction"] == MEAN)

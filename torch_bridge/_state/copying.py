@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from jaxsync.extend import in_parallel_call
+from jaxsync.extend import in_parallel_call, is_stand_in
 from torch_bridge._record import BranchChoices, is_thread_based
 from torch_bridge._state.fingerprints import IMMUTABLE
 from torch_bridge._state.sharing import Ties, tie_key
@@ -44,7 +44,7 @@ class Copier:
         self._replace = replace
         #: Copies by the `id` of their originals.
         self.memo: dict[int, Any] = {}
-        self._originals: list[Any] = []
+        self._originals: list[object] = []
         self._branch_choices = BranchChoices()
 
     def __call__(self, value: Any) -> Any:
@@ -52,7 +52,7 @@ class Copier:
             return self.memo[id(value)]
         if isinstance(value, types.FunctionType) and value.__closure__:
             return self._function(value)
-        if isinstance(value, IMMUTABLE):
+        if isinstance(value, IMMUTABLE) or is_stand_in(value):
             return value
         if isinstance(value, torch.Tensor):
             return self._keep(value, self._replace(value))
@@ -74,7 +74,7 @@ class Copier:
             return functools.partial(self(value.func), *self(value.args), **self(value.keywords))
         return self._object(value)
 
-    def _keep(self, original: Any, made: Any) -> Any:
+    def _keep(self, original: object, made: Any) -> Any:
         self.memo[id(original)] = made
         self._originals.append(original)  # so that its id is not used again
         return made
@@ -123,7 +123,7 @@ class Copier:
             content = content.__self__
         return isinstance(content, nn.Module | torch.Tensor)
 
-    def _object(self, value: Any) -> Any:
+    def _object(self, value: object) -> object:
         known = len(self.memo)
         try:
             if _is_just_attributes(value):
@@ -137,7 +137,7 @@ class Copier:
             return self._keep(value, value)
 
 
-def _is_just_attributes(value: Any) -> bool:
+def _is_just_attributes(value: object) -> bool:
     kind = type(value)
     return (
         kind.__new__ is object.__new__

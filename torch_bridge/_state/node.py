@@ -114,7 +114,7 @@ class Boxed:
 
     watched_attributes = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
@@ -130,7 +130,7 @@ class Boxed:
 class Node(nnx.Module):
     """Holds submodules, variables, and the plain attributes assigned since the conversion."""
 
-    def __init__(self, origin: Origin, contents: dict[str, Any]) -> None:
+    def __init__(self, origin: Origin, contents: dict[str, object]) -> None:
         self._origin = origin
         self.training = origin.module.training
         for name, value in contents.items():
@@ -144,7 +144,7 @@ class Node(nnx.Module):
     def training(self, mode: bool) -> None:
         nnx.Module.__setattr__(self, self._origin.mode_name, not mode)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "training":
             object.__setattr__(self, name, value)
         elif name in _OWN or name.startswith(("_pytree__", "__", _BOXED)):

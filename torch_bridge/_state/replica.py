@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import torch
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxsync.extend import Flat, in_parallel_call
 from torch_bridge._base import flatten, jax_dtype, leaves_in, to_torch, torch_dtype
@@ -36,7 +37,7 @@ class Weight(NamedTuple):
         return is_inexact and isinstance(self.holder, nnx.Param)
 
 
-class _Position(int):
+class _WeightIndex(int):
     """Stands for the weight at this position."""
 
 
@@ -59,7 +60,7 @@ class FlatModel:
         self.weights: list[Weight] = []
         #: For each node, the positions in `weights` of those that it holds.
         self.positions: list[dict[str, int]] = []
-        #: For each node, its plain values that hold JAX arrays, with a `_Position` for each.
+        #: For each node, its plain values that hold JAX arrays, with a `_WeightIndex` for each.
         self.nested: list[dict[str, Flat]] = []
         tied: dict[int, int] = {}
         for path, node, held in zip(self.paths, self.nodes, self.contents, strict=True):
@@ -79,7 +80,7 @@ class FlatModel:
         flat = flatten(value, path)
         for index, (leaf, leaf_path) in enumerate(zip(flat.leaves, flat.paths, strict=True)):
             if isinstance(leaf, jax.Array):
-                flat.leaves[index] = _Position(len(self.weights))
+                flat.leaves[index] = _WeightIndex(len(self.weights))
                 self.weights.append(Weight(leaf, leaf_path, argument_dtype(leaf.dtype)))
         return flat
 
@@ -219,7 +220,7 @@ class Replica:
                 tables["_modules"][name] = by_node[id(value)]
             elif (flat := self.flat.nested[number].get(name)) is not None:
                 plain[name] = flat.structure.unflatten(
-                    self.tensors[x] if type(x) is _Position else copier(x) for x in flat.leaves
+                    self.tensors[x] if type(x) is _WeightIndex else copier(x) for x in flat.leaves
                 )
             elif name not in positions:
                 (plain if table is None else table)[name] = copier(value)
@@ -261,6 +262,6 @@ def _dtype(node: Node, name: str, holder: nnx.Variable | jax.Array) -> torch.dty
     return argument_dtype(dtype)
 
 
-def argument_dtype(dtype: Any) -> torch.dtype:
+def argument_dtype(dtype: DTypeLike) -> torch.dtype:
     """JAX's default integer type becomes torch's, which labels and indices must have."""
     return torch.int64 if dtype == jax_dtype(torch.int64) else torch_dtype(dtype)

@@ -2,6 +2,7 @@
 
 import math
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ def _normal(pattern: torch.Tensor, mean: float = 0.0, std: float = 1.0) -> torch
     return mean + std * math.sqrt(12) * (pattern - 0.5)
 
 
-_IN_PLACE: dict[Any, Any] = {
+_IN_PLACE: dict[object, Callable[..., torch.Tensor]] = {
     torch.Tensor.normal_: _normal,
     torch.Tensor.uniform_: lambda pattern, low=0.0, to=1.0: low + (to - low) * pattern,
     torch.Tensor.bernoulli_: lambda pattern, p=0.5: pattern < p,
@@ -71,6 +72,6 @@ def derandomize(module: nn.Module) -> nn.Module:
     return module
 
 
-def _call_with_fixed_noise(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _call_with_fixed_noise(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     with _FixedNoise():
         return type(module)._call_impl(module, *args, **kwargs)

@@ -180,3 +180,19 @@ def test_a_torch_loss_without_it_is_shown_the_fix(loss_fn):
 def test_a_fault_in_a_jax_loss_is_left_as_it_is():
     with pytest.raises(AttributeError, match="maen"):
         jaxsync.Trainer(new_net(), optax.sgd(0.1), lambda net, x: net(x).maen()).step(randn(2, 3))
+
+
+@pytest.mark.parametrize("wrap", [function, lambda loss_fn: loss_fn], ids=["function", "convert"])
+def test_names_in_a_batch_are_traced_again_only_if_they_are_read(wrap):
+    traces = []
+    net = Lambda(
+        lambda self, x, names, read: self.fc(x)[:, 0] * 0 + (len(names[0]) if read else 0),
+        fc=nn.Linear(3, 1).double(),
+    )
+    loss_fn = wrap(lambda model, batch: traces.append(1) or model(*batch))
+    trainer, x = jaxsync.Trainer(net, optax.sgd(0.0), loss_fn, devices=[0]), randn(2, 3)
+    trainer.step((x, ["a", "b"], False))
+    first = len(traces)
+    trainer.step((x, ["cc", "d"], False))
+    assert len(traces) == first
+    assert [trainer.step((x, [name, "b"], True)).loss for name in ("a", "ccc")] == [1, 3]
