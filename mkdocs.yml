@@ -24,6 +24,7 @@ nav:
   - batch-norm.md
   - pytorch.md
   - training.md
+  - optimizers.md
   - rows.md
   - checkpoints.md
   - hosts.md

@@ -11,6 +11,7 @@ NAMES = (
     "batch_norm",
     "synchronization",
     "overhead",
+    "sharding",
     "first_step",
     "scaling",
     "conv_sweep",

@@ -147,7 +147,7 @@ def detached_copies(arrays: Iterable[jax.Array]) -> list[jax.Array]:
     """Each one's `detached_copy`. They are made on the default device, not through the host."""
     own = list(map(first_copy, arrays))
     types = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in own)
-    copy = _compiled_copy(types, jax.config.jax_default_device)
+    copy = _compiled_copy(types, jax.default_device.value)
     return copy(jax.device_put(own, copy.input_shardings[0][0]))
 
 

@@ -86,9 +86,9 @@ class LiveModel:
         return state, edited
 
     def accept(self, state: ModelState) -> None:
-        self._remember(state)
         if state.skeleton != self.skeleton:
             self.skeleton = state.skeleton
+        self._remember(state)  # last, so that the edits are taken again if Ctrl-C comes first
 
     def origins(self, edited: ModelState) -> dict[int, int]:
         """For each slot of the edited module that is not new, the slot that it had."""

@@ -116,11 +116,6 @@ class OptaxRule:
         updates, state = self.update(
             tree(grads), state, tree(params), **{name: offered[name] for name in self.keywords}
         )
-        if [jnp.shape(leaf) for leaf in jax.tree.leaves(updates)] != [p.shape for p in params]:
-            raise ValueError(
-                "its updates do not have the shapes of the parameters. It may expect a gradient "
-                "for each row, where it gets that of the batch"
-            )
         return jax.tree.leaves(optax.apply_updates(tree(params), updates)), state
 
 
@@ -182,8 +177,13 @@ def _trial_step(rule: OptaxRule, params: Arrays, state: optax.OptState) -> tuple
         dtype = jnp.result_type(jnp.float32, *(array.real.dtype for array in arrays))
         return jnp.zeros((), dtype), arrays
 
+    if any(states.nodes_in(state, optax.contrib.DifferentiallyPrivateAggregateState)):
+        raise ValueError("it expects a gradient for each row, and would get that of the batch")
     grads: Gradients = list(params)
+    shapes = [param.shape for param in params]
     params, after = rule._step(params, grads, state, Objective(loss_at(params)[0], grads, loss_at))
+    if [param.shape for param in params] != shapes:
+        raise ValueError("its updates do not have the shapes of the parameters")
     if jax.tree.structure(after) != rule.state_tree:
         raise ValueError("its state changes its structure in the first update")
     weights = jax.tree.leaves(states.evaluation_weights(rule.params_tree.unflatten(params), after))

@@ -105,7 +105,7 @@ class LinenModel(nnx.Module):
         kwargs, is_training = self._with_mode(function, args, kwargs)
         if not self.training:
             fields = (name for name in _MODE_NAMES if name in module.__dataclass_fields__)
-            stated = (name for name in fields if getattr(module, name) is not None)
+            stated = (name for name in fields if isinstance(getattr(module, name), bool))
             modes: dict[str, Any] = {name: not _MODE_NAMES[name] for name in stated}
             module = module.clone(**modes)
 
@@ -139,7 +139,7 @@ class LinenModel(nnx.Module):
 
     def _with_mode(
         self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> tuple[dict[str, object], bool]:
+    ) -> tuple[dict[str, Any], bool]:
         """The keywords with the mode filled in, and whether the call is in training mode."""
         signature = inspect.signature(function)
         given = signature.bind_partial(*args, **kwargs).arguments
