@@ -224,9 +224,13 @@ def _is_lookahead(transformation: optax.GradientTransformation, params: nnx.Stat
 def _refusal(state: optax.OptState, error: Exception) -> TypeError:
     kinds = (type(node).__name__.removesuffix("State") for node in states.named_states(state))
     parts = [name for name in dict.fromkeys(kinds) if name != "Empty"]
-    return TypeError(
+    message = (
         f"`Trainer` cannot run this Optax transformation ({', '.join(parts) or 'it has no state'})"
-        f": {str(error).rstrip('.')}. `update` can have the keywords "
-        f"{', '.join(f'`{name}`' for name in _KEYWORD_SETS[-1])}. Put `optax.lookahead` outermost, "
-        "and give `optax.chain` an `optax.MultiSteps` only if nothing in that needs a keyword."
+        f": {str(error).rstrip('.')}."
     )
+    if "keyword" in str(error):
+        message += (
+            f" `update` can have {', '.join(f'`{name}`' for name in _KEYWORD_SETS[-1])}. Note that "
+            "`optax.chain` passes none on to an `optax.MultiSteps`, so chain inside that."
+        )
+    return TypeError(message)

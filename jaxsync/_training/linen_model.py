@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import flax.linen as nn
 import jax
@@ -48,6 +48,12 @@ class _Definition:
 
 class LinenScope(nnx.Module):
     """The variables of one Linen submodule, from all collections, and its own submodules."""
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "A Linen submodule runs only inside its model. Call it as in "
+            "`model(x, method=lambda module, x: module.encoder(x))`."
+        )
 
 
 class LinenModel(nnx.Module):
