@@ -4,7 +4,7 @@ Splitting a model costs far more than calling `jax.pmap` on a flat list, so it i
 """
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,9 +67,9 @@ class Parameters:
     treedef: Any
 
     @classmethod
-    def of(cls, state: "ModelState", frozen: Collection[Path] = ()) -> "Parameters":
+    def of(cls, state: "ModelState") -> "Parameters":
         slots = state.skeleton.slots
-        owners = {s.owner: s.path for s in slots if s.is_a(nnx.Param) and s.path not in frozen}
+        owners = {s.owner: s.path for s in slots if s.is_a(nnx.Param)}
         numbered = state.skeleton.raw_values(range(len(slots)))
         tree = nnx.from_flat_state(
             (path, state.holders[owner].copy(numbered[owner])) for owner, path in owners.items()
