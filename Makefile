@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance operators programs soak notebooks run-notebooks docs check-install
+.PHONY: demo test lint bench conformance operators programs interruptions soak notebooks run-notebooks docs check-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -28,6 +28,9 @@ operators: $(VENV)/.test
 
 programs: $(VENV)/.test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python tests/rows/random_programs.py $(ARGS)
+
+interruptions: $(VENV)/.test
+	$(BIN)/python tests/interrupted_runs.py $(ARGS)
 
 soak: $(VENV)/.test
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -13,7 +13,14 @@ from jaxsync._norm import (
     batch_norm,
 )
 from jaxsync._parallel import RecompilationWarning, RowMixingWarning, Shared, Summed, Weighted
-from jaxsync._run import CheckpointError, Checkpoints, History, NonFiniteWarning, StepResult
+from jaxsync._run import (
+    CheckpointError,
+    Checkpoints,
+    History,
+    NonFiniteWarning,
+    ResumeWarning,
+    StepResult,
+)
 from jaxsync._training import Trainer
 from jaxsync._wrappers import (
     CallbackContext,
@@ -45,6 +52,7 @@ __all__ = [
     "NonFiniteWarning",
     "Progress",
     "RecompilationWarning",
+    "ResumeWarning",
     "RowMixingWarning",
     "Shared",
     "StepResult",

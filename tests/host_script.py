@@ -5,16 +5,17 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
-from small_run import batches, new_trainer
+from small_run import Net, batches, join_hosts, new_trainer, squared_error
 
 import jaxsync
 
 #: Each host's batches. The second has none left for the last step.
 TRAIN = batches(5, 4, 3), batches(2, 1, seed=1)
 VALIDATION = batches(1, seed=2), batches(4, 3, seed=3)
-HEARTBEAT_SECONDS = 10
 
 
 def weights(trainer):
@@ -48,18 +49,38 @@ def wait_to_be_killed(rank, result):
         sys.stdin.read()
 
 
+class Writer(list):
+    def add_scalar(self, name, value, step):
+        self.append(name)
+
+
+def fail_on_the_second_host(rank):
+    if rank == 1:
+        raise KeyError("a typo")
+
+
+def steps_run_ahead(rank):
+    """Whether `on_step` is called for the third step while the devices are still at the second."""
+
+    def slow(model, x):
+        matrix = jnp.eye(128) * jax.lax.stop_gradient(model.w1[0, 0])
+        spun = jax.lax.fori_loop(0, 1000, lambda _, a: jnp.tanh(a @ a), matrix)
+        return squared_error(model, x)[0] + spun.sum()
+
+    def on_step(_, result):
+        results.append(result)
+        ready.append(results[-2:][0].loss.is_ready())
+
+    results, ready = [], []
+    trainer = jaxsync.Trainer(Net(), optax.sgd(0.1), slow)
+    trainer.fit(batches(*[3 + rank] * 3), on_step=on_step, writer=Writer(), progress=False)
+    return not ready[2]
+
+
 def main(port, rank, job, directory):
     jax.config.update("jax_enable_x64", True)
     jaxsync.use_cpu_devices(2)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=rank,
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-    )
+    join_hosts(port, rank)
     trainer = new_trainer()
     if job == "start":
         fit(trainer, rank, directory, lambda _, result: wait_to_be_killed(rank, result))
@@ -67,11 +88,19 @@ def main(port, rank, job, directory):
     steps = []
     report = {"history": fit(trainer, rank, directory, lambda _, r: steps.append(r.step))}
     report["steps"] = steps
+    report["steps run ahead"] = steps_run_ahead(rank)
     report["loader error"] = message_of(lambda: trainer.fit(failing_loader(rank)))
     report["shape error"] = message_of(lambda: trainer.step(np.ones((2, 4 + rank))))
     report["loss"] = float(trainer.step(TRAIN[0][0][: 5 * rank]).loss)
     report["weights"] = weights(trainer)
     report["predictions"] = trainer.predict(VALIDATION[rank]).tolist()
+    report["callback error"] = message_of(
+        lambda: trainer.fit(TRAIN[rank], on_step=lambda *_: fail_on_the_second_host(rank))
+    )
+    report["written"] = writer = Writer()
+    # One host's callback is enough to add a figure, and to stop.
+    on_epoch = (lambda _, figures: figures.update(miou=0.5) or True) if rank else None
+    report["miou"] = trainer.fit(TRAIN[rank], 5, on_epoch=on_epoch, writer=writer)["miou"]
     Path(directory, f"report {rank}.json").write_text(json.dumps(report))
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -42,7 +43,7 @@ def batches(*sizes, seed=0):
     return [rng.normal(size=(size, 4)) for size in sizes]
 
 
-def start_python(*args):
+def start_python(*args, **options):
     """A child process that can import this folder, and compiles as users do."""
     tests = Path(__file__).parent
     settings = {"PYTHONPATH": f"{tests}{os.pathsep}{tests.parent}", "XLA_FLAGS": ""}
@@ -53,6 +54,20 @@ def start_python(*args):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        **options,
+    )
+
+
+def join_hosts(port, host):
+    """Makes this process one of two, which meet on loopback."""
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=host,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=10,
     )
 
 

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = {
     "jaxsync": (
         "_core _conv _deep _model _norm _rows _shares _parallel _wrappers "
-        "_run _optimizers _training"
+        "_loaders _storage _run _optimizers _training"
     ),
     "torch_bridge": "_base ops _graph _record _state _module _weights _verify _optim nn",
 }

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxsync._core import Array
 from jaxsync._model import Path, key_data
 from jaxsync._parallel import ShardedArray
-from jaxsync._run import ArrayTypes, Json, StepResult
+from jaxsync._run import ArrayTypes, Json, Rate, StepResult
 
 Arrays = list[jax.Array]
 #: None for a parameter that the loss does not use, if the rule `skips_unused`.
@@ -108,8 +108,8 @@ class Optimizer(Protocol):
     def readable_state(self, fitted: Fitted) -> object:
         """A copy of the state, in the form that the optimizer's own library gives it."""
 
-    def learning_rates(self, fitted: Callable[[], Fitted]) -> list[float]:
-        """Those that are known, such as one for each parameter group."""
+    def learning_rates(self, fitted: Callable[[], Fitted]) -> Sequence[Rate]:
+        """Those of the last step that are known, such as one for each parameter group."""
 
     def extras(self, fitted: Fitted) -> dict[str, Json]:
         """What a checkpoint must hold beside the arrays."""

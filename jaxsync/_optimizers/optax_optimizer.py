@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxsync._core import Array, detached_copies
+from jaxsync._core import Array, detached_copies, first_copy
 from jaxsync._model import dotted, key_data, like_keys
 from jaxsync._optimizers.interface import (
     Arrays,
@@ -23,7 +23,7 @@ from jaxsync._optimizers.interface import (
 )
 from jaxsync._optimizers.optax_rule import Cohort, OptaxRule, probe
 from jaxsync._optimizers.optax_states import arrays_by_path, named_states
-from jaxsync._run import ArrayTypes, Json, StepResult
+from jaxsync._run import ArrayTypes, Json, Rate, StepResult
 
 
 class OptaxOptimizer:
@@ -61,12 +61,13 @@ class OptaxOptimizer:
         copies = detached_copies(jnp.asarray(stored_form(array)) for array in fitted.state)
         return _rule(fitted).tree(list(map(like_keys, copies, _state(fitted))))
 
-    def learning_rates(self, fitted: Callable[[], Fitted]) -> list[float]:
-        """Optax keeps a rate only under `inject_hyperparams`, and there that of the last step."""
+    def learning_rates(self, fitted: Callable[[], Fitted]) -> list[Rate]:
+        """Optax keeps a rate only under `inject_hyperparams`."""
         present = fitted()
         states = named_states(_rule(present).tree(present.state))
         injected = (getattr(state, "hyperparams", {}) for state in states)
-        return [float(found["learning_rate"]) for found in injected if "learning_rate" in found]
+        rates = (found["learning_rate"] for found in injected if "learning_rate" in found)
+        return [first_copy(rate).copy() for rate in rates]  # the next step donates the state
 
     def extras(self, fitted: Fitted) -> dict[str, Json]:
         cohorts = [sorted(map(dotted, cohort)) for cohort in _rule(fitted).cohorts]

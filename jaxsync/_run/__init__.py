@@ -2,13 +2,15 @@
 steps, and checkpoints. It knows the model and the optimizers only as a `Learner`.
 """
 
+from jaxsync._loaders import ResumeWarning, require_loader
 from jaxsync._run.checkpoint import Checkpoints, restore, save
-from jaxsync._run.checkpoint_store import CheckpointError
-from jaxsync._run.fit import Fit, require_loader
-from jaxsync._run.history import History
+from jaxsync._run.history import EpochFigures, History
 from jaxsync._run.hosts import HostBatch, Hosts
 from jaxsync._run.interrupts import interruptible_until_donated
-from jaxsync._run.learner import ArrayTypes, Json, LearnerState, Run, type_mismatches
+from jaxsync._run.learner import ArrayTypes, Json, LearnerState, Rate, Run, type_mismatches
+from jaxsync._run.loop import Recipe, fit
+from jaxsync._run.model_edits import ModelEdits
+from jaxsync._run.scalar_log import Writer, require_writer
 from jaxsync._run.step_result import (
     LAG,
     Averages,
@@ -17,3 +19,4 @@ from jaxsync._run.step_result import (
     StepReport,
     StepResult,
 )
+from jaxsync._storage import CheckpointError

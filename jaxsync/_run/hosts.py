@@ -1,20 +1,18 @@
 """What the processes of a run on several hosts tell each other. On one host, nothing."""
 
-import pickle
+import contextlib
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
-import numpy as np
-from jax.experimental.multihost_utils import broadcast_one_to_all, process_allgather
+from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from jaxsync._core import Devices, chunk_sizes
 from jaxsync._parallel import Batch, read_batch, require_rows
+from jaxsync._run.exchange import exchange
 
 T = TypeVar("T")
-
-_FAILED = -1
 
 
 class HostBatch(NamedTuple):
@@ -30,6 +28,8 @@ class Hosts:
         self.are_several = devices.spans_hosts
         self.index = jax.process_index() if self.are_several else 0
         self._filler: Batch | None = None
+        #: Called on all hosts before each batch is read.
+        self.before_batch: Callable[[], None] | None = None
         present = {device.process_index for device in devices.all}
         if self.are_several and len(present) < jax.process_count():
             raise ValueError(
@@ -55,19 +55,17 @@ class Hosts:
 
         A host without rows gets a batch to use as padding. If one host fails, all of them raise.
         """
+        if self.before_batch:
+            self.before_batch()
         if not self.are_several:
             batch = read()
             return None if batch is None else HostBatch(batch, [batch.rows])
-        try:
+        with self.failing_together("to read its batch"):
             batch = read()
-        except Exception:
-            _allgather([_FAILED, 0])
-            raise
         rows = 0 if batch is None else batch.rows
         batch = batch if rows else self._filler
-        rows_by_host, shapes = _allgather([rows, _digest(batch)]).T.tolist()
-        if _FAILED in rows_by_host:
-            raise _other_host_failed(rows_by_host.index(_FAILED), "to read its batch")
+        messages = self.gather((rows, _digest(batch)))
+        rows_by_host, shapes = [n for n, _ in messages], [shape for _, shape in messages]
         if not any(rows_by_host):
             return None
         if len(set(shapes)) > 1:
@@ -95,41 +93,32 @@ class Hosts:
         shares = [iter(chunk_sizes(n, owners.count(host))) for host, n in enumerate(rows_by_host)]
         return tuple(next(shares[owner]) for owner in owners)
 
-    def gather(self, value: T) -> list[T]:
-        """Every host's value."""
+    def gather(self, value: T, patience: float | None = None) -> list[T]:
+        """Every host's value. It waits for the hosts, at most `patience` seconds, but no device."""
         if not self.are_several:
             return [value]
-        data = np.frombuffer(pickle.dumps(value), np.uint8)
-        padded = np.pad(data, (0, _allgather([data.size]).max() - data.size))
-        return [pickle.loads(row.tobytes()) for row in process_allgather(padded)]
+        return exchange().gather(value, patience)  # type: ignore[return-value]
 
     def from_first(self, arrays: list[jax.Array]) -> list[jax.Array]:
         return broadcast_one_to_all(arrays) if self.are_several and arrays else arrays
 
-    def on_first(self, action: Callable[[], None], doing: str) -> None:
-        """Runs `action` on the first host, while the others wait for its outcome."""
-        self.together(action if self.index == 0 else lambda: None, doing)
-
     def together(self, action: Callable[[], T], doing: str) -> T:
         """Runs `action` on every host. If it fails on one, all raise, and none is left waiting."""
-        try:
+        with self.failing_together(doing):
             result = action()
-        except Exception as error:
-            self.gather(f"{type(error).__name__}: {error}")
-            raise
-        for host, failure in enumerate(self.gather(None)):
-            if failure is not None:
-                raise _other_host_failed(host, f"{doing} ({failure})")
+        self.gather(None)
         return result
 
-
-def _allgather(numbers: list[int]) -> np.ndarray:
-    return np.asarray(process_allgather(np.array(numbers, np.int32)))
+    @contextlib.contextmanager
+    def failing_together(self, doing: str) -> Iterator[None]:
+        """If the block raises, so does the next `gather` of every other host."""
+        try:
+            yield
+        except BaseException as error:
+            if self.are_several:
+                exchange().announce(error, doing)
+            raise
 
 
 def _digest(batch: Batch | None) -> int:
     return 0 if batch is None else zlib.crc32(batch.signature.describe_arrays().encode()) >> 1
-
-
-def _other_host_failed(host: int, doing: str) -> RuntimeError:
-    return RuntimeError(f"Process {host} failed {doing}. Its own traceback gives the cause.")

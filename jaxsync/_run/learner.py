@@ -1,17 +1,25 @@
 """All that the loop over epochs and the checkpoints know of the model and its optimizers."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 
 from jaxsync._core import Array
 from jaxsync._run.hosts import HostBatch, Hosts
+from jaxsync._run.model_edits import ModelEdits
 from jaxsync._run.position import Position
+from jaxsync._run.preemption import expect_preemption
 from jaxsync._run.step_result import Averages, StepResult
+from jaxsync._storage import Job
 
 Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | float | bool | None"
+
+#: A learning rate. As an array it may still be being computed.
+Rate: TypeAlias = float | jax.Array
 
 ArrayTypes = Mapping[str, jax.ShapeDtypeStruct]
 
@@ -37,8 +45,8 @@ class Learner(Protocol):
     def settle(self) -> None:
         """Waits for the steps that are under way, and reports those that were skipped."""
 
-    def learning_rates(self) -> dict[str, float]:
-        """The rates of the next step, where they are known, under names that start with `lr`."""
+    def learning_rates(self) -> dict[str, Rate]:
+        """The last step's known rates, under names that start with `lr`. Waits for nothing."""
 
     def export_state(self) -> LearnerState:
         """Every host must call it. The next step may delete the arrays, so copy them first."""
@@ -50,13 +58,38 @@ class Learner(Protocol):
         """Continues from a state that has no `mismatches`. Every host must call it."""
 
 
+class Restored(NamedTuple):
+    path: Path
+    steps: int
+
+
 @dataclass
 class Run:
     """A learner, the hosts that train it, and how far `fit` has come."""
 
     learner: Learner
     hosts: Hosts
+    model_edits: ModelEdits
     position: Position = field(default_factory=Position)
+    #: The save under way, or the last one if nobody has looked at its outcome.
+    saving: Job | None = None
+    #: What the program has restored, until `fit` with checkpoints has gone on from there.
+    restored: Restored | None = None
+    #: Where `fit` has kept checkpoints.
+    directories: set[Path] = field(default_factory=set)
+    is_fitting: bool = False
+
+    def __post_init__(self) -> None:
+        expect_preemption()
+
+    @contextlib.contextmanager
+    def fitting(self) -> Iterator[None]:
+        try:
+            self.is_fitting = True
+            with self.model_edits.watching():
+                yield
+        finally:
+            self.is_fitting = False
 
 
 def type_mismatches(stored: ArrayTypes, own: ArrayTypes) -> list[str]:

@@ -1,67 +1,65 @@
-"""How far `fit` has come, down to the batch, and the state that repeats an epoch's shuffling."""
+"""How far `fit` has come, down to the batch."""
 
-import random
-import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-import numpy as np
-
+from jaxsync._loaders import Bookmark, Reader
 from jaxsync._run.history import History
 from jaxsync._run.step_result import Averages
+
+
+class EarlyStop(NamedTuple):
+    """`on_epoch` has ended the run."""
+
+    callback: str
+    #: How many the run was to have.
+    epochs: int
 
 
 @dataclass
 class Position:
     history: History = field(default_factory=History)
-    #: The trainer's steps when the unfinished epoch began. None between epochs.
-    epoch_start: int | None = None
+    #: The steps of the unfinished epoch, and their figures.
+    batches: int = 0
     averages: Averages = field(default_factory=Averages)
-    #: For each host, its random state when the unfinished or the next epoch begins.
-    shuffling: list[dict[str, Any]] = field(default_factory=list)
+    early_stop: EarlyStop | None = None
+    #: The steps of the checkpoint that was restored for this run to start from, if one was.
+    started_from: int | None = None
+    #: This host's place in its loader. While there is a `reader`, that one knows better.
+    bookmark: Bookmark | None = None
+    reader: Reader | None = None
+    #: Whether the last `fit` had none. It is not saved, so a restored position is always resumed.
+    was_without_checkpoints: bool = False
 
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "averages": self.averages.totals}
+    def own_bookmark(self) -> Bookmark | None:
+        return self.reader.bookmark(self.history.epochs) if self.reader else self.bookmark
+
+    def to_json(self, bookmarks: list[Bookmark | None]) -> dict[str, object]:
+        return {
+            "history": dict(self.history),
+            "batches": self.batches,
+            "averages": dict(self.averages.totals),
+            "early_stop": self.early_stop,
+            "started_from": self.started_from,
+            "bookmarks": [mark and mark.to_json() for mark in bookmarks],
+        }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Position":
-        history, averages = History(data["history"]), Averages(data["averages"])
-        return cls(history, data["epoch_start"], averages, data["shuffling"])
+    def from_json(cls, data: dict[str, Any], host: int) -> Self:
+        mark = data["bookmarks"][host % len(data["bookmarks"])]
+        return cls(
+            History(data["history"]),
+            data["batches"],
+            Averages(data["averages"]),
+            data["early_stop"] and EarlyStop(*data["early_stop"]),
+            data["started_from"],
+            mark and Bookmark.from_json(mark),
+        )
 
-
-def shuffling_state(loader: object) -> dict[str, Any]:
-    """The states of the random generators that a loader is likely to draw from."""
-    name, keys, *rest = np.random.get_state()
-    state = {"python": random.getstate(), "numpy": [name, np.asarray(keys).tolist(), *rest]}
-    return state | {name: g.get_state().tolist() for name, g in _torch_generators(loader).items()}
-
-
-def set_shuffling_state(loader: object, state: dict[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state(tuple(state["numpy"]))
-    for name, generator in _torch_generators(loader).items():
-        if name in state:
-            generator.set_state(generator.get_state().new_tensor(state[name]))
-
-
-def set_epoch(loader: object, epoch: int) -> None:
-    """A `DistributedSampler` repeats its order unless it is told the epoch."""
-    for source in (loader, *_samplers(loader)):
-        if hasattr(source, "set_epoch"):
-            source.set_epoch(epoch)
-
-
-def _samplers(loader: object) -> list[Any]:
-    batched = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    sampler = getattr(loader, "sampler", None)
-    return [sampler] if batched is sampler else [sampler, batched]
-
-
-def _torch_generators(loader: object) -> dict[str, Any]:
-    if (torch := sys.modules.get("torch")) is None:
-        return {}
-    owners = enumerate([loader, *_samplers(loader)])
-    found = {f"loader {i}": getattr(owner, "generator", None) for i, owner in owners}
-    found["torch"] = torch.default_generator
-    return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
+    @classmethod
+    def from_format_1(cls, data: dict[str, Any], host: int, steps: int) -> Self:
+        history, start, states = History(data["history"]), data["epoch_start"], data["shuffling"]
+        batches = 0 if start is None else steps - start
+        own = states[host % len(states)] if states else {}
+        mark = Bookmark.from_format_1(own, history.epochs, batches)
+        return cls(history, batches, Averages(data["averages"] if batches else None), bookmark=mark)

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from tqdm import tqdm
+
+from jaxsync._run.history import Figure, scalars_in
 
 
 class ProgressBar:
@@ -26,25 +28,25 @@ class ProgressBar:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def step(self, epoch: int, figures: Mapping[str, float]) -> None:
+    def step(self, epoch: int, figures: Mapping[str, Figure]) -> None:
         self._describe(epoch, figures)
         self._bar.update()
 
-    def end_epoch(self, epoch: int, figures: Mapping[str, float]) -> None:
+    def end_epoch(self, epoch: int, figures: Mapping[str, Figure]) -> None:
         self._describe(epoch, figures)
         if self._visible and not self._redraws:
             print(
                 f"epoch {epoch}/{self._epochs}: {_listed(figures)}", file=self._stream, flush=True
             )
 
-    def _describe(self, epoch: int, figures: Mapping[str, float]) -> None:
+    def _describe(self, epoch: int, figures: Mapping[str, Figure]) -> None:
         if not self._bar.disable:
             self._bar.set_description(f"epoch {epoch}/{self._epochs}", refresh=False)
             self._bar.set_postfix_str(_listed(figures), refresh=False)
 
 
-def _listed(figures: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+def _listed(figures: Mapping[str, Figure]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in scalars_in(figures).items())

@@ -18,6 +18,7 @@ from jaxsync._run import (
     Json,
     LearnerState,
     PendingSteps,
+    Rate,
     StepResult,
     interruptible_until_donated,
 )
@@ -77,8 +78,8 @@ class Engine:
     def settle(self) -> None:
         self._pending.settle()
 
-    def learning_rates(self) -> dict[str, float]:
-        named: dict[str, float] = {}
+    def learning_rates(self) -> dict[str, Rate]:
+        named: dict[str, Rate] = {}
         for number, phase in enumerate(self._store.phases):
             rates = phase.optimizer.learning_rates(functools.partial(self._store.fitted, number))
             name = "lr" if phase.name is None else f"lr/{phase.name}"

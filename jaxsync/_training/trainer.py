@@ -5,7 +5,6 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,12 +15,17 @@ from jaxsync._model import Freezing, check_compute_dtype
 from jaxsync._parallel import LossFn
 from jaxsync._run import (
     Checkpoints,
-    Fit,
+    EpochFigures,
     History,
     Hosts,
+    ModelEdits,
+    Recipe,
     Run,
     StepResult,
+    Writer,
+    fit,
     require_loader,
+    require_writer,
     restore,
     save,
 )
@@ -113,7 +117,7 @@ class Trainer:
         self._programs = TrainerPrograms(phases, freezing, compute_dtype is not None)
         self._store = StateStore(as_model(model), phases, freezing, options, hosts, chosen, seed)
         engine = Engine(self._store, self._programs.losses, hosts, micro_batches, max_skipped_steps)
-        self._run = Run(engine, hosts)
+        self._run = Run(engine, hosts, ModelEdits(self._store.live.module, self._store.model))
         self._inference = Inference(self._store, hosts)
 
     @property
@@ -171,6 +175,11 @@ class Trainer:
         """The epochs that `fit` has finished."""
         return self._run.position.history.epochs
 
+    @property
+    def history(self) -> History:
+        """The figures of those epochs, also of the ones before a resume."""
+        return self._run.position.history.since(0)
+
     def step(self, batch: object) -> StepResult:
         """One update on a whole batch: any tree of NumPy, JAX or torch arrays with rows first.
 
@@ -187,9 +196,10 @@ class Trainer:
         *,
         val_loader: Iterable[object] | None = None,
         progress: bool = True,
-        on_step: Callable[["Trainer", StepResult], bool | None] | None = None,
-        on_epoch: Callable[["Trainer", dict[str, float]], bool | None] | None = None,
+        on_step: Callable[["Trainer", StepResult], object] | None = None,
+        on_epoch: Callable[["Trainer", EpochFigures], object] | None = None,
         checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
+        writer: Writer | None = None,
     ) -> History:
         """Steps through `loader` once for each epoch, and returns each epoch's averages.
 
@@ -199,23 +209,31 @@ class Trainer:
             val_loader: Evaluated after each epoch.
             progress: Whether to show progress.
             on_step: Called with the trainer and each step's result. Return True to stop.
-            on_epoch: Called with the trainer and each epoch's figures. Return True to stop.
+            on_epoch: Called with the trainer and a dict of each epoch's figures. What it adds to
+                the dict, or returns as one, enters the history. Return True to end the run.
             checkpoints: A directory, or `Checkpoints`. The run is saved there as it goes, and
-                resumes from there, in the middle of an epoch too.
+                resumes from there, in the middle of an epoch too. SIGTERM saves it, and raises
+                `SystemExit`.
+            writer: Anything with `add_scalar(name, value, step)`, such as TensorBoard's
+                `SummaryWriter`. It gets losses, metrics and learning rates, on the first host.
         """
         if not isinstance(checkpoints, Checkpoints | None):
             checkpoints = Checkpoints(checkpoints)
         require_loader(loader, "loader", require_int(epochs, "epochs", least=0))
         if val_loader is not None:
             require_loader(val_loader, "val_loader", epochs)
-        return Fit(
-            self._run,
+        require_writer(writer)
+        recipe = Recipe(
             loader,
-            None if val_loader is None else functools.partial(self.evaluate, val_loader),
+            val_loader,
+            self.evaluate,
             on_step and functools.partial(on_step, self),
             on_epoch and functools.partial(on_epoch, self),
             checkpoints,
-        ).until(epochs, progress)
+            writer,
+            progress,
+        )
+        return fit(self._run, recipe, epochs)
 
     def evaluate(self, loader: Iterable[object], *, ema: bool = False) -> dict[str, float]:
         """The loss and each metric over every row of `loader`, as `eval()` leaves the model.
@@ -242,14 +260,14 @@ class Trainer:
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Adds a checkpoint of the whole training state to `directory`, beside any earlier ones."""
-        save(Path(directory), self._run)
+        save(directory, self._run)
 
     def restore(self, directory: str | os.PathLike[str]) -> None:
         """Continues from the newest complete checkpoint in `directory`, on any number of devices.
 
         `directory` may also be one checkpoint in it. If anything is wrong, nothing is changed.
         """
-        restore(Path(directory), self._run)
+        restore(directory, self._run)
 
     def __repr__(self) -> str:
         slots = {slot for phase in self._store.update.phases for slot in phase.slots}

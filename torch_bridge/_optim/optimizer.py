@@ -42,6 +42,7 @@ class TorchOptimizer:
         self._optimizer, self._algorithm, self._owner = optimizer, ALGORITHMS[kind], owner
         self._schedulers, self._handover = Schedulers(optimizer, schedulers), Handover(optimizer)
         self._first_groups = len(optimizer.param_groups)
+        self._last_rates: list[float] = []
         #: The model's present parameters.
         self._variables: dict[torch.Tensor, ModelVariable] = {}
         #: For each that it ever had: the tensor's `requires_grad` when last seen, and whether the
@@ -87,6 +88,7 @@ class TorchOptimizer:
 
     def after_step(self, result: StepResult, loss: str) -> None:
         self._handover.note_trainer_step()
+        self._last_rates = [float(group["lr"]) for group in self._optimizer.param_groups]
         is_needed = self._schedulers.need_loss and not result.skipped
         figures = {"loss": result.loss, **result.metrics} if is_needed else {}
         self._schedulers.step(float(figures[loss]) if is_needed else None)
@@ -100,7 +102,7 @@ class TorchOptimizer:
         return {"state": numbered_state(self._optimizer, fitted), "param_groups": groups}
 
     def learning_rates(self, fitted: Callable[[], Fitted]) -> list[float]:
-        return [float(group["lr"]) for group in self._optimizer.param_groups]
+        return self._last_rates
 
     def extras(self, fitted: Fitted) -> dict[str, Json]:
         groups = self._optimizer.param_groups

@@ -36,7 +36,8 @@ def joined(loaders):
 @pytest.mark.usefixtures("x64")
 def test_a_run_that_loses_a_host_fails_then_resumes_and_equals_one_process(tmp_path):
     with two_hosts("start", tmp_path) as (survivor, victim):
-        assert "waiting\n" in victim.stdout
+        lines = list(itertools.takewhile("waiting\n".__ne__, victim.stdout))
+        assert "Traceback" not in (output := "".join(lines)), output
         victim.kill()
         survivor.communicate(timeout=400)
         assert survivor.returncode != 0
@@ -51,13 +52,16 @@ def test_a_run_that_loses_a_host_fails_then_resumes_and_equals_one_process(tmp_p
     loss = trainer.step(TRAIN[0][0]).loss
     for rank in (0, 1):
         report = json.loads((tmp_path / f"report {rank}.json").read_text())
-        assert report["steps"] == [5, 6]
+        assert report["steps"] in ([4, 5, 6], [5, 6])  # the fourth may not have been written yet
         assert list(report["history"]) == list(history)
         assert_close(list(report["history"].values()), list(history.values()))
         assert ["Process 1 failed to read", "a bad disk"][rank] in report["loader error"]
         assert (
             "float64[4], but process 1 has `batch` with rows of float64[5]" in report["shape error"]
         )
+        assert ["Process 1 failed in `fit`", "a typo"][rank] in report["callback error"]
+        assert report["steps run ahead"]
+        assert report["miou"] == [0.5] and ("miou" in report["written"]) == (rank == 0)
         assert_close(report["loss"], loss)
         for theirs, ours in zip(report["weights"], host_script.weights(trainer), strict=True):
             assert_close(theirs, ours)

@@ -134,7 +134,7 @@ def damage_files(path, change):
 
 
 DAMAGE = {
-    "newer": (lambda p: rewrite_manifest(p, '"format": 1', '"format": 2'), "format 2.*Upgrade"),
+    "newer": (lambda p: rewrite_manifest(p, '"format": 1', '"format": 3'), "format 3.*Upgrade"),
     "edited": (lambda p: rewrite_manifest(p, '"steps": 3', '"steps": 4'), "damaged.*checksum"),
     "empty manifest": (lambda p: (p / "manifest.json").write_text(""), "damaged"),
     "no manifest": (lambda p: (p / "manifest.json").unlink(), "damaged"),
@@ -215,7 +215,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
         with start_python("-c", SAVING_FOR_EVER, run) as child:
             steps = (int(line) for line in child.stdout if line.strip().isdigit())
             assert next(steps) == trainer.steps + 1
-            next(steps)
+            next(steps), next(steps)  # a save starts only once the one before is whole
             # A stopped process has written what a killed one would have, and can go on.
             for delay in np.random.default_rng(len(states)).uniform(0, 0.05, 8):
                 time.sleep(delay)
@@ -243,6 +243,6 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
 def test_a_broken_install_is_not_blamed_on_the_checkpoint(tmp_path, monkeypatch):
     trainer = new_trainer()
     trainer.save(tmp_path)
-    monkeypatch.setitem(sys.modules, "jaxsync._run.orbax", None)
+    monkeypatch.setitem(sys.modules, "jaxsync._storage.orbax", None)
     with pytest.raises(ImportError):
         trainer.restore(tmp_path)

@@ -1,0 +1,7 @@
+"""Reads a loader epoch by epoch, and notes what it takes to read on from the same batch in another
+process: random states, what the loader changed in itself, and the state of its workers.
+"""
+
+from jaxsync._loaders.bookmark import Bookmark, ResumeWarning
+from jaxsync._loaders.reader import Reader
+from jaxsync._loaders.sources import length_of, require_loader
