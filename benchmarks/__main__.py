@@ -16,6 +16,7 @@ NAMES = (
     "scaling",
     "conv_sweep",
     "convert_cost",
+    "saving",
 )
 
 

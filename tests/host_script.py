@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from small_run import Net, batches, join_hosts, new_trainer, squared_error
+from loader_kinds import Level
+from small_run import batches, join_hosts, new_trainer
 
 import jaxsync
 
@@ -60,21 +61,20 @@ def fail_on_the_second_host(rank):
 
 
 def steps_run_ahead(rank):
-    """Whether `on_step` is called for the third step while the devices are still at the second."""
+    """Whether a step is still under way once the next batch is agreed on, and `on_step` runs."""
 
     def slow(model, x):
-        matrix = jnp.eye(128) * jax.lax.stop_gradient(model.w1[0, 0])
+        matrix = jnp.eye(128) * jax.lax.stop_gradient(model.w[...])
         spun = jax.lax.fori_loop(0, 1000, lambda _, a: jnp.tanh(a @ a), matrix)
-        return squared_error(model, x)[0] + spun.sum()
+        return (model.w - x) ** 2 + spun.sum()
 
     def on_step(_, result):
-        results.append(result)
-        ready.append(results[-2:][0].loss.is_ready())
+        ready.append(result.loss.is_ready())
 
-    results, ready = [], []
-    trainer = jaxsync.Trainer(Net(), optax.sgd(0.1), slow)
+    ready = []
+    trainer = jaxsync.Trainer(Level(), optax.sgd(0.1), slow)
     trainer.fit(batches(*[3 + rank] * 3), on_step=on_step, writer=Writer(), progress=False)
-    return not ready[2]
+    return not ready[1]
 
 
 def main(port, rank, job, directory):

@@ -98,6 +98,12 @@ class ShardedArray:
     def astype(self, dtype: DTypeLike) -> "ShardedArray":
         return replace(self, padded=self.padded.astype(dtype))
 
+    def copy_into(self, whole: np.ndarray) -> None:
+        """Writes this host's parts, with no copy in between."""
+        for shard in self.padded.addressable_shards:
+            part = whole[shard.index]
+            part[...] = np.asarray(shard.data)[tuple(map(slice, part.shape))]
+
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         """The whole array. On several hosts, all must ask for it together."""
         padded = self.padded

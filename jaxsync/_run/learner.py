@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import jax
 
 from jaxsync._core import Array
+from jaxsync._parallel import ShardedArray
 from jaxsync._run.hosts import HostBatch, Hosts
 from jaxsync._run.model_edits import ModelEdits
 from jaxsync._run.position import Position
@@ -27,7 +28,8 @@ ArrayTypes = Mapping[str, jax.ShapeDtypeStruct]
 class LearnerState(NamedTuple):
     """Everything that a learner needs to continue, with no device axis."""
 
-    arrays: Mapping[str, Array]
+    #: A sharded one has all its parts on this host.
+    arrays: Mapping[str, Array | ShardedArray]
     #: `seed`, `steps`, `skipped` and `skipped_in_a_row`.
     counters: Mapping[str, int]
     #: What lives on the host, such as a scheduler's state. Empty for a plain Optax trainer.

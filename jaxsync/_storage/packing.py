@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsync._core import Array
+from jaxsync._parallel import ShardedArray
 
 Types: TypeAlias = Mapping[str, jax.ShapeDtypeStruct]
 
@@ -31,7 +32,7 @@ class Packed(NamedTuple):
         }
 
 
-def pack(arrays: Mapping[str, Array]) -> Packed:
+def pack(arrays: Mapping[str, Array | ShardedArray]) -> Packed:
     """Copies the arrays to the host, so that the next step may overwrite them."""
     types = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
     size = max((stop for _, stop in _spans(types)), default=0)
@@ -40,7 +41,10 @@ def pack(arrays: Mapping[str, Array]) -> Packed:
         if isinstance(array, jax.Array):
             array.copy_to_host_async()
     for name, view in packed.arrays().items():
-        view[...] = np.asarray(arrays[name])
+        if isinstance(array := arrays[name], ShardedArray):
+            array.copy_into(view)
+        else:
+            view[...] = np.asarray(array)
     return packed
 
 

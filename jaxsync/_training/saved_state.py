@@ -9,9 +9,9 @@ from typing import TypeVar, cast
 
 import jax
 
-from jaxsync._core import Array
 from jaxsync._model import dotted
-from jaxsync._optimizers import stored_form
+from jaxsync._optimizers import StateArray, stored_form
+from jaxsync._parallel import ShardedArray
 from jaxsync._run import ArrayTypes, Json, LearnerState, type_mismatches
 from jaxsync._training.phases import Phase
 from jaxsync._training.state import StateStore
@@ -23,12 +23,12 @@ T = TypeVar("T")
 def export_state(store: StateStore) -> LearnerState:
     store.take_edits()
     model, averages = _model_arrays(store)
-    arrays: dict[str, Array] = dict(model)
+    arrays: dict[str, StateArray] = dict(model)
     extras: dict[str, Json] = {}
     for number, phase in enumerate(store.phases):
         fitted = store.fitted(number)
         named = zip(fitted.rule.state_names, store.arrays.optimizers[number], strict=True)
-        arrays |= {f"{_prefix(phase)}.{name}": stored_form(array) for name, array in named}
+        arrays |= {f"{_prefix(phase)}.{name}": _exported(array) for name, array in named}
         if own := phase.optimizer.extras(fitted):
             extras[_prefix(phase)] = own
     return LearnerState(arrays | averages, store.counters()._asdict(), extras)
@@ -61,6 +61,11 @@ def load_state(store: StateStore, state: LearnerState) -> None:
     ]
     model, averages = ([state.arrays[name] for name in names] for names in _model_arrays(store))
     store.load(model, fitted, averages, Counters(**state.counters))
+
+
+def _exported(array: StateArray) -> StateArray:
+    is_here = isinstance(array, ShardedArray) and array.padded.is_fully_addressable
+    return array if is_here else stored_form(array)
 
 
 def _model_arrays(store: StateStore) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:

@@ -1,4 +1,5 @@
 import json
+import random
 import resource
 import shutil
 import signal
@@ -12,6 +13,7 @@ import optax
 import pytest
 import torch
 from flax import nnx
+from recipes import TorchGanLoop, assert_same_weights, gan_batch, gan_trainer
 from small_run import Net, batches, new_trainer, squared_error, start_python
 from twins import (
     arrays_of,
@@ -120,6 +122,29 @@ def test_format_1_opens_and_continues():
     trainer.step(batches(6, seed=1)[0])
     for name, array in arrays_of(trainer.model).items():
         assert_close(array, expected["one step later"][name], 1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+def test_format_2_opens_and_continues(tmp_path):
+    """The fixture is of the same run on one device, stopped by `on_step` at step 4."""
+    shutil.copytree(FORMAT_1.with_name("format_2"), tmp_path, dirs_exist_ok=True)
+    trainer, loader = gan_trainer(devices=[0, 1]), GanLoader()
+    history = trainer.fit(loader, 2, checkpoints=tmp_path)
+    fresh = GanLoader()
+    expected = TorchGanLoop([*fresh, *fresh])
+    assert_close(history["loss"], np.sum(expected.losses, 1).reshape(2, 3).mean(1))
+    assert_same_weights(trainer.model, expected.gan, 1e-7)
+    assert_same_weights(trainer.ema_model, expected.average, 1e-7)
+    assert trainer.model.note == "set in the first epoch"
+
+
+class GanLoader:
+    def __init__(self):
+        self.batches, self.generator = [gan_batch(6, seed) for seed in range(3)], random.Random(0)
+
+    def __iter__(self):
+        self.generator.shuffle(self.batches)
+        return iter(self.batches)
 
 
 def rewrite_manifest(path, old, new):
