@@ -1,14 +1,14 @@
 """Runs a part of a jaxpr."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 
 def evaluate(
-    jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], inputs: Mapping[Any, Any], outputs: Sequence[Any]
-) -> list[Any]:
+    jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], inputs: Mapping[Var, jax.Array], outputs: Sequence[Var]
+) -> list[jax.Array]:
     """The values of `outputs`, after running these of the jaxpr's equations on `inputs`."""
     part = jaxpr.replace(
         constvars=[],
@@ -21,5 +21,5 @@ def evaluate(
     return jaxpr_as_fun(ClosedJaxpr(part, ()))(*inputs.values())
 
 
-def variables(atoms: Sequence[Any]) -> Iterator[Any]:
+def variables(atoms: Sequence[Var | Literal]) -> Iterator[Var]:
     return (atom for atom in atoms if not isinstance(atom, Literal))

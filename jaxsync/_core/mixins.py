@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 #: Given the object's class, returns the bases and the methods of its new one.
-Recipe = Callable[[type], tuple[tuple[type, ...], dict[str, Any]]]
+Recipe = Callable[[type], tuple[tuple[type, ...], dict[str, object]]]
 
 
-def extend(instance: Any, recipe: Recipe) -> None:
+def extend(instance: object, recipe: Recipe) -> None:
     """Gives `instance` a subclass of its class, under the same name."""
     original: type = type(instance)
     object.__setattr__(instance, "__class__", _subclass(original, recipe))
@@ -20,11 +19,11 @@ def _subclass(original: type, recipe: Recipe) -> type:
     if not methods and issubclass(bases[-1], original):
         return bases[-1]
 
-    def reduce(self: Any) -> tuple[Any, ...]:  # pickle cannot find this class by its name
+    def reduce(self: object) -> tuple[object, ...]:  # pickle cannot find this class by its name
         return _blank, (original, recipe), self.__getstate__()
 
     return type(original.__name__, bases, {"__module__": __name__, "__reduce__": reduce, **methods})
 
 
-def _blank(original: type, recipe: Recipe) -> Any:
+def _blank(original: type, recipe: Recipe) -> object:
     return object.__new__(_subclass(original, recipe))

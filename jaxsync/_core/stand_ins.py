@@ -24,7 +24,7 @@ class Fixed:
         return repr(self.value)
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -42,14 +42,14 @@ class Watched:
 
     __slots__ = ("_jaxsync_index", "_jaxsync_read", "_jaxsync_value")
 
-    def __init__(self, value: Any, index: int, read: set[int]) -> None:
+    def __init__(self, value: object, index: int, read: set[int]) -> None:
         self._jaxsync_value, self._jaxsync_index, self._jaxsync_read = value, index, read
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._jaxsync_value)  # the type is part of what a program is compiled for
 
-    def _jaxsync_look(self) -> Any:
+    def _jaxsync_look(self) -> object:
         self._jaxsync_read.add(self._jaxsync_index)
         return self._jaxsync_value
 
@@ -71,11 +71,12 @@ def watched_index(value: Any) -> int | None:
     return value._jaxsync_index if type(value) is Watched else None
 
 
-def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
+def _forward(operation: Callable[..., object]) -> Callable[..., object]:
     return lambda self, *args: operation(self._jaxsync_look(), *args)
 
 
-# Python looks these up on the type, past `__getattr__`. Any other raises, which is noticed too.
+# Python looks these up on the type, past `__getattr__`. Other operators raise, and the
+# trace is then repeated with the value itself.
 for _operation in (bool, format, hash, iter, len, repr, str):
     setattr(Watched, f"__{_operation.__name__}__", _forward(_operation))
 for _name in ("add", "contains", "eq", "getitem", "ne"):

@@ -14,17 +14,17 @@ import numpy as np
 from flax import nnx
 
 
-def is_torch(value: Any, kind: str) -> bool:
+def is_torch(value: object, kind: str) -> bool:
     """Whether `value` is an instance of `torch.<kind>`."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, getattr(torch, kind))
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     return is_torch(value, "Tensor")
 
 
-def is_torch_module(value: Any) -> bool:
+def is_torch_module(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
 
@@ -34,11 +34,11 @@ def is_torch_optimizer(value: object) -> bool:
     return torch is not None and isinstance(value, torch.optim.Optimizer)
 
 
-def is_torch_wrapper(value: Any) -> bool:
+def is_torch_wrapper(value: object) -> bool:
     return is_torch_module(value) and isinstance(value, sys.modules["torch"].nn.DataParallel)
 
 
-def is_converted(value: Any) -> bool:
+def is_converted(value: object) -> bool:
     return "torch_bridge" in sys.modules and isinstance(value, bridge().TorchModule)
 
 

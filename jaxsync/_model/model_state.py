@@ -6,7 +6,7 @@ Splitting a model costs far more than calling `jax.pmap` on a flat list, so it i
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -33,21 +33,21 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Skeleton:
-    graphdef: Any
-    treedef: Any
+    graphdef: nnx.GraphDef[Any]
+    treedef: jax.tree_util.PyTreeDef
     slots: tuple[Slot, ...]
     #: For each leaf of `treedef`, None if it is the next slot's array.
     constants: tuple[Fixed | None, ...]
 
-    def raw_values(self, arrays: Iterable[Any]) -> list[Any]:
+    def raw_values(self, arrays: Iterable[object]) -> list[Any]:
         """The value of each of the graph's leaves."""
         remaining = iter(arrays)
         return self.treedef.unflatten(c.value if c else next(remaining) for c in self.constants)
 
-    def build(self, arrays: Iterable[Any]) -> Any:
+    def build(self, arrays: Iterable[object]) -> Any:
         return nnx.unflatten(self.graphdef, self.raw_values(arrays))
 
-    def wrap_keys(self, arrays: Sequence[Any]) -> list[Any]:
+    def wrap_keys(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return [_wrap_key(slot, array) for slot, array in zip(self.slots, arrays, strict=True)]
 
     def salted(self, arrays: Sequence[jax.Array], salt: Sequence[ArrayLike]) -> list[jax.Array]:
@@ -64,7 +64,7 @@ class Parameters:
 
     slots: tuple[int, ...]
     plain: tuple[jax.ShapeDtypeStruct, ...]
-    treedef: Any
+    treedef: jax.tree_util.PyTreeDef
 
     @classmethod
     def of(cls, state: "ModelState") -> "Parameters":
@@ -72,7 +72,8 @@ class Parameters:
         owners = {s.owner: s.path for s in slots if s.is_a(nnx.Param)}
         numbered = state.skeleton.raw_values(range(len(slots)))
         tree = nnx.from_flat_state(
-            (path, state.holders[owner].copy(numbered[owner])) for owner, path in owners.items()
+            (path, cast(nnx.Param, state.holders[owner]).copy(numbered[owner]))
+            for owner, path in owners.items()
         )
         trained, treedef = jax.tree.flatten(tree)
         for slot in (slots[index] for index in trained):
@@ -83,17 +84,17 @@ class Parameters:
                 )
         return cls(tuple(trained), tuple(slots[index].plain for index in trained), treedef)
 
-    def tree(self, arrays: Iterable[Any]) -> nnx.State:
+    def tree(self, arrays: Iterable[object]) -> nnx.State:
         return self.treedef.unflatten(arrays)
 
 
 class ModelState(NamedTuple):
     skeleton: Skeleton
-    arrays: list[Any]  # as the model holds them
-    holders: list[Any]  # the graph's leaves: its variables, and values without one
+    arrays: list[jax.Array]  # as the model holds them
+    holders: list[object]  # the graph's leaves: its variables, and values without one
 
     @classmethod
-    def of(cls, model: Any) -> "ModelState":
+    def of(cls, model: object) -> "ModelState":
         graphdef, flat = nnx.flatten(model)
         holders = list(flat.leaves)
         leaves, treedef = jax.tree.flatten_with_path([raw_value(holder) for holder in holders])
@@ -118,7 +119,7 @@ class ModelState(NamedTuple):
     def plain_arrays(self) -> list[jax.Array]:
         return [key_data(array) for array in self.arrays]
 
-    def write(self, model: Any, changed: Mapping[int, jax.Array]) -> None:
+    def write(self, model: object, changed: Mapping[int, jax.Array]) -> None:
         """Stores new plain arrays, given by slot, in the model that this state was read from."""
         slots = self.skeleton.slots
         arrays = list(self.arrays)
@@ -126,13 +127,13 @@ class ModelState(NamedTuple):
             arrays[index] = _wrap_key(slots[index], array)
         values = self.skeleton.raw_values(arrays)
         for path, owner in {(slots[index].path, slots[index].owner) for index in changed}:
-            if isinstance(self.holders[owner], nnx.Variable):
-                self.holders[owner].set_raw_value(values[owner])
+            if isinstance(holder := self.holders[owner], nnx.Variable):
+                holder.set_raw_value(values[owner])
             else:
                 nnx.update(model, nnx.from_flat_state([(path, values[owner])]))
 
 
-def raw_value(holder: Any) -> Any:
+def raw_value(holder: object) -> Any:
     return holder.get_raw_value() if isinstance(holder, nnx.Variable) else holder
 
 
@@ -155,5 +156,5 @@ def _is_key(array: jax.Array) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _wrap_key(slot: Slot, array: Any) -> Any:
+def _wrap_key(slot: Slot, array: jax.Array) -> jax.Array:
     return array if slot.key_impl is None else jax.random.wrap_key_data(array, impl=slot.key_impl)

@@ -1,14 +1,14 @@
 """Notices which attributes of a model were assigned, without splitting it."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from flax import nnx
 
 from jaxsync._core import Fixed
 
-Path = tuple[Any, ...]  # of names and indices
+Path = tuple[Hashable, ...]  # of names and indices
 
 
 class _Missing:
@@ -19,7 +19,7 @@ class _Missing:
 MISSING = _Missing()
 
 
-def walk(root: Any) -> Iterator[tuple[Path, Any]]:
+def walk(root: object) -> Iterator[tuple[Path, Any]]:
     """Each NNX node under `root` once, parents first and children by name, as in any copy."""
     seen: set[int] = set()
     stack: list[tuple[Path, Any]] = [((), root)]
@@ -40,12 +40,12 @@ def walk(root: Any) -> Iterator[tuple[Path, Any]]:
             stack.extend(((*path, key), child) for key, child in reversed(list(children)))
 
 
-def _name_order(item: tuple[Any, Any]) -> tuple[int, str]:
+def _name_order(item: tuple[object, object]) -> tuple[int, str]:
     name = str(item[0])
     return (len(name) if name.isdigit() else 0), name
 
 
-def attributes(node: Any) -> dict[str, Any]:
+def attributes(node: object) -> dict[str, Any]:
     return {name: value for name, value in vars(node).items() if not name.startswith("_pytree__")}
 
 
@@ -56,10 +56,10 @@ def dotted(path: Path) -> str:
 class Snapshot:
     """The attributes of every node of a model, by identity."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self._nodes = [(path, node, dict(vars(node))) for path, node in walk(root)]
 
-    def saved(self, node: Any, name: str) -> Any:
+    def saved(self, node: object, name: str) -> Any:
         return next(saved.get(name, MISSING) for _, other, saved in self._nodes if other is node)
 
     def is_current(self) -> bool:
@@ -78,7 +78,7 @@ class Snapshot:
                     yield path, node, name, old
 
 
-def put(node: Any, name: str, value: Any) -> None:
+def put(node: object, name: str, value: object) -> None:
     """Sets an attribute, or removes it, past the checks of NNX. For putting one back later."""
     if value is MISSING:
         vars(node).pop(name, None)
@@ -86,7 +86,7 @@ def put(node: Any, name: str, value: Any) -> None:
         vars(node)[name] = value
 
 
-def assign(root: Any, assignments: Sequence[tuple[Path, str, Fixed]]) -> None:
+def assign(root: object, assignments: Sequence[tuple[Path, str, Fixed]]) -> None:
     nodes = dict(walk(root)) if assignments else {}
     for path, name, value in assignments:
         if Fixed(vars(nodes[path]).get(name, MISSING)) != value:

@@ -1,7 +1,6 @@
 """A model built inside a trace, from which what a call changed can be read."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from flax import nnx
@@ -63,6 +62,6 @@ class TracedModel:
         return changed, tuple(assignments)
 
 
-def is_in_eval_mode(model: Any) -> bool:
+def is_in_eval_mode(model: nnx.Module) -> bool:
     flags = [vars(node).get(name) for _, node in walk(model) for name in _EVAL_FLAGS]
     return any(flag is True for flag in flags) and not any(flag is False for flag in flags)

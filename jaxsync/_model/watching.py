@@ -92,7 +92,10 @@ class Watch:
         return next((name for name in now if now[name] != self._random_states.get(name)), None)
 
     def _read_generators(self) -> dict[str, bytes]:
-        states = {"random": random.getstate(), "numpy.random": np.random.get_state()}
+        states: dict[str, object] = {
+            "random": random.getstate(),
+            "numpy.random": np.random.get_state(),
+        }
         if torch := sys.modules.get("torch"):
             states["torch's generator"] = torch.get_rng_state().numpy()
         states |= {name: _state_of(generator) for name, generator in self._generators.items()}
@@ -108,7 +111,9 @@ def _state_of(generator: Any) -> object:
         return generator.bit_generator.state
     if isinstance(generator, random.SystemRandom):
         return None
-    state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    state: Any = (
+        generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    )
     return state.numpy() if is_tensor(state) else state
 
 

@@ -2,8 +2,7 @@
 
 import enum
 import itertools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +16,6 @@ from jaxsync._core import (
     Fixed,
     Flat,
     Split,
-    Structure,
     Watched,
     chunk_sizes,
     flatten,
@@ -29,6 +27,8 @@ from jaxsync._core import (
     tensor_to_numpy,
 )
 from jaxsync._deep import deep_chunk
+from jaxsync._parallel.signature import DeviceArray, Opaque, RowArray, Signature, Spec
+from jaxsync._parallel.text import is_row_text, is_text, join_text, text_rows
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -45,88 +45,6 @@ class Shared:
     """
 
     value: object
-
-
-@dataclass(frozen=True)
-class RowArray:
-    """An array that is split among the devices."""
-
-    axis: int
-    row_shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def shape(self, rows: int) -> tuple[int, ...]:
-        return (*self.row_shape[: self.axis], rows, *self.row_shape[self.axis :])
-
-
-@dataclass(frozen=True)
-class DeviceArray:
-    """An array that each device gets whole, though not always the same one."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    is_number: bool = False
-
-
-@dataclass(frozen=True)
-class Opaque:
-    """Text and other objects, which matter only if the program looks at them."""
-
-    types: tuple[type, ...]
-    #: Whether it is a list of strings with one entry per row, which follows the rows.
-    has_rows: bool = False
-
-
-Spec = RowArray | DeviceArray | Opaque | Fixed
-
-
-class Signature(NamedTuple):
-    """What batches that run through the same program have in common."""
-
-    structures: tuple[Structure, ...]
-    specs: tuple[Spec, ...]
-    paths: tuple[str, ...]
-
-    def abstract_arrays(self, rows: int) -> list[jax.ShapeDtypeStruct]:
-        return [
-            jax.ShapeDtypeStruct(s.shape(rows) if isinstance(s, RowArray) else s.shape, s.dtype)
-            for s in self.array_specs()
-        ]
-
-    def array_specs(self) -> list[RowArray | DeviceArray]:
-        return [spec for spec in self.specs if isinstance(spec, RowArray | DeviceArray)]
-
-    def descriptions(self) -> dict[str, str]:
-        """Each leaf but text, by path: an array's dtype and shape, or another leaf's value."""
-        described = {}
-        for spec, path in zip(self.specs, self.paths, strict=True):
-            if isinstance(spec, RowArray):
-                described[path] = f"rows of {spec.dtype}{list(spec.row_shape)}"
-            elif isinstance(spec, DeviceArray):
-                described[path] = f"{spec.dtype}{list(spec.shape)}"
-            elif isinstance(spec, Fixed):
-                described[path] = repr(spec)
-        return described
-
-    def describe_arrays(self) -> str:
-        described, leaves = self.descriptions(), zip(self.specs, self.paths, strict=True)
-        arrays = [path for spec, path in leaves if isinstance(spec, RowArray | DeviceArray)]
-        return ", ".join(f"`{path}` with {described[path]}" for path in arrays)
-
-    def unflatten(self, arrays: Sequence[jax.Array], others: Mapping[int, Any]) -> list[Any]:
-        """One device's arguments. `others` are leaves to put in by their index."""
-        leaves = self._leaves(iter(arrays), others)
-        return [structure.unflatten(leaves) for structure in self.structures]
-
-    def _leaves(self, arrays: Iterator[jax.Array], others: Mapping[int, Any]) -> Iterator[Any]:
-        for index, spec in enumerate(self.specs):
-            leaf: Any = spec.value if isinstance(spec, Fixed) else None
-            if isinstance(spec, RowArray | DeviceArray):
-                leaf = next(arrays)
-            if isinstance(spec, DeviceArray) and spec.is_number:
-                # Weakly typed like the number itself, so that it widens nothing it is added to.
-                leaf = jax.lax.full_like(spec.dtype.type(0).item(), leaf)
-            yield others.get(index, leaf)
 
 
 class Batch(NamedTuple):
@@ -186,7 +104,7 @@ class Batch(NamedTuple):
                     arrays.append(_concatenate([copy[None] for copy in copies], 0).copy())
         return devices.shard(arrays)
 
-    def with_settings(self, settings: Sequence[Any]) -> "Batch":
+    def with_settings(self, settings: Sequence[object]) -> "Batch":
         """Adds an argument that holds no rows, given as one tree for each device."""
         flats = _flatten_alike(settings, "")
         columns = zip(
@@ -202,7 +120,7 @@ class Batch(NamedTuple):
         return Batch(signature, [*self.values, *(value for _, value in read)], self.counts)
 
 
-def read_batch(parts: Sequence[Any], name: str, dim: int = 0) -> Batch:
+def read_batch(parts: Sequence[object], name: str, dim: int = 0) -> Batch:
     """Checks a batch that comes whole, as one part, or in one part for each device."""
     flats = _flatten_alike(parts, name)
     counts = tuple(count_rows(flat, name, dim) for flat in flats)
@@ -250,7 +168,7 @@ def _flatten_to_rows(tree: object, name: str) -> Flat:
 
 
 def _is_leaf(value: object) -> bool:
-    return type(value) in (Watched, Shared, _NoText) or is_text(value)
+    return type(value) in (Watched, Shared) or is_text(value)
 
 
 def scatter(tree: object, name: str, parts: int, dim: int) -> list[Any]:
@@ -261,7 +179,7 @@ def scatter(tree: object, name: str, parts: int, dim: int) -> list[Any]:
     ends = list(itertools.accumulate(chunk_sizes(rows, parts), initial=0))
     return [
         flat.structure.unflatten(
-            _text_rows(leaf, start, stop)
+            text_rows(leaf, start, stop)
             if is_row_text(leaf, rows)
             else leaf
             if piece is None
@@ -276,7 +194,7 @@ def without_rows(tree: object) -> object:
     flat = flatten_batch(tree, "batch")
     rows = count_rows(flat, "batch", 0)
     return flat.structure.unflatten(
-        _text_rows(leaf, 0, 0) if is_row_text(leaf, rows) else leaf[:0] if _has_rows(leaf) else leaf
+        text_rows(leaf, 0, 0) if is_row_text(leaf, rows) else leaf[:0] if _has_rows(leaf) else leaf
         for leaf in flat.leaves
     )
 
@@ -292,26 +210,6 @@ def sharing_odd_arrays(tree: object, dim: int) -> Any:
     return flat.structure.unflatten(
         Shared(x) if _has_rows(x) and length != rows else x for x, length in pairs
     )
-
-
-class _NoText(list[str]):
-    """A list of strings without rows. A plain empty list would count as a container."""
-
-
-def is_row_text(leaf: Any, rows: int) -> bool:
-    is_sequence = isinstance(leaf, list | tuple) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
-    return is_sequence and (type(leaf) is _NoText or is_text(leaf)) and len(leaf) == rows
-
-
-def _text_rows(text: Any, start: int, stop: int) -> object:
-    return text[start:stop] if start < stop else _NoText()
-
-
-def join_text(pieces: Sequence[Any]) -> object:
-    pieces = [piece for piece in pieces if len(piece)]
-    if isinstance(pieces[0], np.ndarray):
-        return np.concatenate(pieces)
-    return type(pieces[0])(itertools.chain(*pieces))
 
 
 def count_rows(flat: Flat, name: str, dim: int) -> int:
@@ -349,7 +247,7 @@ def require_rows(batch: Batch) -> Batch:
     return batch
 
 
-def _flatten_alike(parts: Sequence[Any], name: str) -> list[Flat]:
+def _flatten_alike(parts: Sequence[object], name: str) -> list[Flat]:
     flats = [flatten_batch(part, name) for part in parts]
     for number, flat in enumerate(flats):
         if flat.structure != flats[0].structure:
@@ -363,14 +261,6 @@ def _flatten_alike(parts: Sequence[Any], name: str) -> list[Flat]:
 
 def _has_rows(leaf: Any) -> bool:
     return is_array(leaf) and leaf.ndim > 0
-
-
-def is_text(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return bool(value) and all(isinstance(item, str | bytes | os.PathLike) for item in value)
-    if isinstance(value, np.ndarray):
-        return not is_array(value)
-    return isinstance(value, str | bytes | os.PathLike) and not isinstance(value, enum.Enum)
 
 
 def _read_rows(leaves: Sequence[Any], path: str, dim: int) -> tuple[Spec, Any]:

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxsync._core import AXIS
 from jaxsync._model import Slot, fold_in_all
-from jaxsync._parallel.batch import RowArray
 from jaxsync._parallel.forward import Outcome
 from jaxsync._parallel.rewriting import DeviceProgram
+from jaxsync._parallel.signature import RowArray
 from jaxsync._shares import OnTotal, Share, keep_total, replay
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxsync._core import Fixed, Structure, flatten, is_array, offering_keys, watched_index
 from jaxsync._model import Assignments, Skeleton, TracedModel
 from jaxsync._norm import refuse_plain_batch_norm, refusing_plain_linen_batch_norm
-from jaxsync._parallel.batch import Signature, is_text
+from jaxsync._parallel.signature import Signature
+from jaxsync._parallel.text import is_text
 
 
 @jax.tree_util.register_static
@@ -52,11 +53,11 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Forward:
-    function: Callable[..., Any]
+    function: Callable[..., object]
     skeleton: Skeleton
     signature: Signature
     #: The Python values that stand for leaves of the batch, by index.
-    others: Mapping[int, Any]
+    others: Mapping[int, object]
 
     def __call__(
         self, state: Sequence[jax.Array], arrays: Sequence[jax.Array], key: jax.Array
@@ -88,7 +89,7 @@ class Forward:
         return Outcome(outputs, changed, form)
 
 
-def _refuse_hidden_arrays(leaf: Any, path: str) -> None:
+def _refuse_hidden_arrays(leaf: object, path: str) -> None:
     contents = jax.tree.leaves([leaf, list(getattr(leaf, "__dict__", {}).values())])
     if any(isinstance(value, jax.core.Tracer) for value in contents):
         raise TypeError(

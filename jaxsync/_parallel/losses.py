@@ -83,12 +83,12 @@ class Term(NamedTuple):
 
 def with_named_terms(
     loss_fn: LossFn, own_means: bool = False
-) -> Callable[[Any, Any], dict[str, Term]]:
+) -> Callable[[object, object], dict[str, Term]]:
     """Makes `loss_fn` return a `Term` for each name, the loss first."""
     if not callable(loss_fn):
         raise TypeError(f"`loss_fn` must be a function of (model, batch), but is {loss_fn!r}.")
 
-    def named_terms(model: Any, batch: Any) -> dict[str, Term]:
+    def named_terms(model: object, batch: object) -> dict[str, Term]:
         with explaining_torch_code(loss_fn, model, batch):
             loss, metrics = loss_fn(model, batch), {}
         if type(loss) in (tuple, list) and len(loss) == 2:

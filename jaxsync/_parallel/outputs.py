@@ -12,9 +12,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxsync._core import Array, Fixed, flatten, is_array
-from jaxsync._parallel.batch import is_row_text, is_text, join_text
 from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.program import Result
+from jaxsync._parallel.text import is_row_text, is_text, join_text
 from jaxsync._rows import Layout
 
 

@@ -1,6 +1,8 @@
 """The one place that calls `jax.pmap`."""
 
 import functools
+import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +11,14 @@ import jax
 from jaxsync._core import AXIS, Devices
 from jaxsync._parallel.sharding import ContinuedCall
 
+_Mapped = Callable[..., tuple[object, object]]
+
+_DROPPED_BETWEEN_CLEARINGS = 64
+_dropped = itertools.count(1)
+
 
 def parallelize(
-    function: Callable[..., tuple[Any, Any]],
+    function: _Mapped,
     devices: Devices,
     is_outermost: bool,
     then: Callable[..., object] | None = None,
@@ -23,7 +30,21 @@ def parallelize(
     devices, which JAX does not check, and the second gains a first axis over them.
     `then` is that of a `Continued` body.
     """
-    mapped = jax.pmap(
+    options: dict[str, Any] = {"donate_argnums": 0}
+    if is_outermost and devices.are_local_cpus:
+        # On CPU, temporaries are allocated at every call, and each fresh page faults. So order the
+        # program to need few, and keep donated buffers that it does not read, which XLA can borrow.
+        options |= {"keep_unused": True, "compiler_options": cpu_compiler_options()}
+    jit = functools.partial(jax.jit, **options)
+    if devices.spans_hosts:  # it takes each host's own arrays, so it cannot stand under `jit`
+        mapped = _pmap(function, devices, donates=then is None)
+        return ContinuedCall(mapped, then, devices, jit) if then else mapped
+    mapped = _pmap_for_jit(function, devices)
+    return ContinuedCall(mapped, then, devices, jit) if then else jit(mapped)
+
+
+def _pmap(function: _Mapped, devices: Devices, donates: bool) -> _Mapped:
+    return jax.pmap(
         function,
         AXIS,
         # Nested, since JAX mistakes flat axes for one per leaf when their numbers happen to agree.
@@ -31,17 +52,40 @@ def parallelize(
         out_axes=(None, 0),
         devices=devices.all,
         axis_size=len(devices),
-        donate_argnums=() if then else 0,
+        donate_argnums=0 if donates else (),
     )
-    if not (is_outermost and devices.are_local_cpus):
-        jit = functools.partial(jax.jit, donate_argnums=0)
-        return ContinuedCall(mapped, then, devices, jit) if then else mapped
-    # On CPU, temporaries are allocated at every call, and each fresh page faults. So order the
-    # program to need few, and keep donated buffers that it does not read, which XLA can borrow.
-    jit = functools.partial(
-        jax.jit, donate_argnums=0, keep_unused=True, compiler_options=cpu_compiler_options()
-    )
-    return ContinuedCall(mapped, then, devices, jit) if then else jit(mapped)
+
+
+def _pmap_for_jit(function: _Mapped, devices: Devices) -> _Mapped:
+    """`jax.pmap` keeps every function that it has mapped, and its own `jit` keeps their traces.
+
+    So it gets a weak reference, and that `jit` is skipped. The caller's can be freed.
+    """
+    reference = weakref.ref(function)
+
+    def weakly(donated: object, inputs: object) -> tuple[object, object]:
+        with jax.disable_jit(False):
+            return reference()(donated, inputs)  # type: ignore[misc]
+
+    mapped = _pmap(weakly, devices, donates=False)
+
+    @functools.wraps(function)  # which also keeps it alive
+    def inlined(donated: object, inputs: object) -> tuple[object, object]:
+        with jax.disable_jit():
+            return mapped(donated, inputs)
+
+    return inlined
+
+
+def note_dropped_program() -> bool:
+    """Now and then clears JAX's caches, and returns whether it did.
+
+    They keep something for each shape, and on several hosts the whole program. Only a run that
+    has outgrown the cache of programs gets here, and it is compiling all the time anyway.
+    """
+    if is_due := next(_dropped) % _DROPPED_BETWEEN_CLEARINGS == 0:
+        jax.clear_caches()
+    return is_due
 
 
 def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:

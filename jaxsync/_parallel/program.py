@@ -15,9 +15,9 @@ from jaxsync._model import Assignments, Skeleton
 from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.device_call import DeviceCall, Stretch
 from jaxsync._parallel.forward import Forward
-from jaxsync._parallel.pmap import parallelize, trace_ahead, tracing_context
+from jaxsync._parallel.pmap import note_dropped_program, parallelize, trace_ahead, tracing_context
 from jaxsync._parallel.recompilation import Compilations
-from jaxsync._parallel.rewriting import Variant, View
+from jaxsync._parallel.rewriting import Perspective, Variant
 from jaxsync._parallel.sharding import Continued
 from jaxsync._parallel.variants import Variants
 from jaxsync._rows import Step
@@ -118,7 +118,7 @@ class Program:
         counts = counts or chunk_sizes(batch.rows, len(self.devices))
         split = Split.of(counts, [device.process_index for device in self.devices.all], parts)
         self._variants.drop_if_stale()
-        variant = self._variants.find(batch, sum(counts), View.WHOLE_BATCH)
+        variant = self._variants.find(batch, sum(counts), Perspective.WHOLE_BATCH)
         if variant is None and parts == 1 and len(counts) > 1:
             variant = self._as_written(body, batch, counts)
         variant = variant or self._variants.for_whole_batch(batch, sum(counts))
@@ -159,7 +159,7 @@ class Program:
             if each.plan.tracing.is_per_device and each.tolerates_padding
         ]
         size = self._size_among(compiled, max(counts))
-        variant = self._variants.find(batch, size, View.ONE_OF_SEVERAL)
+        variant = self._variants.find(batch, size, Perspective.ONE_OF_SEVERAL)
         if variant is None or min(counts) == size or variant.program.tolerates_padding:
             return variant
         if variant.program.needs_several_devices:
@@ -209,6 +209,7 @@ class Program:
         self._mapped[target] = mapped
         if len(self._mapped) > MAX_CACHED_PROGRAMS:
             del self._mapped[next(iter(self._mapped))]
+            note_dropped_program()
         return mapped
 
 
@@ -253,13 +254,16 @@ class Programs:
             ):
                 self._cache.insert(0, self._cache.pop(position))
                 return program
+        if len(self._cache) == MAX_CACHED_PROGRAMS:
+            self._cache = [] if note_dropped_program() else self._cache[:-1]
+            setting = devices, tracing_context()
         program = Program(Forward(self._function, skeleton, batch.signature, {}), devices, self)
         for its_setting, known in self._cache:
             is_alike = (known.signature, known.skeleton.slots) == (batch.signature, skeleton.slots)
             if its_setting == setting and is_alike:
                 program.learn_from(known)
                 break
-        self._cache = [(setting, program), *self._cache][:MAX_CACHED_PROGRAMS]
+        self._cache.insert(0, (setting, program))
         return program
 
     def tell_once(self, message: str) -> None:

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxsync._core import evaluate, variables
+from jaxsync._shares import Arrays
+
+Result = TypeVar("Result")
 
 # A layer is some tens of equations. With n layers, about sqrt(n) pieces need the least memory.
 _EQUATIONS_PER_LAYER = 16
 
 
-def rematerialized(function: Callable[[], Any]) -> Any:
+def rematerialized(function: Callable[[], Result]) -> Result:
     """Calls `function`. Its gradient keeps what passes between pieces, and recomputes the rest."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     jaxpr = traced.jaxpr
@@ -45,26 +48,29 @@ def _cut(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
             start, filled = end, 0
 
 
-def _checkpointed(jaxpr: Any, eqns: Any, inputs: dict[Any, Any], outputs: Any) -> list[Any]:
+def _checkpointed(
+    jaxpr: Jaxpr, eqns: Sequence[JaxprEqn], inputs: dict[Var, jax.Array], outputs: Sequence[Var]
+) -> Arrays:
     """Not `jax.checkpoint`: XLA on CPU drops its barrier, and then keeps the first results."""
 
-    def piece(arrays: list[Any]) -> list[Any]:
+    def piece(arrays: Arrays) -> Arrays:
         return evaluate(jaxpr, eqns, dict(zip(inputs, arrays, strict=True)), outputs)
 
     varied: list[int] = []
 
-    def forward(primals: list[Any]) -> tuple[list[Any], list[Any]]:
+    def forward(primals: list[Any]) -> tuple[Arrays, Arrays]:
         varied[:] = [i for i, primal in enumerate(primals) if primal.perturbed]
         arrays = [primal.value for primal in primals]
         return piece(arrays), arrays
 
-    def backward(arrays: list[Any], cotangents: list[Any]) -> tuple[list[Any]]:
+    def backward(arrays: Arrays, cotangents: Arrays) -> tuple[list[jax.Array | None]]:
         given = {i: c for i, c in enumerate(cotangents) if _carries_gradient(c)}
-        # Inputs that depend on the cotangents make this a new computation, and a late one.
+        # Making the inputs depend on the cotangents keeps XLA from merging this with the forward
+        # pass, and from running it before the backward pass gets here.
         zero = sum(cotangent.ravel()[0].real * 0 for cotangent in given.values())
         arrays = [a + jnp.asarray(zero, a.dtype) if _carries_gradient(a) else a for a in arrays]
 
-        def again(changed: dict[int, Any]) -> dict[int, Any]:
+        def again(changed: dict[int, jax.Array]) -> dict[int, jax.Array]:
             results = piece([changed.get(i, array) for i, array in enumerate(arrays)])
             return {i: results[i] for i in given}
 

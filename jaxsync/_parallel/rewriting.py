@@ -13,13 +13,13 @@ from flax import nnx
 
 from jaxsync import _rows
 from jaxsync._core import AXIS
-from jaxsync._parallel.batch import RowArray
 from jaxsync._parallel.forward import Forward, Outcome, OutputForm
-from jaxsync._rows import Action, Graph, Layout, Plan, Step, Tracing
+from jaxsync._parallel.signature import RowArray
+from jaxsync._rows import Action, JaxprGraph, Layout, Plan, Step, Tracing
 from jaxsync._shares import Schedule, fingerprint, schedule_parts
 
 
-class View(enum.Enum):
+class Perspective(enum.Enum):
     """What the user's function is given. `_rows/per_device.py` says when the last two apply."""
 
     WHOLE_BATCH = "the whole batch"
@@ -33,12 +33,12 @@ class Trace:
 
     forward: Forward
     tracing: Tracing
-    graph: Graph
+    graph: JaxprGraph
     form: OutputForm
     changed_slots: tuple[int, ...]
 
     @classmethod
-    def of(cls, forward: Forward, rows: int, devices: int, view: View) -> "Trace":
+    def of(cls, forward: Forward, rows: int, devices: int, view: Perspective) -> "Trace":
         outcomes: list[Outcome] = []
 
         def run(state: list[jax.Array], arrays: list[jax.Array], key: jax.Array) -> list[jax.Array]:
@@ -49,14 +49,16 @@ class Trace:
             mapped = jax.vmap(run, in_axes=None, axis_name=AXIS, axis_size=1)
             return [array.squeeze(0) for array in mapped(*args)]
 
-        tracing = Tracing(rows, devices, is_per_device=view is View.ONE_OF_SEVERAL)
+        tracing = Tracing(rows, devices, is_per_device=view is Perspective.ONE_OF_SEVERAL)
         jaxpr = tracing(
-            run_alone if view is View.ONLY_DEVICE else run,
+            run_alone if view is Perspective.ONLY_DEVICE else run,
             [slot.plain for slot in forward.skeleton.slots],
             forward.signature.abstract_arrays(rows),
             jax.eval_shape(jax.random.key, 0),
         )
-        return cls(forward, tracing, Graph.of(jaxpr), outcomes[0].form, tuple(outcomes[0].changed))
+        return cls(
+            forward, tracing, JaxprGraph.of(jaxpr), outcomes[0].form, tuple(outcomes[0].changed)
+        )
 
     def summary(self) -> Hashable:
         """Equal for traces of the same program."""
@@ -145,7 +147,7 @@ class Variant:
 
 
 def rewrite(
-    trace: Trace, view: View, known: Sequence[DeviceProgram], has_own_scalars: bool
+    trace: Trace, view: Perspective, known: Sequence[DeviceProgram], has_own_scalars: bool
 ) -> Variant | None:
     """Reuses one of the `known` programs if it is the same. None if `view` does not do."""
     similar = [
@@ -163,9 +165,9 @@ def rewrite(
     plan = trace.plan()
     outputs = plan.outputs[: len(trace.form.array_paths)]
     scalars = [i for i, held in enumerate(outputs) if has_own_scalars and not held.value.ndim]
-    if view is View.WHOLE_BATCH and scalars:
+    if view is Perspective.WHOLE_BATCH and scalars:
         plan = _rows.with_own_scalars(plan, scalars, is_scaled)
-    if view is View.ONE_OF_SEVERAL and not _rows.needs_several_devices(trace.graph):
+    if view is Perspective.ONE_OF_SEVERAL and not _rows.needs_several_devices(trace.graph):
         shared = [held for i, held in enumerate(plan.outputs) if i not in scalars]
         if not (is_scaled and _rows.keeps_rows_apart(plan, shared)):
             return None
@@ -176,7 +178,7 @@ def rewrite(
     return Variant(program, trace.form, _rows.numbers_in(trace.graph))
 
 
-def _note_scaling(trace: Trace, view: View) -> bool:
+def _note_scaling(trace: Trace, view: Perspective) -> bool:
     rows, devices, _ = trace.tracing
     try:
         doubled = Trace.of(trace.forward, 2 * rows, devices, view)

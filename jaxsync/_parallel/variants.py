@@ -11,7 +11,7 @@ from jaxsync._core import Fixed
 from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.host_state import HostState
-from jaxsync._parallel.rewriting import DeviceProgram, Trace, Variant, View, rewrite
+from jaxsync._parallel.rewriting import DeviceProgram, Perspective, Trace, Variant, rewrite
 from jaxsync._parallel.specialize import specialize
 
 MAX_VARIANTS = 256
@@ -22,7 +22,7 @@ _log = logging.getLogger("jaxsync")
 
 class _Entry(NamedTuple):
     rows: int
-    view: View
+    view: Perspective
     fixed: dict[int, Fixed]
     variant: Variant | None
 
@@ -46,10 +46,10 @@ class Variants:
             self._entries = []
 
     def for_whole_batch(self, batch: Batch, rows: int) -> Variant:
-        variant = self.find(batch, rows, View.WHOLE_BATCH)
-        return variant or self.find(batch, rows, View.ONLY_DEVICE)  # type: ignore[return-value]
+        variant = self.find(batch, rows, Perspective.WHOLE_BATCH)
+        return variant or self.find(batch, rows, Perspective.ONLY_DEVICE)  # type: ignore[return-value]
 
-    def find(self, batch: Batch, rows: int, view: View) -> Variant | None:
+    def find(self, batch: Batch, rows: int, view: Perspective) -> Variant | None:
         """None if the function cannot be run in this view, which never holds for `ONLY_DEVICE`."""
         for place, entry in enumerate(self._entries):
             if (entry.rows, entry.view) == (rows, view) and all(
@@ -65,7 +65,7 @@ class Variants:
         self.fixed = entry.fixed
         return entry.variant
 
-    def _new_entry(self, batch: Batch, rows: int, view: View) -> _Entry:
+    def _new_entry(self, batch: Batch, rows: int, view: Perspective) -> _Entry:
         def trace_with(forward: Forward) -> Trace:
             trace = functools.partial(Trace.of, forward, rows, self._devices, view)
             return self._host_state.checked(trace)
@@ -74,12 +74,12 @@ class Variants:
             trace, fixed = specialize(self._forward, batch, trace_with)
         except Exception as error:
             # Collectives make arrays longer, so code that calls them may work in another view only.
-            if view is View.ONE_OF_SEVERAL:
+            if view is Perspective.ONE_OF_SEVERAL:
                 return _Entry(rows, view, {}, None)
-            if view is View.ONLY_DEVICE or not self._needs_a_single_device(batch, rows):
+            if view is Perspective.ONLY_DEVICE or not self._needs_a_single_device(batch, rows):
                 raise error
             return _Entry(rows, view, {}, None)
-        if view is View.WHOLE_BATCH and _rows.calls_collectives(trace.graph):
+        if view is Perspective.WHOLE_BATCH and _rows.calls_collectives(trace.graph):
             return _Entry(rows, view, fixed, None)
         known = self._programs
         variant = rewrite(trace, view, known, self._has_own_scalars)
@@ -96,7 +96,7 @@ class Variants:
 
     def _needs_a_single_device(self, batch: Batch, rows: int) -> bool:
         try:
-            return self._devices > 1 and self.find(batch, rows, View.ONLY_DEVICE) is not None
+            return self._devices > 1 and self.find(batch, rows, Perspective.ONLY_DEVICE) is not None
         except Exception:
             return False
 

@@ -6,7 +6,7 @@ computes on arrays: `_shares` runs the plan. docs/rows.md follows an example.
 """
 
 from jaxsync._rows.control_flow import solve_operands
-from jaxsync._rows.graph import Graph, Op, Value
+from jaxsync._rows.graph import JaxprGraph, Op, SymbolicArray
 from jaxsync._rows.indexing import indexed_axes
 from jaxsync._rows.layout import Layout
 from jaxsync._rows.per_device import (

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from jaxsync._rows.graph import Graph, Op
+from jaxsync._rows.graph import JaxprGraph, Op
 from jaxsync._rows.layout import Layout
 from jaxsync._rows.placement import Placement
 from jaxsync._rows.plan import Plan
 from jaxsync._rows.rules import scan_counts
 
 _Layouts = Sequence[Layout | None]
-_MakePlan = Callable[[Graph, _Layouts, Mapping[int, Layout | None]], Plan]
+_MakePlan = Callable[[JaxprGraph, _Layouts, Mapping[int, Layout | None]], Plan]
 _Placed = tuple[Placement, list[Plan]]
 
 
@@ -35,7 +35,7 @@ def _place_cond(op: Op, layouts: list[Layout | None], plan: _MakePlan) -> _Place
 
 
 def _plan_loop(
-    body: Graph, fixed: _Layouts, carry: _Layouts, scanned: _Layouts, plan: _MakePlan
+    body: JaxprGraph, fixed: _Layouts, carry: _Layouts, scanned: _Layouts, plan: _MakePlan
 ) -> tuple[list[Layout | None], Plan]:
     """A carried value that starts whole is cut as soon as one round gives it rows."""
     while True:

@@ -30,7 +30,7 @@ _LARGEST_INSPECTED_CONSTANT = 1 << 16
 
 
 @dataclass(eq=False)
-class Value:
+class SymbolicArray:
     """An array of the traced program."""
 
     aval: Any
@@ -53,9 +53,9 @@ class Op:
 
     primitive: Primitive
     params: dict[str, Any]
-    inputs: list[Value]
-    outputs: list[Value] = field(default_factory=list)
-    bodies: list["Graph"] = field(default_factory=list)
+    inputs: list[SymbolicArray]
+    outputs: list[SymbolicArray] = field(default_factory=list)
+    bodies: list["JaxprGraph"] = field(default_factory=list)
     eqn: JaxprEqn | None = None
     #: For a constant that reaches the devices as data, its place among the program's numbers.
     number: int | None = None
@@ -92,14 +92,14 @@ class Op:
 
 
 @dataclass(eq=False)
-class Graph:
-    inputs: list[Value]
+class JaxprGraph:
+    inputs: list[SymbolicArray]
     ops: list[Op]
-    outputs: list[Value]
+    outputs: list[SymbolicArray]
 
     @classmethod
-    def of(cls, program: ClosedJaxpr | Jaxpr) -> "Graph":
-        inputs = [Value(var.aval) for var in getattr(program, "jaxpr", program).invars]
+    def of(cls, program: ClosedJaxpr | Jaxpr) -> "JaxprGraph":
+        inputs = [SymbolicArray(var.aval) for var in getattr(program, "jaxpr", program).invars]
         ops: list[Op] = []
         outputs = _inline(program, inputs, ops)
         return cls(inputs, _live(ops, outputs), outputs)
@@ -109,14 +109,14 @@ class Graph:
             yield from op.with_nested()
 
 
-def _inline(program: Any, arguments: Sequence[Value], ops: list[Op]) -> list[Value]:
+def _inline(program: Any, arguments: Sequence[SymbolicArray], ops: list[Op]) -> list[SymbolicArray]:
     """Adds the program's equations to `ops`, and returns its results."""
     jaxpr = getattr(program, "jaxpr", program)
     known = dict(zip(jaxpr.invars, arguments, strict=True))
     for var, array in zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True):
         known[var] = _constant(array, var.aval, ops)
 
-    def read(atom: Any) -> Value:
+    def read(atom: Any) -> SymbolicArray:
         return _constant(atom.val, atom.aval, ops) if isinstance(atom, Literal) else known[atom]
 
     for eqn in jaxpr.eqns:
@@ -124,20 +124,20 @@ def _inline(program: Any, arguments: Sequence[Value], ops: list[Op]) -> list[Val
         if name in _CALLS:
             results = _inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs, ops)
         else:
-            bodies = list(map(Graph.of, _BODIES[name](eqn.params))) if name in _BODIES else []
+            bodies = list(map(JaxprGraph.of, _BODIES[name](eqn.params))) if name in _BODIES else []
             op = Op(eqn.primitive, eqn.params, inputs, bodies=bodies, eqn=eqn)
             results = _add(op, [var.aval for var in eqn.outvars], ops)
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _add(op: Op, avals: Sequence[Any], ops: list[Op]) -> list[Value]:
-    op.outputs = [Value(aval, op) for aval in avals]
+def _add(op: Op, avals: Sequence[Any], ops: list[Op]) -> list[SymbolicArray]:
+    op.outputs = [SymbolicArray(aval, op) for aval in avals]
     ops.append(op)
     return op.outputs
 
 
-def _constant(array: Any, aval: Any, ops: list[Op]) -> Value:
+def _constant(array: Any, aval: Any, ops: list[Op]) -> SymbolicArray:
     """`np.arange(len(x))` and `np.ones(len(x))` become what `jnp` makes, which fits any batch."""
     is_on_host = not isinstance(array, jax.Array) and hasattr(array, "__array__")
     if is_on_host and 1 < aval.size <= _LARGEST_INSPECTED_CONSTANT:
@@ -152,7 +152,7 @@ def _constant(array: Any, aval: Any, ops: list[Op]) -> Value:
     return _add(Op(CONSTANT, {"value": array}, []), [aval], ops)[0]
 
 
-def _live(ops: Sequence[Op], outputs: Sequence[Value]) -> list[Op]:
+def _live(ops: Sequence[Op], outputs: Sequence[SymbolicArray]) -> list[Op]:
     needed, kept = set(outputs), []
     for op in reversed(ops):
         if op.has_effects or not needed.isdisjoint(op.outputs):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from jaxsync._rows.graph import Op, Value
+from jaxsync._rows.graph import Op, SymbolicArray
 
 _Link = tuple[int | None, ...]
 
@@ -56,7 +56,7 @@ def _own_row_axes(op: Op, index_axis: int, is_single: Callable[[int], bool]) -> 
             yield axis
 
 
-def _column(indices: Value, column: int) -> Value:
+def _column(indices: SymbolicArray, column: int) -> SymbolicArray:
     """The array that one column of index vectors was joined from."""
     op = indices.producer
     if op is not None and op.name == "concatenate" and op.params["dimension"] == indices.ndim - 1:
@@ -64,7 +64,7 @@ def _column(indices: Value, column: int) -> Value:
     return indices
 
 
-def _counts_along(value: Value, axis: int) -> bool:
+def _counts_along(value: SymbolicArray, axis: int) -> bool:
     """Whether each entry of `value` is known to be its own position along `axis`."""
     if (op := value.producer) is None:
         return False
@@ -92,12 +92,12 @@ def _counts_along(value: Value, axis: int) -> bool:
     )
 
 
-def _can_count(value: Value, axis: int) -> bool:
+def _can_count(value: SymbolicArray, axis: int) -> bool:
     dtype = value.aval.dtype
     return np.issubdtype(dtype, np.integer) and value.shape[axis] <= np.iinfo(dtype).max
 
 
-def _is_zero(value: Value) -> bool:
+def _is_zero(value: SymbolicArray) -> bool:
     op = value.producer
     if op is None or op.name != "constant" or isinstance(op.params["value"], jax.core.Tracer):
         return False

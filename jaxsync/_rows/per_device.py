@@ -8,15 +8,15 @@ is traced for a single device that has the whole batch, and that program is spre
 from collections.abc import Sequence
 
 from jaxsync._core import MASK_NAME
-from jaxsync._rows.graph import Graph
+from jaxsync._rows.graph import JaxprGraph
 from jaxsync._rows.plan import Action, Held, Plan, Step
 
 
-def calls_collectives(graph: Graph) -> bool:
+def calls_collectives(graph: JaxprGraph) -> bool:
     return any(op.is_collective for op in graph.all_ops())
 
 
-def needs_several_devices(graph: Graph) -> bool:
+def needs_several_devices(graph: JaxprGraph) -> bool:
     """Whether it passes values between particular devices, which a single one cannot stand for."""
     return any(
         op.name in ("ppermute", "all_to_all") or op.params.get("axis_index_groups")

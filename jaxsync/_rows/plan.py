@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxsync._core import AXIS, tracing_parallel_call
-from jaxsync._rows.graph import Op, Value
+from jaxsync._rows.graph import Op, SymbolicArray
 from jaxsync._rows.layout import Layout
 
 
@@ -29,7 +29,7 @@ class Tracing(NamedTuple):
 class Held(NamedTuple):
     """A value as a device holds it: the device's rows of it, or with no layout, all of it."""
 
-    value: Value
+    value: SymbolicArray
     layout: Layout | None = None
     #: Whether it is computed from this device's rows alone. See `scalars.py`.
     is_own: bool = False

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxsync._rows.control_flow import place_with_bodies
-from jaxsync._rows.graph import CONSTANT, RETURN, Graph, Op, Value
+from jaxsync._rows.graph import CONSTANT, RETURN, JaxprGraph, Op, SymbolicArray
 from jaxsync._rows.layout import Layout
 from jaxsync._rows.placement import Placement, placements
 from jaxsync._rows.plan import Action, Held, Plan, Step, Tracing
@@ -30,7 +30,7 @@ BY_ROWS = Layout(axis=-1)
 
 def make_plan(
     tracing: Tracing,
-    graph: Graph,
+    graph: JaxprGraph,
     layouts: Sequence[Layout | None],
     wanted: Mapping[int, Layout | None],
 ) -> Plan:
@@ -56,9 +56,9 @@ class _Planner:
         #: The layout in which each value was first computed.
         self._home = {held.value: held.layout for held in inputs}
         #: The values not computed yet, with the length of the chain of such values behind each.
-        self._deferred: dict[Value, int] = {}
+        self._deferred: dict[SymbolicArray, int] = {}
         #: The whole values that were computed from gathered rows.
-        self._gathered: set[Value] = set()
+        self._gathered: set[SymbolicArray] = set()
 
     def add(self, op: Op) -> None:
         if op.name == "jaxsync_weights_lead":
@@ -81,7 +81,7 @@ class _Planner:
         if op.is_collective or (reads_gathered and not any(placement)):
             self._gathered.update(op.outputs)
 
-    def place(self, value: Value, layout: Layout | None, reader: Op) -> Held:
+    def place(self, value: SymbolicArray, layout: Layout | None, reader: Op) -> Held:
         """Adds the steps that make `value` available in `layout`."""
         held = Held(value, layout)
         if held in self._held:
@@ -98,12 +98,12 @@ class _Planner:
         self._held.add(held)
         return held
 
-    def likely_layout(self, value: Value) -> Layout | None:
+    def likely_layout(self, value: SymbolicArray) -> Layout | None:
         if value in self._gathered and not self._tracing.is_per_device:
             return self._home.get(value)
         return self._home.get(value) or next(self._growing_layouts(value), None)
 
-    def batch_layout(self, value: Value) -> Layout | None:
+    def batch_layout(self, value: SymbolicArray) -> Layout | None:
         home = self._home.get(value)
         if home and home.length is None and home.axis in (value.growing_axes or [home.axis]):
             return home
@@ -131,7 +131,7 @@ class _Planner:
             return (*self._as_they_are(op.inputs), *whole[len(op.inputs) :]), ()
         return next(self._fresh_cuts(op), whole), ()
 
-    def _as_they_are(self, values: Sequence[Value]) -> list[Layout | None]:
+    def _as_they_are(self, values: Sequence[SymbolicArray]) -> list[Layout | None]:
         by_shape = {value.shape: self._home[value] for value in values if self._home.get(value)}
         return [
             (value in self._deferred and by_shape.get(value.shape)) or self.likely_layout(value)
@@ -155,7 +155,7 @@ class _Planner:
                     cuts = placements(op, position, layout)
                     yield from (cut for cut in cuts if cut[-1] or op.name != "dot_general")
 
-    def _growing_layouts(self, value: Value) -> Iterator[Layout]:
+    def _growing_layouts(self, value: SymbolicArray) -> Iterator[Layout]:
         for axis in value.growing_axes:
             run, rest = divmod(value.shape[axis], self._tracing.rows)
             if run and not rest:

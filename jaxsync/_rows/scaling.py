@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxsync._rows.graph import Graph, Op, Value
+from jaxsync._rows.graph import JaxprGraph, Op, SymbolicArray
 
 
-def note_scaling(graph: Graph, doubled: Graph) -> bool:
+def note_scaling(graph: JaxprGraph, doubled: JaxprGraph) -> bool:
     """Notes on `graph` how it differs from the trace at twice the batch size, if they match."""
     pairs = _pair_ops(graph, doubled)
     if len(graph.outputs) == len(doubled.outputs):
@@ -33,7 +33,7 @@ def note_scaling(graph: Graph, doubled: Graph) -> bool:
     return True
 
 
-def copy_scaling(graph: Graph, noted: Graph) -> bool:
+def copy_scaling(graph: JaxprGraph, noted: JaxprGraph) -> bool:
     """Takes over the notes of a trace at another batch size, if it matches."""
     if (pairs := _pair_ops(graph, noted)) is None:
         return False
@@ -45,7 +45,7 @@ def copy_scaling(graph: Graph, noted: Graph) -> bool:
     return True
 
 
-def note_changes(graph: Graph, earlier: Graph) -> bool:
+def note_changes(graph: JaxprGraph, earlier: JaxprGraph) -> bool:
     """Makes data of the constants that were others in an earlier trace, if that matches.
 
     A weight that the user keeps changing, or a closed-over array, then costs no more compilations.
@@ -64,18 +64,18 @@ def _differ(op: Op, twin: Op) -> bool:
     )
 
 
-def _number(graph: Graph, chosen: set[Op]) -> None:
+def _number(graph: JaxprGraph, chosen: set[Op]) -> None:
     for number, op in enumerate(op for op in graph.all_ops() if op in chosen):
         op.number = number
 
 
-def numbers_in(graph: Graph) -> list[np.ndarray]:
+def numbers_in(graph: JaxprGraph) -> list[np.ndarray]:
     """The constants that reach the devices as data."""
     ops = (op for op in graph.all_ops() if op.number is not None)
     return [np.asarray(op.params["value"], op.outputs[0].aval.dtype) for op in ops]
 
 
-def _pair_ops(graph: Graph, other: Graph) -> list[tuple[Op, Op]] | None:
+def _pair_ops(graph: JaxprGraph, other: JaxprGraph) -> list[tuple[Op, Op]] | None:
     def outline(op: Op) -> object:
         types = [(getattr(value.aval, "dtype", None), value.ndim) for value in op.outputs]
         return op.primitive, len(op.inputs), len(op.bodies), types, _is_number(op)
@@ -87,8 +87,8 @@ def _pair_ops(graph: Graph, other: Graph) -> list[tuple[Op, Op]] | None:
 
 
 def _pair_values(
-    graph: Graph, other: Graph, pairs: list[tuple[Op, Op]]
-) -> Iterator[tuple[Value, Value]]:
+    graph: JaxprGraph, other: JaxprGraph, pairs: list[tuple[Op, Op]]
+) -> Iterator[tuple[SymbolicArray, SymbolicArray]]:
     yield from zip(graph.inputs, other.inputs, strict=False)
     for op, twin in pairs:
         yield from zip(op.outputs, twin.outputs, strict=True)
@@ -96,7 +96,7 @@ def _pair_values(
             yield from zip(body.inputs, twin_body.inputs, strict=False)
 
 
-def _doubling_axes(value: Value, doubled: Value) -> tuple[int, ...]:
+def _doubling_axes(value: SymbolicArray, doubled: SymbolicArray) -> tuple[int, ...]:
     if value.ndim != doubled.ndim or 0 in value.shape:
         return ()
     return tuple(axis for axis, size in enumerate(value.shape) if doubled.shape[axis] == 2 * size)

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
 from jaxsync._core import evaluate
-from jaxsync._rows import Graph, Held, Op, Plan, Step, Value, make_plan
+from jaxsync._rows import Held, JaxprGraph, Op, Plan, Step, SymbolicArray, make_plan
 from jaxsync._shares.share import Arrays, Share
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -65,12 +65,12 @@ def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
     }[which]
     tracing = step.bodies[0].tracing
     types = ([abstract(held.value) for held in group] for group in (step.inputs, given))
-    graph = Graph.of(tracing(rule_function(step, varied, which), *types))
+    graph = JaxprGraph.of(tracing(rule_function(step, varied, which), *types))
     wanted = {position: held.layout for position, held in enumerate(results)}
     return make_plan(tracing, graph, [held.layout for held in (*step.inputs, *given)], wanted)
 
 
-def abstract(value: Value) -> jax.ShapeDtypeStruct:
+def abstract(value: SymbolicArray) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(value.shape, value.aval.dtype)
 
 

@@ -20,11 +20,12 @@ from jaxsync._shares.share import Arrays, Share
 #: Takes a `TOTAL` step and its result over the rows of this call, and returns the one to use.
 OnTotal = Callable[[Step, jax.Array], jax.Array]
 
-_EXTREMES: dict[str, Callable[..., jax.Array]] = {
-    "reduce_max": jnp.max,
-    "reduce_min": jnp.min,
-    "reduce_or": jnp.max,
-    "reduce_and": jnp.min,
+_MAXIMUM, _MINIMUM = (jnp.max, jnp.argmax), (jnp.min, jnp.argmin)
+_EXTREMES: dict[str, Sequence[Callable[..., jax.Array]]] = {
+    "reduce_max": _MAXIMUM,
+    "reduce_or": _MAXIMUM,
+    "reduce_min": _MINIMUM,
+    "reduce_and": _MINIMUM,
 }
 
 
@@ -146,7 +147,7 @@ def _sum(own: jax.Array, share: Share) -> jax.Array:
 
 
 def _extreme(op: Op, x: jax.Array, is_real: jax.Array, share: Share) -> jax.Array:
-    reduce, axes, dtype = _EXTREMES[op.name], op.params["axes"], x.dtype
+    (reduce, locate), axes, dtype = _EXTREMES[op.name], op.params["axes"], x.dtype
     lowest: float
     highest: float
     if dtype == jnp.bool_:
@@ -155,15 +156,17 @@ def _extreme(op: Op, x: jax.Array, is_real: jax.Array, share: Share) -> jax.Arra
         lowest, highest = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     else:
         lowest, highest = -jnp.inf, jnp.inf
-    neutral, fixed = (
-        jnp.array(lowest if reduce is jnp.max else highest, dtype),
-        lax.stop_gradient(x),
-    )
-    best = reduce(jnp.where(is_real, fixed, neutral), axes)
-    best = best if share.is_alone else reduce(lax.all_gather(best, AXIS), 0)
+    x = jnp.where(is_real, x, jnp.array(lowest if reduce is jnp.max else highest, dtype))
+    x = lax.collapse(jnp.moveaxis(x, axes, range(len(axes))), 0, len(axes))
+    fixed = lax.stop_gradient(x)
+    by_device = reduce(fixed, 0)[None] if share.is_alone else lax.all_gather(reduce(fixed, 0), AXIS)
+    best = reduce(by_device, 0)
     if not jnp.issubdtype(dtype, jnp.floating):
         return best
-    # Ties share the gradient equally, on whichever devices they are. This adds only zeros.
-    ties = is_real & (fixed == jnp.expand_dims(best, axes)) & jnp.isfinite(fixed)
-    change, count = share.sum(jnp.stack([(x - fixed).sum(axes, where=ties), ties.sum(axes, dtype)]))
-    return best + change / jnp.maximum(count, 1)
+    # Ties share the gradient equally, on whichever devices they are. XLA may compute `x` twice and
+    # round it differently, so the winner is also found by its place.
+    has_winner = share.is_alone or locate(by_device, 0) == lax.axis_index(AXIS)
+    is_winner = has_winner & (lax.broadcasted_iota(jnp.int32, x.shape, 0) == locate(fixed, 0))
+    ties = (is_winner | (fixed == best)) & jnp.isfinite(fixed)
+    zero, count = share.sum(jnp.stack([(x - fixed).sum(0, where=ties), ties.sum(0, dtype)]))
+    return best + zero / jnp.maximum(count, 1)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from jaxsync._rows import Layout, Value
+from jaxsync._rows import Layout, SymbolicArray
 from jaxsync._shares.share import Share
 
 
-def random_rows(key: jax.Array, value: Value, layout: Layout, share: Share) -> jax.Array:
+def random_rows(key: jax.Array, value: SymbolicArray, layout: Layout, share: Share) -> jax.Array:
     """This device's part of `value`, which is what `jax.random.bits` or `split` made of `key`."""
     shape = layout.resized(value.shape, share.size_of(layout))
     index = jnp.zeros(shape, jnp.uint32)

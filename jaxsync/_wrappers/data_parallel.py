@@ -45,7 +45,7 @@ class DataParallel(Wrapper):
 
     def __init__(
         self,
-        module: Any,
+        module: object,
         device_ids: Iterable[DeviceLike] | None = None,
         output_device: DeviceLike | None = None,
         dim: int = 0,
@@ -62,10 +62,10 @@ class DataParallel(Wrapper):
         self._applier = Applier()
         self.module = as_nnx(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.forward(*args, **kwargs)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         """The parallel call. It takes the steps below, each of which a subclass can override."""
         replicates = _is_overridden(self, "replicate")
         if in_parallel_call():  # under a trainer or another wrapper: parallel already
@@ -87,8 +87,11 @@ class DataParallel(Wrapper):
         return self.gather(outputs, self.output_device)
 
     def scatter(
-        self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[int]
-    ) -> tuple[tuple[Any, ...], tuple[dict[str, Any], ...]]:
+        self,
+        inputs: tuple[object, ...],
+        kwargs: dict[str, object] | None,
+        device_ids: Sequence[int],
+    ) -> tuple[tuple[tuple[object, ...], ...], tuple[dict[str, object], ...]]:
         """The positional and the keyword arguments of each device. Some may have no rows."""
         parts = scatter(Arguments(inputs, kwargs or {}), "", len(device_ids), self.dim)
         return tuple(part.args for part in parts), tuple(part.kwargs for part in parts)
@@ -100,8 +103,8 @@ class DataParallel(Wrapper):
     def parallel_apply(
         self,
         replicas: Sequence[nnx.Module],
-        inputs: Sequence[tuple[Any, ...]],
-        kwargs: Sequence[dict[str, Any]] | None = None,
+        inputs: Sequence[tuple[object, ...]],
+        kwargs: Sequence[dict[str, object]] | None = None,
     ) -> list[Any]:
         """Runs all copies as one `jax.pmap`. Returns the output of each device that had rows."""
         kwargs = kwargs or [{}] * len(inputs)
@@ -115,7 +118,7 @@ class DataParallel(Wrapper):
         parts = [Arguments(tuple(a), k) for a, k in zip(inputs, kwargs, strict=True)]
         return self._applier(self.module, replicas, parts, devices, self.dim)
 
-    def gather(self, outputs: Sequence[Any], output_device: DeviceLike) -> Any:
+    def gather(self, outputs: Sequence[object], output_device: DeviceLike) -> Any:
         """Joins the devices' outputs along their rows."""
         flat = flatten(gather(outputs, self.dim), "output", objects=True)
         device = find_device(output_device, "output_device", self._platforms[1])
@@ -159,8 +162,8 @@ def patch_replication_callback(data_parallel: Any) -> None:
         extend(data_parallel, _calling_back)
 
 
-def _calling_back(original: Any) -> tuple[tuple[type, ...], dict[str, Any]]:
-    def replicate(self: Any, module: Any, device_ids: Sequence[Any]) -> list[Any]:
+def _calling_back(original: Any) -> tuple[tuple[type, ...], dict[str, object]]:
+    def replicate(self: object, module: object, device_ids: Sequence[int]) -> list[Any]:
         return with_callbacks(original.replicate(self, module, device_ids))
 
     return (original,), {"replicate": replicate, "_calls_back": True}

@@ -32,7 +32,7 @@ class Wrapper(nnx.Module, metaclass=WrapperType):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.module, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if self._is_own(name):
             super().__setattr__(name, value)
         else:
@@ -51,10 +51,10 @@ class Wrapper(nnx.Module, metaclass=WrapperType):
         is_known = inspect.getattr_static(self, name, MISSING) is not MISSING
         return is_known or not self._is_built or name.startswith(_NEVER_FORWARDED)
 
-    def train(self, mode: bool = True, **attributes: Any) -> Self:  # type: ignore[override]
+    def train(self, mode: bool = True, **attributes: object) -> Self:  # type: ignore[override]
         """Calls the module's own `train`, or its `eval` if `mode` is false."""
         (self.module.train if mode else self.module.eval)(**attributes)
         return self
 
-    def eval(self, **attributes: Any) -> Self:
+    def eval(self, **attributes: object) -> Self:
         return self.train(False, **attributes)

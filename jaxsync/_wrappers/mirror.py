@@ -30,7 +30,7 @@ class TorchMirror:
 
     def write_buffers(self) -> None:
         for path, buffer in self._source.named_buffers():
-            held = functools.reduce(getattr, path.split("."), self._copy)
+            held: Any = functools.reduce(getattr, path.split("."), self._copy)
             if held.shape == buffer.shape:  # else it is a cache, which the copy does without
                 buffer.copy_(tensor_like(held[...], buffer))
         if self._watch.changed():  # by that, if a buffer is not in the state dict

@@ -63,8 +63,8 @@ class MultiDeviceStepError(RuntimeError):
 class _Loader:
     """One device's loader, and the batch drawn from it that no step has used yet."""
 
-    iterator: Iterator[Any]
-    batch: Any = None
+    iterator: Iterator[object]
+    batch: object = None
     rows: int = 0
 
 
@@ -97,7 +97,7 @@ class MultiDevicesTrainStep:
         self._body = functools.cache(lambda slots: functools.partial(_device_gradients, slots))
 
     def step(
-        self, dataloaders: Sequence[Iterable[Any]], model: Any
+        self, dataloaders: Sequence[Iterable[object]], model: object
     ) -> tuple[list[DeviceOutput], Progress]:
         """Draws a batch for each device, and updates the model's statistics, not its parameters.
 

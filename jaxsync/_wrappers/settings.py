@@ -35,10 +35,9 @@ def settings_of(module: nnx.Module, copies: Sequence[nnx.Module]) -> list[Settin
                 values = [getattr(node, name, x) if x is MISSING else x for x in values]
             if not all(_is_copy(value, old) for value in values):
                 for setting, value in zip(settings, values, strict=True):
-                    is_variable = isinstance(value, nnx.Variable) and isinstance(old, nnx.Variable)
-                    vars(setting)[dotted(("module", *path, name))] = (
-                        value.get_raw_value() if is_variable else value
-                    )
+                    if isinstance(value, nnx.Variable) and isinstance(old, nnx.Variable):
+                        value = value.get_raw_value()
+                    vars(setting)[dotted(("module", *path, name))] = value
     return settings
 
 

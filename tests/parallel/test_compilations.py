@@ -1,5 +1,7 @@
 """Which batches share a compiled program."""
 
+import gc
+
 import jax
 import numpy as np
 import optax
@@ -12,6 +14,8 @@ from twins import assert_close, sgd
 import jaxsync
 import torch_bridge
 from jaxsync import Trainer
+from jaxsync._parallel import program
+from jaxsync._rows import Plan
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -61,3 +65,18 @@ def test_a_closed_over_tracer_is_each_calls_own():
         return (call(nnx.Dict(), np.ones(3)) ** 2).sum()
 
     assert [jax.grad(total)(a) for a in (1.0, 2.0)] == [6, 12]
+
+
+def test_dropped_programs_are_freed(monkeypatch):
+    def alive():
+        gc.collect()
+        plans = sum(type(value) is Plan for value in gc.get_objects())
+        return plans, len(jax.devices()[0].client.live_executables())
+
+    monkeypatch.setattr(program, "MAX_CACHED_PROGRAMS", 1)
+    trainer = Trainer(Model(), sgd(), lambda model, x: model(x), devices=[0, 1])
+    counts = []
+    for length in range(1, 5):
+        float(trainer.step(np.ones((2, length, 3))).loss)
+        counts.append(alive() if length % 2 == 0 else None)
+    assert counts[3] <= counts[1]

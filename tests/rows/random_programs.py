@@ -1,11 +1,10 @@
-"""Random programs, each written once for JAX and torch, against the plain one on the whole batch.
+"""Random programs, each written once for JAX and torch, against plain PyTorch on the whole batch.
 
 `make programs` runs many, and counts the outcomes. `test_random_programs.py` runs a few.
 """
 
 import argparse
 import collections
-import copy
 import warnings
 from typing import NamedTuple
 
@@ -98,7 +97,7 @@ def flat(h):
 
 
 def count_rows(xp, m, h, y):
-    m.seen += len(h)
+    m.seen[...] += len(h)
     return h
 
 
@@ -203,7 +202,7 @@ LOSSES = {
     "rows": lambda xp, h, y: h**2,
     "mean": lambda xp, h, y: xp.exp(h / 4).mean(),
     "sum": lambda xp, h, y: xp.tanh(h).sum() * (1 / len(h)),
-    "maximum": lambda xp, h, y: h.max() + h.var(),
+    "maximum": lambda xp, h, y: h.max() + ((h - h.mean()) ** 2).mean(),
     "ignored labels": lambda xp, h, y: xp.cross_entropy(h[:, 0], y),
     "dice": lambda xp, h, y: 1 - 2 * (h[:, 0] * h[:, 1]).sum(0) / ((h**2).sum((0, 1)) + 1),
     "contrastive": lambda xp, h, y: xp.logsumexp(h[:, 0] @ h[:, 1].T, 1) - h[:, 0, 0] * h[:, 1, 0],
@@ -234,11 +233,11 @@ def cases(backend):
     )
 
 
-def run(xp, model, x, y, is_plain):
+def run(xp, model, x, y):
     h = x @ model.first[...]
     for name in model.case.parts:
         per_device, plain = COLLECTIVES.get(name, (PARTS.get(name), name))
-        h = (PARTS[plain] if is_plain else per_device)(xp, model, h, y)
+        h = (PARTS[plain] if xp is Torch else per_device)(xp, model, h, y)
     return h, LOSSES[model.case.loss](xp, h, y)
 
 
@@ -252,15 +251,10 @@ class FlaxProgram(nnx.Module):
         self.first, self.w = (nnx.Param(jnp.array(initial(i, WIDTH, WIDTH))) for i in (0, 1))
         self.bn = jaxsync.SynchronizedBatchNorm1d(WIDTH, eps=0.1)
         self.bn.weight[...], self.bn.bias[...] = (jnp.array(initial(i, WIDTH)) for i in (2, 3))
-        self.counter, self.mean = nnx.Variable(jnp.zeros(())), nnx.Variable(jnp.zeros(WIDTH))
+        self.seen, self.mean = nnx.Variable(jnp.zeros(())), nnx.Variable(jnp.zeros(WIDTH))
 
-    seen = property(lambda self: self.counter[...], lambda self, n: self.counter.set_value(n))
-
-    def __setattr__(self, name, value):
-        (object if name == "seen" else nnx.Module).__setattr__(self, name, value)
-
-    def __call__(self, x, y, is_plain=False):
-        return run(Jax, self, x, y, is_plain)
+    def __call__(self, x, y):
+        return run(Jax, self, x, y)
 
 
 class TorchProgram(torch.nn.Module):
@@ -276,7 +270,7 @@ class TorchProgram(torch.nn.Module):
         self.register_buffer("mean", torch.zeros(WIDTH, dtype=torch.float64))
 
     def forward(self, x, y):
-        return run(Torch, self, x, y, is_plain=True)
+        return run(Torch, self, x, y)
 
 
 def variables(tree, kind=nnx.Variable):
@@ -286,22 +280,11 @@ def variables(tree, kind=nnx.Variable):
 
 def plain_step(model, x, y):
     """The outputs, the loss and the gradients. The model's state moves on."""
-    if isinstance(model, torch.nn.Module):
-        model.zero_grad()
-        h, loss = model(torch.tensor(x), torch.tensor(y))
-        loss.mean().backward()
-        grads = {
-            k: torch.zeros_like(p) if p.grad is None else p.grad
-            for k, p in model.named_parameters()
-        }
-        return h.detach().numpy(), loss.mean().item(), {k: g.numpy() for k, g in grads.items()}
-
-    def objective(model, x, y):
-        h, loss = model(x, y, is_plain=True)
-        return loss.mean(), h
-
-    (loss, h), grads = nnx.jit(nnx.value_and_grad(objective, has_aux=True))(model, x, y)
-    return h, loss, variables(grads)
+    model.zero_grad()
+    h, loss = model(torch.tensor(x), torch.tensor(y))
+    loss.mean().backward()
+    grads = {k: 0 * p.detach() if p.grad is None else p.grad for k, p in model.named_parameters()}
+    return h.detach().numpy(), loss.mean().item(), {k: g.numpy() for k, g in grads.items()}
 
 
 def mean_loss(model, batch):
@@ -349,17 +332,16 @@ def runner(case, model):
 
 def check(case):
     """Raises AssertionError for a wrong result, and anything else for a refusal."""
-    plain = (FlaxProgram if case.backend == "flax" else TorchProgram)(case)
-    ours = copy.deepcopy(plain) if case.backend == "flax" else torch_bridge.convert(plain)
+    plain = TorchProgram(case)
+    ours = FlaxProgram(case) if case.backend == "flax" else torch_bridge.convert(plain)
     step, model = runner(case, ours)
     for size in case.sizes:
         rng = np.random.default_rng(size)
         x, y = rng.normal(size=(size, TIME, WIDTH)), (rng.permutation(size) + 1) % WIDTH
         h, loss, grads = plain_step(plain, x, y)
-        state = variables(plain) if case.backend == "flax" else plain.state_dict()
         our_h, our_loss, our_grads = step(x, y)
         actual = {"loss": our_loss, "gradients": our_grads, "state": variables(model())}
-        expected = {"loss": loss, "gradients": grads, "state": dict(state)}
+        expected = {"loss": loss, "gradients": grads, "state": dict(plain.state_dict())}
         if our_h is not None:
             actual["output"], expected["output"] = our_h, h
         for path, value in jax.tree.leaves_with_path(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from bridge.op_harness import Call, Calls
 
 import torch_bridge
-from jaxsync._rows import Action, Graph, Layout, Tracing, make_plan, note_scaling
+from jaxsync._rows import Action, JaxprGraph, Layout, Tracing, make_plan, note_scaling
 
 
 def assigned(x, where, value):
@@ -21,7 +21,7 @@ def actions(function):
 
     def graph(rows):
         x, labels = jnp.zeros((rows, 4, 4)), jnp.zeros(rows, int)
-        return Graph.of(Tracing(rows, 2)(lambda *args: model([list(args)]), x, labels))
+        return JaxprGraph.of(Tracing(rows, 2)(lambda *args: model([list(args)]), x, labels))
 
     traced = graph(5)
     assert note_scaling(traced, graph(10))
