@@ -13,6 +13,7 @@ NAMES = (
     "overhead",
     "sharding",
     "first_step",
+    "depth",
     "scaling",
     "conv_sweep",
     "convert_cost",

@@ -13,7 +13,7 @@ import torch
 
 import jaxsync
 from benchmarks.steps import STEPS
-from benchmarks.workloads import ROWS
+from benchmarks.workloads import DEPTHS, ROWS
 
 # Otherwise JAX takes most of a GPU's memory at once, and the next process finds none.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -56,7 +56,7 @@ def _serve(pipe: Connection, library: str, row: str, repeat: int) -> None:
     jaxsync.use_cpu_devices(2)
     imports = _peak_resident_bytes()
     torch.manual_seed(0)
-    work = ROWS[row]()
+    work = (ROWS | DEPTHS)[row]()
     work.inputs, work.labels = (torch.cat([x] * repeat) for x in (work.inputs, work.labels))
     start = time.perf_counter()
     try:

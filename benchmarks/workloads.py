@@ -1,6 +1,7 @@
 """The models and batches that the training benchmarks use."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,14 @@ def bert() -> Work:
     title = "BERT, 4 layers of width 256, batch 16, 128 tokens"
     return Work(title, net, tokens, labels, lambda output: output.logits)
 
+
+def stack(depth: int) -> Work:
+    layers = [torchvision.ops.Conv2dNormActivation(8, 8) for _ in range(depth)]
+    net = torch.nn.Sequential(*layers, torch.nn.Conv2d(8, CLASSES, 8), torch.nn.Flatten())
+    return Work(f"{depth} small layers", net, torch.randn(8, 8, 8, 8), torch.randint(CLASSES, (8,)))
+
+
+DEPTHS = {f"{depth} layers": functools.partial(stack, depth) for depth in (30, 300)}
 
 ROWS: dict[str, Callable[[], Work]] = {
     "resnet18": lambda: classifier("resnet18", 32, 64),

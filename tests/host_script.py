@@ -77,6 +77,19 @@ def steps_run_ahead(rank):
     return not ready[1]
 
 
+def mixing_loss(model, batch):
+    y = model(batch["x"]) * batch["scale"]
+    return jnp.sort(jax.nn.logsumexp(y @ y.T, 1))[-2:].sum() / len(y) + (y - y[::-1]).std()
+
+
+def mixing_run(batches, devices=None):
+    """Rows meet in the loss, and each step has another `Shared` value."""
+    model = nnx.Sequential(jaxsync.SyncBatchNorm(4), nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+    trainer = jaxsync.Trainer(model, optax.sgd(0.1), mixing_loss, devices=devices)
+    loader = [{"x": x, "scale": jaxsync.Shared(1.0 + i)} for i, x in enumerate(batches)]
+    return trainer, trainer.fit(loader, progress=False)["loss"]
+
+
 def main(port, rank, job, directory):
     jax.config.update("jax_enable_x64", True)
     jaxsync.use_cpu_devices(2)
@@ -97,6 +110,9 @@ def main(port, rank, job, directory):
     report["callback error"] = message_of(
         lambda: trainer.fit(TRAIN[rank], on_step=lambda *_: fail_on_the_second_host(rank))
     )
+    mixing, report["mixing loss"] = mixing_run(TRAIN[rank])
+    unequal = {"x": TRAIN[rank][0], "scale": jaxsync.Shared(1.0 + rank)}
+    report["shared error"] = message_of(lambda: mixing.step(unequal))
     report["written"] = writer = Writer()
     # One host's callback is enough to add a figure, and to stop.
     on_epoch = (lambda _, figures: figures.update(miou=0.5) or True) if rank else None

@@ -34,9 +34,13 @@ def conv_general_dilated(
     """`jax.lax.conv_general_dilated`, with its arguments and results, but faster on CPU.
 
     On CPU the forward pass, the input gradient and the kernel gradient each take the form that
-    suits their shapes. The forms differ from `lax` only in the order of their sums. Other
-    platforms run `lax`'s convolution, and so do integer, complex and empty arrays, symbolic
-    shapes, batch groups, and arrays that `jit` shards outside `pmap` or `shard_map`.
+    suits their shapes. Other platforms run `lax`'s convolution, and so do integer, complex and
+    empty arrays, symbolic shapes, batch groups, and arrays that `jit` shards outside `pmap` or
+    `shard_map`.
+
+    Large 3x3 convolutions take Winograd's form, whose error is a few millionths of the largest
+    output. In float64, or with `precision` or `jax.default_matmul_precision` at `"highest"`, the
+    result differs from `lax`'s only in the order of its sums.
 
     Examples:
         >>> from flax import nnx

@@ -1,6 +1,7 @@
 """Choose the form of each pass of a convolution on CPU, from its shapes alone."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxsync._conv.depthwise import shifted
 from jaxsync._conv.forms import direct, patches, split_patches
 from jaxsync._conv.problem import Axis, Form, Problem, mirrored, padded, rewrite
+from jaxsync._conv.winograd import TAPS, TILE, tiles_along, winograd
 
 
 def solve(p: Problem) -> jax.Array:
@@ -28,6 +30,8 @@ def choose(p: Problem) -> Form:
     """The fastest form for a problem without input dilation. Patches are never far from it."""
     if p.groups > 1 and p.group_inputs == 1 and p.group_outputs < 8:
         return shifted  # Depthwise: there is no matrix product to be had, only vectors.
+    if _suits_winograd(p):
+        return winograd
     if _suits_xla(p):
         return direct
     if _is_bound_by_copying(p):
@@ -35,6 +39,22 @@ def choose(p: Problem) -> Form:
     if p.taps > 1 and all(a.stride == 1 for a in p.axes) and _outputs_make_better_patches(p):
         return functools.partial(mirrored, patches)
     return patches
+
+
+def _suits_winograd(p: Problem) -> bool:
+    """Whether the multiplications that it saves outweigh its transforms."""
+    tiles = p.x.shape[0] * math.prod(map(tiles_along, p.axes))
+    return (
+        p.may_lose_digits
+        and p.groups == 1
+        and [(a.taps, a.stride) for a in p.axes] == [(TAPS, 1)] * 2
+        # Transforming the maps costs about as much as a product with 64 channels.
+        and min(p.group_inputs, p.group_outputs) >= 64
+        # Transforming the kernel, which grows fourfold, costs as much as some tens of tiles.
+        and tiles >= 48
+        # Tiles that overhang the map are computed in full.
+        and p.rows >= 0.7 * tiles * TILE**2
+    )
 
 
 def _suits_xla(p: Problem) -> bool:

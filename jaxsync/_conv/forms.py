@@ -115,8 +115,8 @@ def _unfolded(form: Form, role: str, axes: tuple[Axis, ...], p: Problem) -> jax.
     def rows(array: jax.Array) -> jax.Array:
         return array.reshape(p.groups, -1, width)
 
-    windows = points if taps == 1 else functools.partial(_windows, axes=axes)
-    for step, fuse in [(rows, True), (windows, taps == 1), (spread, True)]:
+    gather = points if taps == 1 else functools.partial(windows, axes=axes)
+    for step, fuse in [(rows, True), (gather, taps == 1), (spread, True)]:
         maps: dict[str, Any] = {role: step}
         form = functools.partial(rewrite, form, fuse=fuse, **maps)
     return form(p)
@@ -126,8 +126,8 @@ def _by_group(array: jax.Array, groups: int) -> jax.Array:
     return jnp.moveaxis(array.reshape(*array.shape[:-1], groups, -1), -2, 0)
 
 
-def _windows(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:
-    """The windows of `x` (groups, batch, *sizes, channels), one after another.
+def windows(x: jax.Array, axes: tuple[Axis, ...], taps_first: bool = False) -> jax.Array:
+    """The windows of `x` (groups, batch, *sizes, channels), one after another, or tap by tap.
 
     One gather of contiguous runs compiles and copies faster than a slice for each tap.
     """
@@ -135,8 +135,9 @@ def _windows(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:
     steps = [math.prod(x.shape[i + 3 :]) for i in range(len(axes))]
     loops = [(x.shape[0] * x.shape[1], math.prod(x.shape[2:]))]
     loops += [(a.out, a.stride * step) for a, step in zip(axes, steps, strict=True)]
-    loops += [(a.taps, a.dilation * step) for a, step in zip(axes, steps, strict=True)]
-    run = channels * loops.pop()[0] if axes[-1].dilation == 1 else channels
+    taps = [(a.taps, a.dilation * step) for a, step in zip(axes, steps, strict=True)]
+    loops = taps + loops if taps_first else loops + taps
+    run = channels * loops.pop()[0] if axes[-1].dilation == 1 and not taps_first else channels
     starts = jnp.zeros((), jnp.int32)
     for count, step in loops:
         starts = starts[..., None] + lax.iota(jnp.int32, count) * step

@@ -6,7 +6,7 @@ each is chosen when it is lowered, where the platform is known.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -155,7 +155,6 @@ def _with_lax(
 def _tuned(
     unknown: str, *operands: jax.Array, geometry: Geometry, precision: lax.PrecisionLike
 ) -> jax.Array:
-    del precision  # A CPU always multiplies at the full precision of the type.
     result = _result_type(unknown, operands, geometry)
     dtype = jnp.float64 if geometry.result_dtype == jnp.float64 else jnp.float32
     (batch, channels, *sizes), (outputs, inputs, *taps), out_spec = geometry.dimension_numbers
@@ -175,8 +174,21 @@ def _tuned(
         axes=geometry.axes,
         groups=geometry.groups,
         taps_last=outputs < inputs < min(taps),
+        may_lose_digits=dtype == jnp.float32 and _is_default(precision),
     )
     return solve(problem).transpose(np.argsort(orders[unknown])).astype(result.dtype)
+
+
+def _is_default(precision: lax.PrecisionLike) -> bool:
+    each = precision if isinstance(precision, tuple) else (precision,)
+    return all(one in (None, "default", lax.Precision.DEFAULT) for one in each)
+
+
+def _as_one_call(
+    form: Callable[..., jax.Array], shape: tuple[int, ...], *operands: jax.Array
+) -> jax.Array:
+    # Squeezed, or XLA copies the gradient of a 1x1 kernel only to reorder its axes of length 1.
+    return unfused(lambda *arrays: form(*arrays).squeeze(), *operands).reshape(shape)
 
 
 def _lower(
@@ -188,7 +200,7 @@ def _lower(
     if cpu and not partitioned:
         # Else XLA computes an operand anew for each pass that reshapes it, repeats the last
         # transpose for each reader, and keeps the forward pass's patches.
-        form = functools.partial(unfused, form)
+        form = functools.partial(_as_one_call, form, ctx.avals_out[0].shape)  # type: ignore[attr-defined]
     # `shard_map` has checked by now which values vary; the forms need not carry that along.
     types: Sequence[Any] = ctx.avals_in
     plain = [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]

@@ -66,6 +66,7 @@ class Problem:
     axes: tuple[Axis, ...]
     groups: int = 1
     taps_last: bool = False  # The kernel lies in memory as PyTorch's: (outputs, inputs, *taps).
+    may_lose_digits: bool = False  # Whether a form may round more than the plain sum does.
 
     @property
     def taps(self) -> int:

@@ -51,6 +51,7 @@ from jaxsync._core.torch_seam import (
     is_torch_optimizer,
     is_torch_wrapper,
     tensor_like,
+    tensor_to_jax,
     tensor_to_numpy,
 )
 from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array, reachable

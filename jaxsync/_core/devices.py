@@ -40,9 +40,12 @@ def find_device(wanted: DeviceLike, argument: str, platform: str | None = None) 
     try:
         return by_id[operator.index(wanted)]
     except (KeyError, TypeError):
+        advice = "Choose among those, or leave it out for all of them."
+        if (platform or jax.default_backend()) == "cpu":
+            advice = "For more CPU devices, call `jaxsync.use_cpu_devices` before anything else."
         raise ValueError(
             f"`{argument}` names the device {wanted!r}, but JAX has only the ids {list(by_id)}. "
-            "For more CPU devices, call `jaxsync.use_cpu_devices` before anything else."
+            f"{advice}"
         ) from None
 
 

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxsync._core.narrowing import narrow
+
 
 def is_torch(value: object, kind: str) -> bool:
     """Whether `value` is an instance of `torch.<kind>`."""
@@ -48,6 +50,20 @@ def tensor_to_numpy(tensor: Any) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own
         return tensor.detach().view(torch.int16).numpy(force=True).view(jnp.bfloat16)
     return tensor.numpy(force=True)
+
+
+def tensor_to_jax(tensor: Any, name: str) -> jax.Array:
+    """A copy on the tensor's own device, by DLPack, in the dtype that JAX holds."""
+    torch = sys.modules["torch"]
+    dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
+    if dtype.kind == "i" and dtype.itemsize < tensor.itemsize and tensor.numel():
+        narrow(np.array(torch.stack(tensor.aminmax()).tolist()), name)  # raises if they do not fit
+    # A copy, since the step is asynchronous and a loader may reuse its buffer.
+    copy = tensor.detach().to(
+        getattr(torch, dtype.name), copy=True, memory_format=torch.contiguous_format
+    )
+    with torch.cuda.device_of(copy):  # torch exports from its current device only
+        return jax.dlpack.from_dlpack(copy)
 
 
 def tensor_like(array: jax.Array, like: Any) -> Any:

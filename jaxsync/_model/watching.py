@@ -123,6 +123,7 @@ class _Search:
         self.places: list[_Place] = []
         self.summaries: list[_Place] = []
         self.generators: dict[str, object] = {}
+        self._members_of = functools.cache(_members_of)  # for this search only: classes change
         self._seen = {id(value): value for value in ignored}
         self._queue: collections.deque[tuple[str, Any, bool]] = collections.deque()
         #: The attribute names that the code found so far uses, and where to look them up.
@@ -224,9 +225,7 @@ class _Search:
     def _object(self, name: str, value: object, is_whole: bool) -> None:
         kind, own = type(value), getattr(value, "__dict__", {})
         self._queue.append((kind.__name__, kind, False))
-        members = {key: member for base in kind.__mro__[::-1] for key, member in vars(base).items()}
-        # Slots, and numbers that are computed, such as a trainer's steps.
-        computed = [key for key, member in members.items() if _is_stored_or_number(member)]
+        members, computed = self._members_of(kind)
         self._namespaces.append((name, _Attributes(value), set(), computed))  # type: ignore[arg-type]
         if is_ours(kind.__module__) and not isinstance(value, nnx.Pytree):
             keys: Iterable[str] = {
@@ -251,6 +250,12 @@ class _Attributes(NamedTuple):
 
     def get(self, name: str, default: object) -> object:
         return getattr(self.owner, name, default)
+
+
+def _members_of(kind: type) -> tuple[dict[str, Any], list[str]]:
+    """All of a class's members, and its slots and computed numbers, such as a trainer's steps."""
+    members = {key: member for base in kind.__mro__[::-1] for key, member in vars(base).items()}
+    return members, [key for key, member in members.items() if _is_stored_or_number(member)]
 
 
 def _is_stored_or_number(member: object) -> bool:

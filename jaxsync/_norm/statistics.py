@@ -58,9 +58,14 @@ def peers_along(axis_name: AxisName, groups: Groups) -> Peers:
     return Peers(axis_name, _group_of(groups, lax.axis_size(axis_name)))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3))  # so that layers of one shape share a trace
 def moments(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: Peers) -> Moments:
     """Statistics of a real `x` over `axes`, where `mask`, which has the rank of `x`, is true."""
+    return _moments(x, mask, axes, peers)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _moments(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: Peers) -> Moments:
     summary = _summarize(x, mask, axes)
     if peers.axis_name is not None:
         is_small = lax.axis_size(peers.axis_name) <= MAX_BUFFER_ROWS
@@ -69,13 +74,13 @@ def moments(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: 
     return Moments(count, pivot + offset, jnp.maximum(var, 0))
 
 
-@moments.defjvp
+@_moments.defjvp
 def _moments_jvp(
     axes: tuple[int, ...], peers: Peers, primals: _Operands, tangents: _Operands
 ) -> tuple[Moments, Moments]:
     """Tangents do not suffer from cancellation, so one plain sum over the devices will do."""
     (x, mask), (change, _) = primals, tangents
-    batch = moments(x, mask, axes, peers)
+    batch = _moments(x, mask, axes, peers)
     centred = x - jnp.expand_dims(batch.mean, axes)
     sums = [_sum(change, mask, axes), 2 * _sum(change * centred, mask, axes)]
     mean, var = divide_or_zero(sum_over_peers(sums, peers), batch.count)

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from jaxsync._core import (
     is_tensor,
     narrow,
     reachable,
+    tensor_to_jax,
     tensor_to_numpy,
 )
 from jaxsync._deep import deep_chunk
@@ -83,6 +85,15 @@ class Batch(NamedTuple):
     def value_on(self, device: int, index: int) -> object:
         """A leaf that is no `RowArray`, as one device gets it."""
         return self.values[index][device % len(self.values[index])]
+
+    def shared_checksums(self) -> dict[str, int]:
+        """Of each `Shared` array and number, by path."""
+        leaves = zip(self.signature.specs, self.signature.paths, self.values, strict=True)
+        return {
+            path: zlib.crc32(np.asarray(value[0]).tobytes())
+            for spec, path, value in leaves
+            if isinstance(spec, DeviceArray) and spec.is_shared
+        }
 
     def sample(self) -> "Batch":
         """The first row, in host memory."""
@@ -276,7 +287,7 @@ def _read_whole(leaves: Sequence[Any], path: str, may_change: bool = False) -> t
     first = leaves[0]
     if all(is_array(leaf) for leaf in leaves):
         arrays = [_as_array(leaf, path) for leaf in leaves]
-        specs = [DeviceArray(array.shape, array.dtype) for array in arrays]
+        specs = [DeviceArray(array.shape, array.dtype, is_shared=may_change) for array in arrays]
         _require_alike(specs, arrays, path)
         return specs[0], arrays
     agree = not any(map(is_array, leaves)) and all(
@@ -289,7 +300,7 @@ def _read_whole(leaves: Sequence[Any], path: str, may_change: bool = False) -> t
         if dtype is not None and (
             dtype.kind not in "iu" or (numbers.astype(dtype) == numbers).all()
         ):
-            return DeviceArray((), dtype, is_number=True), leaves
+            return DeviceArray((), dtype, is_number=True, is_shared=may_change), leaves
     is_new_each_time = may_change and type(first).__eq__ is object.__eq__ and not callable(first)
     if (
         not agree
@@ -311,9 +322,11 @@ def _require_alike(specs: Sequence[Spec], arrays: Sequence[Array], path: str) ->
 
 
 def _as_array(leaf: Any, path: str) -> Array:
-    """A JAX array as it is, any other as a NumPy array of a dtype that JAX holds."""
+    """In a dtype that JAX holds. What is on an accelerator stays there, and the rest is NumPy's."""
     if isinstance(leaf, jax.Array):
         return leaf
+    if is_tensor(leaf) and leaf.is_cuda and jax.default_backend() == "gpu":
+        return tensor_to_jax(leaf, f"`{path}`")
     return narrow(tensor_to_numpy(leaf) if is_tensor(leaf) else leaf, f"`{path}`")
 
 

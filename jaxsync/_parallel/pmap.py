@@ -1,9 +1,11 @@
 """The one place that calls `jax.pmap`."""
 
+import contextlib
 import functools
+import gc
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -86,6 +88,18 @@ def note_dropped_program() -> bool:
     if is_due := next(_dropped) % _DROPPED_BETWEEN_CLEARINGS == 0:
         jax.clear_caches()
     return is_due
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace makes millions of objects, nearly all of which live until it is compiled."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:

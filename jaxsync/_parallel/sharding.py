@@ -63,7 +63,11 @@ class ShardLayout:
 
     def sum_over_devices(self, own: jax.Array) -> jax.Array:
         """In a body: this device's part of the sum of every device's `own`."""
-        return lax.psum_scatter(self._pad(own), AXIS, scatter_dimension=self.axis, tiled=True)
+        # Flat, or XLA copies a 1x1 kernel only to reorder its axes of length 1.
+        before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
+        flat = self._pad(own).reshape(*before, -1)
+        part = lax.psum_scatter(flat, AXIS, scatter_dimension=self.axis, tiled=True)
+        return part.reshape(*before, -1, *after)
 
     def joined(self, parts: jax.Array) -> "ShardedArray":
         """After a body: the array of which `parts` stacks the devices' parts."""
@@ -163,11 +167,10 @@ class ContinuedCall:
 
         self._jitted = jit(after_body if devices.spans_hosts else on_device)
 
-    def trace(self, *operands: object) -> None:
+    def trace(self, *operands: object) -> jax.stages.Traced | jax.stages.Lowered:
         if self._devices.spans_hosts:  # the body donates nothing, so the rest may raise later
-            self._mapped.lower(*_without_sharded(operands))
-        else:
-            self._jitted.trace(*operands)
+            return self._mapped.lower(*_without_sharded(operands))
+        return self._jitted.trace(*operands)
 
     def __call__(self, donated: object, inputs: Any) -> object:
         devices = self._devices

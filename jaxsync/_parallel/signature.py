@@ -29,6 +29,8 @@ class DeviceArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     is_number: bool = False
+    #: Whether it came as `Shared`, which promises that all hosts have the same.
+    is_shared: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jaxsync._core import Fixed
 from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.host_state import HostState
+from jaxsync._parallel.pmap import collector_paused
 from jaxsync._parallel.rewriting import DeviceProgram, Perspective, Trace, Variant, rewrite
 from jaxsync._parallel.specialize import specialize
 
@@ -65,6 +66,7 @@ class Variants:
         self.fixed = entry.fixed
         return entry.variant
 
+    @collector_paused()
     def _new_entry(self, batch: Batch, rows: int, view: Perspective) -> _Entry:
         def trace_with(forward: Forward) -> Trace:
             trace = functools.partial(Trace.of, forward, rows, self._devices, view)

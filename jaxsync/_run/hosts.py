@@ -77,11 +77,16 @@ class Hosts:
         samples = self.gather(None if batch is None else batch.sample())
         (first, sample), *others = [(host, s) for host, s in enumerate(samples) if s is not None]
         for host, other in others:
-            if _digest(other) != _digest(sample):
+            if other.signature.describe_arrays() != sample.signature.describe_arrays():
                 raise ValueError(
                     f"Process {first} has {sample.signature.describe_arrays()}, but process {host} "
                     f"has {other.signature.describe_arrays()}. Hosts may differ only in their "
                     "number of rows, so pad the other axes to one size."
+                )
+            for path, _ in sample.shared_checksums().items() - other.shared_checksums().items():
+                raise ValueError(
+                    f"`{path}` is `Shared`, but has another value in process {host} than in "
+                    f"process {first}. Draw it from one seed on all hosts, or give it a row axis."
                 )
         return sample if batch is None else batch
 
@@ -121,4 +126,6 @@ class Hosts:
 
 
 def _digest(batch: Batch | None) -> int:
-    return 0 if batch is None else zlib.crc32(batch.signature.describe_arrays().encode()) >> 1
+    if batch is None:
+        return 0
+    return zlib.crc32(f"{batch.signature.describe_arrays()}{batch.shared_checksums()}".encode())

@@ -30,12 +30,12 @@ class Cut(NamedTuple):
 
     @property
     def is_real(self) -> jax.Array:
-        return jnp.arange(self.size) < self.counts[lax.axis_index(AXIS)]
+        return jnp.arange(self.size) < _own(self.counts)
 
     @property
     def row_numbers(self) -> jax.Array:
         """The place of each of this device's rows. Padding repeats rows, as in `Split.pad`."""
-        count, start = (array[lax.axis_index(AXIS)] for array in (self.counts, self.starts))
+        count, start = _own(self.counts), _own(self.starts)
         return jnp.where(count > 0, start + jnp.arange(self.size) % jnp.maximum(count, 1), 0)
 
 
@@ -55,7 +55,7 @@ class Share:
 
     @property
     def count(self) -> jax.Array:
-        return self.counts[lax.axis_index(AXIS)]
+        return _own(self.counts)
 
     def alone(self) -> "Share":
         """For a result of this device's own. Without rows it uses padding, to stay finite."""
@@ -111,6 +111,12 @@ class Share:
     def as_part(self, whole: jax.Array) -> jax.Array:
         """The inverse of `sum`: the first device keeps all of it."""
         return whole if self.is_alone else jnp.where(lax.axis_index(AXIS) == 0, whole, 0)
+
+
+@jax.jit
+def _own(by_device: jax.Array) -> jax.Array:
+    """This device's entry. XLA takes a sum once, and would repeat an index in each kernel."""
+    return by_device.sum(where=jnp.arange(len(by_device)) == lax.axis_index(AXIS))
 
 
 def _along(values: jax.Array, layout: Layout, rank: int) -> jax.Array:

@@ -279,8 +279,11 @@ def _used_parameters(call: DeviceCall, model: Arrays, slots: Sequence[int]) -> s
 
 
 def _are_finite(arrays: Arrays) -> jax.Array:
+    """A sum is the fastest pass over an array. Only one beyond 3e38 overflows by itself."""
     # Small arrays are joined, since each sum over one would be compiled as kernels of its own.
-    joined = [array for array in arrays if array.size > _SMALL_ARRAY]
-    joined.append(jnp.concatenate([a.ravel() for a in arrays if a.size <= _SMALL_ARRAY]))
-    # `a - a` is NaN exactly where `a` is not finite, and its sum fuses into one fast pass.
-    return jnp.isfinite(jnp.stack([(array - array).sum() for array in joined]).sum())
+    # The subtraction keeps what is not finite, and keeps XLA from taking them apart again.
+    small = jnp.concatenate([a.ravel() for a in arrays if a.size <= _SMALL_ARRAY])
+    joined = [*(array for array in arrays if array.size > _SMALL_ARRAY), small - small]
+    sums = jnp.stack([array.sum(dtype=at_least_float32(array.dtype)) for array in joined])
+    # XLA would copy cheap arithmetic into the update of every array, but not a square root.
+    return jnp.sqrt((sums - sums).real.sum()) == 0

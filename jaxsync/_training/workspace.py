@@ -43,12 +43,14 @@ def new_workspace(
     launch: Launch,
     layout_of: Callable[[tuple[int, ...]], ShardLayout | None],
 ) -> Workspace:
-    if sum(p.size * p.dtype.itemsize for p in parameters) < _LEAST_TOTAL_BYTES // 2:
-        parameters = ()
     # The backward pass needs each result, and what a norm or an activation made of it.
     sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
     if sum(sizes) < _LEAST_TOTAL_BYTES:
         sizes = []
+    # Gradients appear as activations are freed, and can take their place if there are enough.
+    weights = sum(p.size * p.dtype.itemsize for p in parameters)
+    if weights < _LEAST_TOTAL_BYTES // 2 or sum(sizes) > 2 * weights:
+        parameters = ()
 
     def buffer(shape: tuple[int, ...], dtype: DTypeLike, layout: ShardLayout | None = None) -> Any:
         return (layout.place if layout else launch.devices.own_copy)(np.empty(shape, dtype))
