@@ -208,7 +208,7 @@ VALUES = {
             torch_bridge.CheckpointError("g"),
             torch_bridge.UnsupportedOpError("h", {"aten.x": ["fc"]}),
         ],
-        lambda errors: [(type(x).__name__, str(x), vars(x)) for x in errors],
+        lambda errors: [(type(x).__name__, x.args[0], vars(x)) for x in errors],
     ),
     "functions": (
         lambda: functools.partial(jaxsync.deep_to, dtype="float16"),

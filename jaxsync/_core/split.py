@@ -68,7 +68,7 @@ class Split(NamedTuple):
         if len(self.counts) == 1 and (counts == self.size).all():
             stacked = array.reshape(*array.shape[:axis], *sources.shape, *array.shape[axis + 1 :])
         else:
-            stacked = jnp.take(array, sources, axis, mode="clip")
+            stacked = jnp.take(array, jax.device_put(sources), axis, mode="clip")
         return jnp.moveaxis(stacked, axis, 0)
 
 

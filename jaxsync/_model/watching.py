@@ -81,6 +81,12 @@ class Watch:
                     return name
         return next((name for name, read, old in self._summaries if read() != old), None)
 
+    def accept_changes(self) -> None:
+        """Takes the present values as the unchanged ones."""
+        self._places = [place._replace(value=place.read()) for place in self._places]
+        self._values = [place.value for place in self._places]
+        self._summaries = [place._replace(value=place.read()) for place in self._summaries]
+
     def counted(self) -> str | None:
         """The name of a number that has changed since, such as a counter of calls."""
         numbers = (place for place in self._places if isinstance(place.value, int | float))

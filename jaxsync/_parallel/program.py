@@ -15,7 +15,13 @@ from jaxsync._model import Assignments, Skeleton
 from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.device_call import DeviceCall, Stretch
 from jaxsync._parallel.forward import Forward
-from jaxsync._parallel.pmap import collector_paused, note_dropped_program, parallelize, trace_ahead, tracing_context
+from jaxsync._parallel.pmap import (
+    collector_paused,
+    note_dropped_program,
+    parallelize,
+    trace_ahead,
+    tracing_context,
+)
 from jaxsync._parallel.recompilation import Compilations
 from jaxsync._parallel.rewriting import Perspective, Variant
 from jaxsync._parallel.sharding import Continued
@@ -71,7 +77,8 @@ class Launch:
         """`donated` and `shared` must be replicated on all devices."""
         numbers = [variant.numbers for variant in self._variants]
         serial = np.uint32(next(self._program.family.serial_numbers))
-        common = shared, np.stack([self.split.counts, self.split.starts]), numbers, serial
+        places = np.stack([self.split.counts, self.split.starts])
+        common = shared, *self.devices.replicate((places, numbers, serial))
         operands = donated, (common, self.batch.place(self.split, self.devices))
         with collector_paused():
             replicated, per_device = self._program.compiled(self._target, operands)(*operands)

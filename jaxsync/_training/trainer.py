@@ -71,6 +71,7 @@ class Trainer:
             in a row raise `FloatingPointError`, at most 4 steps later.
 
     Examples:
+        >>> import numpy as np, optax
         >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
         >>> trainer = Trainer(model, optax.sgd(0.1), lambda m, batch: (m(batch[0]) - batch[1]) ** 2)
         >>> batch = np.ones((5, 2), np.float32), np.ones((5, 1), np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxsync._conv import cpu, depthwise, forms
+from jaxsync._conv import cpu, depthwise, forms, winograd
 from jaxsync._conv.depthwise import shifted
 from jaxsync._conv.forms import direct, patches, split_patches
 from jaxsync._conv.problem import ROLES, Axis, Problem, mirrored
@@ -85,6 +85,21 @@ def test_mirrored_patches(groups, x64):
 )
 def test_split_patches(axes, groups, x64):
     check(split_patches, 2, 4, 6, axes, groups)
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        [SAME, Axis(size=8, taps=3, out=8, low=1)],
+        [Axis(size=9, taps=3, out=6, low=-1), Axis(size=3, taps=3, out=7, low=3)],
+        [Axis(size=11, taps=3, out=11, low=2, dilation=2), Axis(7, 3, 3, low=1, dilation=3)],
+    ],
+    ids=["same", "cropped and widened", "dilated"],
+)
+@pytest.mark.parametrize("chunk", [1, 1 << 21])
+def test_winograd(axes, chunk, monkeypatch, x64):
+    monkeypatch.setattr(winograd, "CHUNK_ELEMENTS", chunk)
+    check(winograd.winograd, 3, 4, 6, axes)
 
 
 @pytest.mark.parametrize("taps_last", [True, False])

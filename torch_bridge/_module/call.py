@@ -11,7 +11,7 @@ import torch
 from flax import nnx
 from jax import lax
 
-from jaxsync.extend import Flat, Structure, in_parallel_call, is_array, is_stand_in, next_key
+from jaxsync.extend import Flat, Structure, Watch, in_parallel_call, is_array, is_stand_in, next_key
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,
@@ -130,8 +130,12 @@ def _find_or_capture(
     key = method, structure, tuple(map(Fingerprints(), leaves)), flat.key(), settings
     with recording_lock:
         if (captured := captures.get(key)) is None or captured.watch.changed():
+            watches = (other.watch for (callee, *_), other in captures.items() if callee == method)
+            current = [watch for watch in watches if not watch.changed()]
             captured = _capture_method(flat, method, leaves, structure)
             if captured.is_reusable:
+                for watch in filter(Watch.changed, current):  # the method writes to a log
+                    watch.accept_changes()
                 captures[key] = captured
             if len(captures) > MAX_CAPTURES:
                 del captures[next(iter(captures))]

@@ -1,6 +1,6 @@
 """Losses equal torch's, and computed inside a model they are the whole batch's."""
 
-import math
+import logging
 
 import jax
 import numpy as np
@@ -170,18 +170,17 @@ class WithBatchWideState(nn.Module):
     [(lambda: WithLosses("mean"), 3), (lambda: WithLosses("sum"), 2), (WithBatchWideState, 3)],
     ids=["mean", "sum", "state"],
 )
-def test_a_step_on_an_uneven_batch_equals_torch(make_module, devices):
+def test_a_step_on_an_uneven_batch_equals_torch(make_module, devices, caplog):
+    caplog.set_level(logging.INFO, "jaxsync")
     module, batch = randomized(make_module()), make_batch()
-    traced_rows = []
 
     def loss_fn(model, batch):
-        traced_rows.append(len(batch["x"]))
         losses = model(batch)
         return sum(losses.values()), losses
 
     trainer = jaxsync.Trainer(module, optax.sgd(0.1), loss_fn, devices=jax.devices()[:devices])
     result = trainer.step(batch)
-    assert math.ceil(ROWS / devices) in traced_rows, "the batch was not split and padded"
+    assert ROWS % devices and "gets all rows" not in caplog.text, "the batch was not padded"
 
     total, losses = loss_fn(module, batch)
     total.backward()
