@@ -36,5 +36,5 @@ nav:
   - operators.md
   - conformance.md
   - performance.md
-  - api.md
+  - api/index.md
   - contributing.md

@@ -22,7 +22,7 @@ NAMES = (
 
 
 def main(name: str = "", *options: str) -> None:
-    groups = {"": ("train_step", "wrapper"), "all": NAMES}
+    groups = {"": ("train_step", "against", "contrastive", "wrapper"), "all": NAMES}
     if name not in (*groups, *NAMES):
         sys.exit(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}, or all.")
     for chosen in groups.get(name, (name,)):

@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import interleave, spread
-from benchmarks.worker import Worker
-from benchmarks.workloads import ROWS
+from benchmarks.support.timing import interleave, spread
+from benchmarks.support.worker import Worker
+from benchmarks.support.workloads import ROWS
 
 RELEASE = "a814756"
 

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 import jaxsync
-from benchmarks.timing import interleave, spread
+from benchmarks.support.timing import interleave, spread
 
 
 def both_passes(layer: nnx.Module, shape: tuple[int, ...]) -> Callable[[], object]:

@@ -6,9 +6,9 @@ import optax
 from flax import nnx
 
 import jaxsync
-from benchmarks.steps import LEARNING_RATE, MOMENTUM, jaxsync_step
-from benchmarks.timing import compare_two
-from benchmarks.workloads import classifier
+from benchmarks.support.steps import LEARNING_RATE, MOMENTUM, jaxsync_step
+from benchmarks.support.timing import compare_two
+from benchmarks.support.workloads import classifier
 
 
 def contrastive(model: nnx.Module, images: jax.Array) -> jax.Array:

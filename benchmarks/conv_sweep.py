@@ -13,7 +13,7 @@ import torch
 from jax import lax
 
 import jaxsync
-from benchmarks.timing import describe_machine, interleave
+from benchmarks.support.timing import describe_machine, interleave
 
 DEVICES = 2
 BATCH = 8

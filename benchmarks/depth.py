@@ -1,7 +1,7 @@
 """The first step of a stack of small layers, and of one that is ten times as deep."""
 
-from benchmarks.worker import Worker
-from benchmarks.workloads import DEPTHS
+from benchmarks.support.worker import Worker
+from benchmarks.support.workloads import DEPTHS
 
 if __name__ == "__main__":
     seconds = []

@@ -3,7 +3,7 @@
 import os
 import tempfile
 
-from benchmarks.worker import Worker
+from benchmarks.support.worker import Worker
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:

@@ -8,8 +8,8 @@ import optax
 from flax import nnx
 
 import jaxsync
-from benchmarks.steps import LEARNING_RATE, MOMENTUM, pmap_step
-from benchmarks.timing import compare_two
+from benchmarks.support.steps import LEARNING_RATE, MOMENTUM, pmap_step
+from benchmarks.support.timing import compare_two
 
 
 def main() -> None:

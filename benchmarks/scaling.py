@@ -1,7 +1,7 @@
 """Time and peak memory of a ResNet-18 step at ten times the batch."""
 
-from benchmarks.timing import compare_two
-from benchmarks.worker import Worker
+from benchmarks.support.timing import compare_two
+from benchmarks.support.worker import Worker
 
 if __name__ == "__main__":
     workers = {f"batch {32 * n}": Worker("jaxsync", "resnet18", repeat=n) for n in (10, 1)}

@@ -5,9 +5,9 @@ import optax
 from flax import nnx
 
 import jaxsync
-from benchmarks.steps import LEARNING_RATE, Step, cross_entropy
-from benchmarks.timing import compare_two
-from benchmarks.workloads import ROWS
+from benchmarks.support.steps import LEARNING_RATE, Step, cross_entropy
+from benchmarks.support.timing import compare_two
+from benchmarks.support.workloads import ROWS
 
 
 def main() -> None:

@@ -1,9 +1,9 @@
 """What synchronizing costs: a ResNet-50 step beside the same step with `axis_name=None`."""
 
 import jaxsync
-from benchmarks.steps import jaxsync_step
-from benchmarks.timing import compare_two
-from benchmarks.workloads import ROWS
+from benchmarks.support.steps import jaxsync_step
+from benchmarks.support.timing import compare_two
+from benchmarks.support.workloads import ROWS
 
 if __name__ == "__main__":
     jaxsync.use_cpu_devices(2)

@@ -13,10 +13,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import jaxsync
-from benchmarks.steps import STEPS
-from benchmarks.timing import describe_machine, interleave, spread
-from benchmarks.worker import Worker, is_pytorch
-from benchmarks.workloads import ROWS, Work
+from benchmarks.support.steps import STEPS
+from benchmarks.support.timing import describe_machine, interleave, spread
+from benchmarks.support.worker import Worker, is_pytorch
+from benchmarks.support.workloads import ROWS, Work
 
 #: The side of the matrices that measure the machine's rate.
 SIDE = 2048

@@ -12,9 +12,9 @@ import torch
 import torchvision
 
 import jaxsync
-from benchmarks.steps import LEARNING_RATE, MOMENTUM, Step, jaxsync_step
-from benchmarks.timing import compare_two, describe_machine
-from benchmarks.workloads import CLASSES, ROWS
+from benchmarks.support.steps import LEARNING_RATE, MOMENTUM, Step, jaxsync_step
+from benchmarks.support.timing import compare_two, describe_machine
+from benchmarks.support.workloads import CLASSES, ROWS
 from torch_bridge.nn import DataParallel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -39,7 +39,7 @@ class Environment:
         self.python("-m", "pip", "--quiet", "--disable-pip-version-check", *args)
 
     def run_page(self, page, more=""):
-        code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+        code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
         self.python("-c", f"import jaxsync; jaxsync.use_cpu_devices(2)\n{code}{more}")
 
     def clone(self):

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from conformance import QUICK_COMPILE
 
 # Programs here are tiny and run a few times. `XLA_FLAGS= make test` compiles them as users do,
-# as the tests that start other processes always do.
+# as the README's test always does.
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -20,6 +21,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Else the collector keeps walking through all that torch and the tests have imported.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 @pytest.fixture

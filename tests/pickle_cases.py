@@ -245,16 +245,21 @@ def behaviour(name, thing):
     return np.concatenate([np.ravel(array) for array in arrays]).tolist()
 
 
+def path_of(name):
+    folder = "values" if name in VALUES else "converted" if "convert" in name else "models"
+    return FIXTURES / folder / f"{name}.pickle"
+
+
 def load(name):
-    return pickle.loads((FIXTURES / f"{name}.pickle").read_bytes())
+    return pickle.loads(path_of(name).read_bytes())
 
 
 def write_fixtures():
     jaxsync.use_cpu_devices(8)
-    FIXTURES.mkdir(exist_ok=True)
     expected = {}
     for name in NAMES:
-        (FIXTURES / f"{name}.pickle").write_bytes(pickle.dumps(make(name)))
+        path_of(name).parent.mkdir(parents=True, exist_ok=True)
+        path_of(name).write_bytes(pickle.dumps(make(name)))
         expected[name] = behaviour(name, load(name))
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in expected.items())
     (FIXTURES / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -44,9 +44,9 @@ def batches(*sizes, seed=0):
 
 
 def start_python(*args, **options):
-    """A child process that can import this folder, and compiles as users do."""
+    """A child process that can import this folder."""
     tests = Path(__file__).parent
-    settings = {"PYTHONPATH": f"{tests}{os.pathsep}{tests.parent}", "XLA_FLAGS": ""}
+    settings = {"PYTHONPATH": f"{tests}{os.pathsep}{tests.parent}"}
     return subprocess.Popen(
         [sys.executable, *map(str, args)],
         env=os.environ | settings,

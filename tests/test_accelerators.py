@@ -11,8 +11,8 @@ import torch
 from twins import cross_entropy, rows, twins
 
 import jaxsync
-from benchmarks import steps
-from benchmarks.workloads import ROWS
+from benchmarks.support import steps
+from benchmarks.support.workloads import ROWS
 from jaxsync._core import Devices, tensor_to_jax
 from jaxsync._parallel import program
 from jaxsync._parallel.sharding import LEAST_SHARDED_SIZE
@@ -92,9 +92,10 @@ def test_a_warm_step_makes_no_round_trip_through_the_host(count, backend, monkey
     with jax.transfer_guard("disallow"), jax.transfer_guard_device_to_host("disallow_explicit"):
         result = trainer.step(batch)
     assert result.loss < first
-    # The guard cannot see a CPU array being read, but it would have to be sent back.
+    # The guard cannot see a CPU array being read, but it would have to be sent back. What is
+    # sent are the places of the rows, and single numbers.
     from_host = [x for x in jax.tree.leaves(sent) if not isinstance(x, jax.Array)]
-    assert from_host and all(np.ndim(x) == 0 or x.dtype == np.int32 for x in from_host)
+    assert from_host and all(np.ndim(x) == 0 or x.dtype.kind == "i" for x in from_host)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int64", "uint8", "bool"])

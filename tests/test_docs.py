@@ -33,7 +33,8 @@ timm.create_model = lambda name, pretrained, **options: create(name, **options)
 """
 
 
-def test_the_readme_trains():
+def test_the_readme_trains(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
     output = output_of(start_python("-W", "error", "-c", WITHOUT_DOWNLOAD + code_of(PAGES[0])))
     first, _, last = map(float, re.findall(r"epoch \d/3: loss (\S+)", output))
     assert last < first

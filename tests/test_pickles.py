@@ -28,11 +28,11 @@ import pathlib, pickle, sys
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
 folder = pathlib.Path(sys.argv[1])
-norm = pickle.loads((folder / "nnx_norm.pickle").read_bytes())
+norm = pickle.loads((folder / "models/nnx_norm.pickle").read_bytes())
 print(norm(jax.numpy.ones((4, 3))).shape, "torch" in sys.modules)
-dropout = pickle.loads((folder / "converted_dropout.pickle").read_bytes())
+dropout = pickle.loads((folder / "converted/converted_dropout.pickle").read_bytes())
 print(dropout(jax.numpy.ones(5)).shape)
-print(len([pickle.loads(path.read_bytes()) for path in folder.glob("*.pickle")]))
+print(len([pickle.loads(path.read_bytes()) for path in folder.rglob("*.pickle")]))
 """
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from jaxsync._loaders.generators import States
-from jaxsync._loaders.snapshot import Change, Stored
+from jaxsync._loaders.snapshot import LoaderChange, Stored
 from jaxsync._loaders.workers import WorkerStates
 
 #: The paths of the generators that format 1 knew by number.
@@ -34,16 +34,17 @@ class Epoch:
 class Habits:
     """What has changed in a loader during the run, by path."""
 
-    by_loader: dict[str, Change] = field(default_factory=dict)
-    by_callbacks: dict[str, Change] = field(default_factory=dict)
+    by_loader: dict[str, LoaderChange] = field(default_factory=dict)
+    by_callbacks: dict[str, LoaderChange] = field(default_factory=dict)
 
     def hidden(self) -> list[str]:
         """The paths whose state comes back only if the loader is read again."""
         changes = self.by_loader
         stored = storable(changes)
-        hidden = [path for path, change in changes.items() if change == Change.HIDDEN]
-        if Change.ASSIGNED in changes.values():  # it may say which file is open, or what is cached
-            hidden += [path for path, change in changes.items() if change == Change.FILLED]
+        hidden = [path for path, change in changes.items() if change == LoaderChange.HIDDEN]
+        # An assignment may say which file is open, or what is cached.
+        if LoaderChange.ASSIGNED in changes.values():
+            hidden += [path for path, change in changes.items() if change == LoaderChange.FILLED]
         # Below a shuffled list, a path does not always name the same object.
         return hidden + [path for path in stored if path.startswith(tuple(f"{p}[" for p in stored))]
 
@@ -52,16 +53,20 @@ class Habits:
         return sorted(self.by_callbacks.keys() - storable(self.by_callbacks))
 
     def is_in_place(self, path: str) -> bool:
-        return Change.ASSIGNED not in (self.by_loader.get(path), self.by_callbacks.get(path))
+        return LoaderChange.ASSIGNED not in (self.by_loader.get(path), self.by_callbacks.get(path))
 
 
-def storable(changes: dict[str, Change]) -> list[str]:
-    return [path for path, change in changes.items() if change in (Change.ASSIGNED, Change.EDITED)]
+def storable(changes: dict[str, LoaderChange]) -> list[str]:
+    return [
+        path
+        for path, change in changes.items()
+        if change in (LoaderChange.ASSIGNED, LoaderChange.EDITED)
+    ]
 
 
-def merged(old: dict[str, Change], new: dict[str, Change]) -> dict[str, Change]:
+def merged(old: dict[str, LoaderChange], new: dict[str, LoaderChange]) -> dict[str, LoaderChange]:
     """For each path, the change that is harder to repeat."""
-    order = list(Change).index
+    order = list(LoaderChange).index
     return old | {path: max(new[path], old.get(path, new[path]), key=order) for path in new}
 
 
@@ -89,7 +94,7 @@ class Bookmark:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         habits = {
-            name: {path: Change(change) for path, change in changes.items()}
+            name: {path: LoaderChange(change) for path, change in changes.items()}
             for name, changes in data["habits"].items()
         }
         parts: dict[str, Any] = {

@@ -19,7 +19,7 @@ from jaxsync._loaders.generators import (
     states_of,
 )
 from jaxsync._loaders.places import generators_in, place_at, places_in
-from jaxsync._loaders.snapshot import Change, Snapshot, restorer
+from jaxsync._loaders.snapshot import LoaderChange, LoaderSnapshot, restorer
 from jaxsync._loaders.sources import epoch_listeners, is_dataloader, length_of
 from jaxsync._loaders.workers import Workers, has_persistent_workers
 
@@ -49,7 +49,7 @@ class Reader:
                 seen.add(id(place.value))
                 self._workers[path] = Workers(place.value)
         self._mark = Bookmark(Epoch(0))
-        self._start = Snapshot(None)
+        self._start = LoaderSnapshot(None)
         self._is_finished = False
         self._iterator: Iterator[object] | None = None
         #: Batches that were read and are not yet trained on.
@@ -72,7 +72,7 @@ class Reader:
 
     def begin(self, number: int) -> None:
         """Moves to the start of an epoch."""
-        self._start, self._mark = Snapshot(self.loader), self._bookmark_at_start(number)
+        self._start, self._mark = LoaderSnapshot(self.loader), self._bookmark_at_start(number)
         self._iterator, self._after_read, self._is_finished = None, None, False
         self._waiting.clear()
 
@@ -99,16 +99,16 @@ class Reader:
 
     @contextlib.contextmanager
     def watching_callback(self) -> Iterator[None]:
-        before, habits = Snapshot(self.loader), self._mark.habits
+        before, habits = LoaderSnapshot(self.loader), self._mark.habits
         yield
-        edits, hidden = Snapshot(self.loader).changes_since(before), habits.hidden()
+        edits, hidden = LoaderSnapshot(self.loader).changes_since(before), habits.hidden()
         edits = {path: change for path, change in edits.items() if path not in hidden}
         habits.by_callbacks = merged(habits.by_callbacks, edits)
 
     def bookmark(self, epoch: int) -> Bookmark:
         """The place in the epoch under way, or the start of the next if `epoch` is that one."""
         if epoch != self._mark.epoch.number:
-            return _with_values(self._bookmark_at_start(epoch), Snapshot(self.loader))
+            return _with_values(self._bookmark_at_start(epoch), LoaderSnapshot(self.loader))
         self._note_changes()
         return _with_values(self._mark, self._start)
 
@@ -246,11 +246,11 @@ class Reader:
     def _note_changes(self) -> None:
         if self._iterator is None or self._is_finished:
             return
-        changes = Snapshot(self.loader).changes_since(self._start)
+        changes = LoaderSnapshot(self.loader).changes_since(self._start)
         for path, workers in self._workers.items():
             is_hidden = workers.is_iterable or self._mark.epoch.workers.get(path) == []
             if is_hidden and path.startswith("loader") and not workers.restart_each_epoch:
-                changes[f"{path}.persistent_workers"] = Change.HIDDEN
+                changes[f"{path}.persistent_workers"] = LoaderChange.HIDDEN
         self._mark.habits.by_loader = merged(self._mark.habits.by_loader, changes)
 
     def _is_the_loader_of(self, mark: Bookmark) -> bool:
@@ -261,7 +261,7 @@ class Reader:
         return generators_in(places)
 
 
-def _with_values(mark: Bookmark, start: Snapshot) -> Bookmark:
+def _with_values(mark: Bookmark, start: LoaderSnapshot) -> Bookmark:
     """A copy, with the values at the epoch's start of all that is known to change."""
     habits = dataclasses.replace(mark.habits)
     # What changes along with hidden state must not be set apart from it.

@@ -38,7 +38,7 @@ _KEY_SIZE = 4
 Stored: TypeAlias = list[Any]
 
 
-class Change(enum.StrEnum):
+class LoaderChange(enum.StrEnum):
     """From the easiest to repeat to the hardest."""
 
     FILLED = "filled"  # a cache or a log that grew, or a file that was opened on first use
@@ -54,14 +54,14 @@ class _Copy(NamedTuple):
     content: Any
 
 
-class Snapshot:
+class LoaderSnapshot:
     def __init__(self, loader: object) -> None:
         self.places = places_in(loader, "loader")
         self._room = MAX_INDICES
         self._copies = {path: self._copy(place.value) for path, place in self.places.items()}
         self._orders: dict[str, Stored | None] = {}
 
-    def changes_since(self, old: "Snapshot") -> dict[str, Change]:
+    def changes_since(self, old: "LoaderSnapshot") -> dict[str, LoaderChange]:
         # Places are matched by their holder, since shuffling a list changes the paths below it.
         old_paths = {(id(place.holder), place.key): path for path, place in old.places.items()}
         old_objects = {id(place.value) for place in old.places.values()}
@@ -101,25 +101,25 @@ class Snapshot:
             return self._orders[path]
         return [copy.form, copy.content]
 
-    def _change(self, path: str, before: object, copy: _Copy | None) -> Change | None:
+    def _change(self, path: str, before: object, copy: _Copy | None) -> LoaderChange | None:
         value, now = self.places[path].value, self._copies[path]
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            return Change.HIDDEN
+            return LoaderChange.HIDDEN
         if is_generator(value):  # whose state is always stored, and needs a generator to be set in
-            return None if is_generator(before) else Change.HIDDEN
+            return None if is_generator(before) else LoaderChange.HIDDEN
         if value is before and (now is None or _are_alike(now, copy)):
             return None
         if isinstance(value, SCALARS) and type(value) is type(before) and value == before:
             return None
         if _has_grown(now, copy) or (before is None and now is None and not self.store(path)):
-            return Change.FILLED
+            return LoaderChange.FILLED
         if now and now.form == "order" and not _is_reordered(now, copy):
-            return Change.HIDDEN
+            return LoaderChange.HIDDEN
         if not self.store(path):
-            return Change.HIDDEN
+            return LoaderChange.HIDDEN
         if now and now.form != "order" and _were_other_indices(before, copy, now):
-            return Change.HIDDEN
-        return Change.EDITED if value is before else Change.ASSIGNED
+            return LoaderChange.HIDDEN
+        return LoaderChange.EDITED if value is before else LoaderChange.ASSIGNED
 
     def _copy(self, value: Any) -> _Copy | None:
         if isinstance(value, list):
@@ -142,7 +142,7 @@ class Snapshot:
 
 
 def restorer(place: Place, stored: Stored, in_place: bool) -> Callable[[], None] | None:
-    """A function that undoes `Snapshot.store`. None if the place holds other data."""
+    """A function that undoes `LoaderSnapshot.store`. None if the place holds other data."""
     form, value = stored
     current = place.value
     if form == "order":
@@ -189,12 +189,12 @@ def _are_other_indices(first: Any, second: Any) -> bool:
     return not is_short_array and not np.array_equal(held, ordered(second))
 
 
-def _matters(place: Place, change: Change) -> bool:
+def _matters(place: Place, change: LoaderChange) -> bool:
     if place.is_own:  # `set_epoch` sets its attribute again
         return not (place.key in ("epoch", "_epoch") and hasattr(place.holder, "set_epoch"))
     # The program's counters and logs are no part of the loader, but what it shuffles is.
     if isinstance(place.value, list):
-        return change in (Change.EDITED, Change.ASSIGNED)
+        return change in (LoaderChange.EDITED, LoaderChange.ASSIGNED)
     return isinstance(place.value, Iterator) or is_array(place.value)
 
 

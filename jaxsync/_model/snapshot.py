@@ -1,14 +1,14 @@
 """Notices which attributes of a model were assigned, without splitting it."""
 
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flax import nnx
 
 from jaxsync._core import Fixed
 
-Path = tuple[Hashable, ...]  # of names and indices
+Path = tuple[Any, ...]  # of names and indices
 
 
 class _Missing:

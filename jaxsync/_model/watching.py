@@ -42,6 +42,7 @@ _IMPLICIT = {
     "forward",
 }
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_Members = tuple[dict[str, Any], list[str]]
 
 
 class _Place(NamedTuple):
@@ -129,7 +130,8 @@ class _Search:
         self.places: list[_Place] = []
         self.summaries: list[_Place] = []
         self.generators: dict[str, object] = {}
-        self._members_of = functools.cache(_members_of)  # for this search only: classes change
+        # For this search only, since classes change.
+        self._members_of: Callable[[type], _Members] = functools.cache(_members_of)
         self._seen = {id(value): value for value in ignored}
         self._queue: collections.deque[tuple[str, Any, bool]] = collections.deque()
         #: The attribute names that the code found so far uses, and where to look them up.
@@ -258,7 +260,7 @@ class _Attributes(NamedTuple):
         return getattr(self.owner, name, default)
 
 
-def _members_of(kind: type) -> tuple[dict[str, Any], list[str]]:
+def _members_of(kind: type) -> _Members:
     """All of a class's members, and its slots and computed numbers, such as a trainer's steps."""
     members = {key: member for base in kind.__mro__[::-1] for key, member in vars(base).items()}
     return members, [key for key, member in members.items() if _is_stored_or_number(member)]

@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class DevicePart:
     """One device's rows of one part of a batch."""
 
     program: DeviceProgram
@@ -87,7 +87,7 @@ class DeviceCall:
         """
         return self.part().forward(state, salt)
 
-    def part(self, stretch: int = 0, number: int | jax.Array = 0) -> Part:
+    def part(self, stretch: int = 0, number: int | jax.Array = 0) -> DevicePart:
         program, _, is_whole_batch = self.stretches[stretch]
         arrays = list(self.arrays)
         for i, spec in enumerate(program.trace.forward.signature.array_specs()):
@@ -101,7 +101,7 @@ class DeviceCall:
         share = Share(
             counts, self.starts[number], total, self.numbers[stretch], self.size, is_alone
         )
-        return Part(program, share, arrays, self.serial)
+        return DevicePart(program, share, arrays, self.serial)
 
     def slot(self, index: int) -> Slot:
         return self.stretches[0].program.trace.forward.skeleton.slots[index]

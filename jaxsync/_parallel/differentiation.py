@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxsync._core import AXIS, at_least_float32, divide_or_zero
-from jaxsync._parallel.device_call import DeviceCall, Part
+from jaxsync._parallel.device_call import DeviceCall, DevicePart
 from jaxsync._parallel.forward import Outcome
 from jaxsync._parallel.losses import Figures, Mean, Sum, own_figures, terms_of
 from jaxsync._parallel.remat import rematerialized
@@ -50,7 +50,7 @@ def gradients(
 
 
 def differentiate_part(
-    part: Part,
+    part: DevicePart,
     state: Sequence[jax.Array],
     salt: Sequence[ArrayLike],
     new_totals: Callable[[], RunningTotals] | None = None,
@@ -96,10 +96,12 @@ def _exactly(
     start = {slot: state[slot] for slot in slots}, empty_totals(program.plan)
     last = jnp.flatnonzero(call.counts.any(1), size=len(parts)).max()
 
-    def totals_for(known: Totals, part: Part, number: jax.Array, earlier: Totals) -> RunningTotals:
+    def totals_for(
+        known: Totals, part: DevicePart, number: jax.Array, earlier: Totals
+    ) -> RunningTotals:
         return RunningTotals(program.plan, known, earlier, number == 0, part.rows, part.share.total)
 
-    def advanced(old: Changed, new: Changed, part: Part, number: jax.Array) -> Changed:
+    def advanced(old: Changed, new: Changed, part: DevicePart, number: jax.Array) -> Changed:
         """Batch norm moves on with each part that has rows. Other state moves once."""
         new = call.agreed(new, number)
         moves = {slot: part.rows > 0 if slot in per_part else number == last for slot in slots}

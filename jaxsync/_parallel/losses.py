@@ -20,7 +20,7 @@ from jaxsync._core import (
     is_array,
     weigh,
 )
-from jaxsync._parallel.device_call import DeviceCall, Part
+from jaxsync._parallel.device_call import DeviceCall, DevicePart
 from jaxsync._parallel.forward import Outcome
 
 LossFn = Callable[[Any, Any], Any]
@@ -138,7 +138,7 @@ def terms_of(outcome: Outcome) -> dict[str, Term]:
     return outcome.form.fill(outcome.arrays)
 
 
-def own_figures(part: Part, outcome: Outcome) -> Figures:
+def own_figures(part: DevicePart, outcome: Outcome) -> Figures:
     """This device's addends of the part's figures. Summed over the devices, they are the figures.
 
     A mean is the same on all devices already, unless the code is written per device.

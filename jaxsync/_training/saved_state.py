@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 
 import jax
 
+from jaxsync._core import Array
 from jaxsync._model import dotted
 from jaxsync._optimizers import StateArray, stored_form
 from jaxsync._parallel import ShardedArray
@@ -53,13 +54,14 @@ def load_state(store: StateStore, state: LearnerState) -> None:
     for phase in store.phases:
         phase.optimizer.load_extras(store.live.module, _extras_of(phase, state.extras))
     store.live.expect_edits()
+    whole = cast(Mapping[str, Array], state.arrays)  # a checkpoint has no sharded arrays
     fitted = [
         phase.optimizer.load_state(
-            store.fitted(number), _part_of(phase, state.arrays), _extras_of(phase, state.extras)
+            store.fitted(number), _part_of(phase, whole), _extras_of(phase, state.extras)
         )
         for number, phase in enumerate(store.phases)
     ]
-    model, averages = ([state.arrays[name] for name in names] for names in _model_arrays(store))
+    model, averages = ([whole[name] for name in names] for names in _model_arrays(store))
     store.load(model, fitted, averages, Counters(**state.counters))
 
 

@@ -56,7 +56,7 @@ class Origin:
         self.own_attributes: dict[str, object] = {}
         #: The same object in all deep copies.
         self.lineage = object()
-        self.captures: dict[Hashable, Any] = {}
+        self.captures: dict[tuple[Hashable, ...], Any] = {}
         #: The parameters that it was converted from, by which a torch optimizer finds their copies.
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
 

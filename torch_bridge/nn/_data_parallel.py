@@ -13,7 +13,7 @@ import jaxsync
 from jaxsync.extend import Flat, flatten
 from torch_bridge._base import leaves_in
 from torch_bridge.nn._capture import Arguments, is_same
-from torch_bridge.nn._execute import DeviceLike, Split, device_id, device_ids_of, jax_devices
+from torch_bridge.nn._execute import DeviceLike, DeviceSplit, device_id, device_ids_of, jax_devices
 from torch_bridge.nn._explain import TORCH, Visit
 from torch_bridge.nn._replicas import first_difference, has_hooks, run_side_by_side, shallow_copy
 from torch_bridge.nn._routing import Router, buffers_restored_on_error
@@ -182,7 +182,7 @@ class DataParallel(nn.DataParallel):
         if home.type == "cuda":  # torch's `scatter` takes inputs from wherever they are
             arguments = _moved(arguments, home)
         rows = _rows(leaves_in(arguments), self.dim)
-        split = Split(jax_devices(self.device_ids), self.dim, rows)
+        split = DeviceSplit(jax_devices(self.device_ids), self.dim, rows)
         output = self._router.run(module, arguments, split)
         if home.type == "cuda" and self._moves_outputs:
             return _moved(output, torch.device("cuda", self.output_device))

@@ -14,12 +14,12 @@ from torch_bridge._record import BranchChoices
 from torch_bridge.nn._capture import (
     Arguments,
     Binding,
+    CallKey,
     NotCapturable,
-    Signature,
     Trial,
     autocast_in_force,
 )
-from torch_bridge.nn._execute import Replay, SharedWeights, Split
+from torch_bridge.nn._execute import DeviceSplit, Replay, SharedWeights
 
 MAX_CAPTURES = 32
 #: In each mode, this many signatures are compiled at first sight.
@@ -33,7 +33,7 @@ KEEPS_CHANGING = "its input shapes or attributes keep changing"
 class Occasion(NamedTuple):
     """What surrounds a submodule's call."""
 
-    split: Split
+    split: DeviceSplit
     #: The number of the wrapper's call.
     step: int
     #: The hash of an enclosing module's signature, if that one keeps changing.
@@ -102,8 +102,8 @@ class Part:
 
     def prepare(
         self, module: nn.Module, arguments: Arguments, occasion: Occasion
-    ) -> tuple[Replay | Declined, Signature]:
-        signature = Signature(module)
+    ) -> tuple[Replay | Declined, CallKey]:
+        signature = CallKey(module)
         with self._lock:
             try:
                 signature.add(module)
@@ -117,8 +117,8 @@ class Part:
             return found
 
     def _find(
-        self, signature: Signature, arguments: Arguments, occasion: Occasion
-    ) -> tuple[Replay | Declined, Signature]:
+        self, signature: CallKey, arguments: Arguments, occasion: Occasion
+    ) -> tuple[Replay | Declined, CallKey]:
         key, mode = _key(signature, occasion), _mode(signature)
         budget = self._budgets[mode]
         if (known := self._known.get(key)) is not None:
@@ -170,12 +170,12 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _key(signature: Signature, occasion: Occasion) -> Hashable:
+def _key(signature: CallKey, occasion: Occasion) -> Hashable:
     settings = torch.get_default_dtype(), registry_revision(), *occasion.split[:2]
     return *signature.tokens, _mode(signature), settings
 
 
-def _mode(signature: Signature) -> Hashable:
+def _mode(signature: CallKey) -> Hashable:
     """What a loop switches back and forth on purpose. Each mode has a budget of its own."""
     trained = [isinstance(x, nn.Parameter) for x in signature.tensors if x.requires_grad]
     return (

@@ -31,7 +31,7 @@ from torch_bridge.nn._capture import (
     call_as_trained,
     is_compiled,
 )
-from torch_bridge.nn._execute import Executable, Split, saved_tensors_hooks
+from torch_bridge.nn._execute import DeviceSplit, Executable, saved_tensors_hooks
 from torch_bridge.nn._explain import JAX, NO_WEIGHTS, TORCH, Explanation, Visit, headline, table
 from torch_bridge.nn._part import KEEPS_CHANGING, Declined, Occasion, Part, is_in_backward
 
@@ -79,12 +79,13 @@ class _Route(StandInForward):
 
 @contextlib.contextmanager
 def _routed(modules: list[nn.Module]) -> Iterator[None]:
-    routes = []
+    routes: list[_Route] = []
     try:
         with _install_lock:
             for module in modules:
-                if not isinstance(route := vars(module).get("forward"), _Route):
-                    route = vars(module)["forward"] = _Route(module)
+                own = vars(module).get("forward")
+                route = own if isinstance(own, _Route) else _Route(module)
+                vars(module)["forward"] = route
                 route.users += 1
                 routes.append(route)
         yield
@@ -92,10 +93,11 @@ def _routed(modules: list[nn.Module]) -> Iterator[None]:
         with _install_lock:
             for route in routes:
                 route.users -= 1
-                if not route.users and vars(route.module).get("forward") is route:
-                    del vars(route.module)["forward"]
+                attributes = route.module.__dict__
+                if not route.users and attributes.get("forward") is route:
+                    del attributes["forward"]
                     if route.own is not None:
-                        vars(route.module)["forward"] = route.own
+                        attributes["forward"] = route.own
 
 
 class Router:
@@ -118,7 +120,7 @@ class Router:
     def part_at(self, path: str) -> Part:
         return self._parts.get(path) or self._parts.setdefault(path, Part(path, self.choices))
 
-    def run(self, module: nn.Module, arguments: Arguments, split: Split) -> object:
+    def run(self, module: nn.Module, arguments: Arguments, split: DeviceSplit) -> object:
         call = _Call(self, module, split, step := next(self._steps))
         for executable, last in list(self.last_use.items()):
             if step - last > _IDLE_CALLS and self.last_use.pop(executable, None) is not None:
@@ -157,7 +159,7 @@ class Router:
 class _Call:
     """One call of a wrapper."""
 
-    def __init__(self, router: Router, module: nn.Module, split: Split, step: int) -> None:
+    def __init__(self, router: Router, module: nn.Module, split: DeviceSplit, step: int) -> None:
         self._router, self._module, self._split, self._step = router, module, split, step
         self.paths = {id(module): ""}
         self.visits: Counter[Visit] = Counter()
@@ -175,7 +177,7 @@ class _Call:
 
     def route(self, route: _Route, arguments: Arguments, scope: _Scope) -> object:
         module, path = route.module, self.paths[id(route.module)]
-        forward = module._orig_mod if is_compiled(module) else route.__wrapped__
+        forward = module.get_submodule("_orig_mod") if is_compiled(module) else route.__wrapped__
         in_torch = functools.partial(
             call_as_trained, module, forward, arguments, self._router.choices
         )

@@ -3,16 +3,16 @@
 from torch_bridge.nn._capture.journal import MISSING, Binding, is_same
 from torch_bridge.nn._capture.recorder import ViewStep, ancestry
 from torch_bridge.nn._capture.signature import (
+    CallKey,
     NotCapturable,
-    Signature,
     StandInForward,
     is_compiled,
     own_attributes,
 )
 from torch_bridge.nn._capture.trial import (
     Arguments,
-    Outcome,
     Trial,
+    TrialResult,
     autocast_in_force,
     call_as_trained,
 )

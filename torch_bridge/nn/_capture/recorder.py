@@ -31,7 +31,7 @@ from torch_bridge._graph import (
 )
 from torch_bridge._record import CustomBackward, Recorder, is_random
 from torch_bridge.nn._capture.checks import CHECKED, check_batch_norm, check_dtypes, checks_of
-from torch_bridge.nn._capture.signature import NotCapturable, Signature
+from torch_bridge.nn._capture.signature import CallKey, NotCapturable
 from torch_bridge.nn._capture.watch import resume_profiler
 
 aten = torch.ops.aten
@@ -80,7 +80,7 @@ class _Input(Traced):
 class PartRecorder(Recorder):
     """Records one module's `forward`, in which each tensor of `signature` is an input."""
 
-    def __init__(self, locate: Callable[[], CallSite], signature: Signature) -> None:
+    def __init__(self, locate: Callable[[], CallSite], signature: CallKey) -> None:
         super().__init__(locate)
         self._signature = signature
         self._positions_by_id: dict[int, int] = {}

@@ -13,7 +13,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,7 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules and type(module).__name__ == "OptimizedModule"
 
 
-class Signature:
+class CallKey:
     """Walks through values, and collects their tensors and a token for everything else.
 
     Args:
@@ -92,7 +92,7 @@ class Signature:
 
     def __init__(self, root: nn.Module, journal: Journal | None = None) -> None:
         self.root, self.journal = root, journal
-        self.tokens: list[Hashable] = []
+        self.tokens: list[object] = []
         self.tensors: list[torch.Tensor] = []
         self.modules: list[nn.Module] = []
         #: The user's classes and Python modules, of which only the names in use matter.
@@ -278,7 +278,7 @@ class Signature:
             self.tokens.append(len(held))
         elif isinstance(value, types.MappingProxyType):
             held = [tuple(value.items())]
-        for member in _slots(kind):
+        for member in _slots(kind):  # type: ignore[arg-type]
             self._note(slot := SlotOf(value, member))
             held = [*(held or ()), slot.get()]
         if kind.__dictoffset__ or kind.__name__ == "_local":

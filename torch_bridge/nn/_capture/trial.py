@@ -20,17 +20,17 @@ from torch_bridge.nn._capture.journal import MISSING, Binding, Entry, Journal, a
 from torch_bridge.nn._capture.recorder import PartRecorder, ancestry
 from torch_bridge.nn._capture.signature import (
     DERIVED,
+    CallKey,
     NotCapturable,
-    Signature,
     StandInForward,
     is_library,
 )
-from torch_bridge.nn._capture.watch import Watch
+from torch_bridge.nn._capture.watch import CodeReads
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """What one run did."""
 
     #: The result, and the values of `assigned`.
@@ -70,7 +70,7 @@ class Trial:
         self._choices = choices
         self._module, self._path, self._arguments = module, path, arguments
         self._journal = Journal()
-        self.signature = Signature(module, self._journal)
+        self.signature = CallKey(module, self._journal)
         self.recorder = PartRecorder(self._locate, self.signature)
         self.signature.add(module)
         first = len(self.signature.tensors)
@@ -79,7 +79,7 @@ class Trial:
         self._modules = list(self.signature.modules)
         for binding in bindings:
             self.signature.add_binding(binding)
-        self.watch = Watch(self.signature, self._journal, bindings)
+        self.watch = CodeReads(self.signature, self._journal, bindings)
         self._paths: dict[int, str] = {}
         #: Whether it set a value outside the module, such as a cache. A replay would not.
         self.has_effects = False
@@ -88,7 +88,7 @@ class Trial:
         self._journal.undo()
         self.watch.clear_caches()
 
-    def run(self) -> Outcome:
+    def run(self) -> TrialResult:
         """Raises unless the call does the same each time, and nothing that a replay would lose."""
         with _disable_current_modes():
             first = self._run(self._twin())
@@ -109,7 +109,7 @@ class Trial:
 
     def _refuse_kept_tensors(self, entry: Entry, journal: Journal) -> None:
         target, journal.name = entry.target, entry.name
-        kept = Signature(self._module, journal)
+        kept = CallKey(self._module, journal)
         kept.add(target.get() if isinstance(target, Binding) else target)
         if any(isinstance(tensor, Traced) for tensor in kept.tensors):
             raise NotCapturable(f"it keeps a tensor in `{entry.name}`")
@@ -137,9 +137,9 @@ class Trial:
                 twin.momentum = CumulativeMomentum(twin)
         return copier
 
-    def _run(self, twin: Copier) -> Outcome:
+    def _run(self, twin: Copier) -> TrialResult:
         root, (args, kwargs), journal = twin(self._module), twin(self._arguments), Journal()
-        Signature(root, journal).add((root, args, kwargs))
+        CallKey(root, journal).add((root, args, kwargs))
         has_gradient = torch.is_grad_enabled()
         with _autocast(self.signature.tensors), recording(self.recorder):
             torch.set_grad_enabled(has_gradient)
@@ -153,7 +153,7 @@ class Trial:
             raise NotCapturable("it switches gradients on or off for its caller")
         assigned = dict(self._assignments(twin, journal))
         returned = self._flatten((result, list(assigned.values())), journal)
-        return Outcome(returned, list(assigned), *self._written())
+        return TrialResult(returned, list(assigned), *self._written())
 
     def _assignments(
         self, twin: Copier, journal: Journal
@@ -248,7 +248,7 @@ def _differing(entry: Entry) -> list[str]:
     return [n for n in names if not is_same(before.get(n, MISSING), now.get(n, MISSING))]
 
 
-def _plain_assignments(outcome: Outcome) -> list[tuple[int, str]]:
+def _plain_assignments(outcome: TrialResult) -> list[tuple[int, str]]:
     _, values = outcome.returned.structure.unflatten(outcome.returned.leaves)
     pairs = zip(outcome.assigned, values, strict=True)
     return [place for place, value in pairs if is_immutable(value)]

@@ -24,17 +24,17 @@ from torch.utils import checkpoint
 from torch_bridge._base import leaves_in
 from torch_bridge._graph import Traced
 from torch_bridge.nn._capture.journal import Binding, Journal
-from torch_bridge.nn._capture.signature import NotCapturable, Signature, is_library
+from torch_bridge.nn._capture.signature import CallKey, NotCapturable, is_library
 
 _IMPURE_MODULES = {"random", "_random", "secrets", "uuid", "time", "datetime", "pdb", "subprocess"}
 _IMPURE_NAMES = {"print", "input", "open", "breakpoint", "urandom", "getenv"}
 _IMPURE_IN_TORCH = {"manual_seed", "seed", "set_rng_state", "fork_rng", "save", "load"}
 
 
-class Watch:
+class CodeReads:
     """Adds to `signature` what the code reads, and to its journal what the code might change."""
 
-    def __init__(self, signature: Signature, journal: Journal, known: list[Binding]) -> None:
+    def __init__(self, signature: CallKey, journal: Journal, known: list[Binding]) -> None:
         self._signature, self._journal = signature, journal
         self.bindings: dict[Hashable, Binding] = {binding.key: binding for binding in known}
         self._names: set[str] = set()

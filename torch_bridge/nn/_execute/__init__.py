@@ -9,4 +9,4 @@ from torch_bridge.nn._execute.devices import (
     jax_devices,
 )
 from torch_bridge.nn._execute.executable import Executable
-from torch_bridge.nn._execute.replay import Replay, Split
+from torch_bridge.nn._execute.replay import DeviceSplit, Replay

@@ -21,7 +21,7 @@ import jaxsync.extend
 from torch_bridge._base import jax_dtype
 from torch_bridge._graph import LoweredGraph, Value
 from torch_bridge.nn._execute.devices import Placement, to_torch
-from torch_bridge.nn._execute.program import Arrays, Program, launch
+from torch_bridge.nn._execute.program import Arrays, RecyclingProgram, launch
 from torch_bridge.nn._execute.stages import Stages, bits, union
 
 #: The backward pass computes these again, inside the loops that read them. Keeping their results
@@ -97,13 +97,13 @@ class Executable:
         #: For each residual, the input that it is, if it need not be computed.
         self._forwarded: list[int | None] = []
         self._linearization: Any = None
-        self._forward = Program(
+        self._forward = RecyclingProgram(
             self._linearize,
             [self._specs[: self.tensors]],
             self._residual_sharding,
             self.placement.is_cpu,
         )
-        self._backward: dict[tuple[int, ...], Program] = {}
+        self._backward: dict[tuple[int, ...], RecyclingProgram] = {}
         self._functions: dict[tuple[int, ...], Differentiable] = {}
 
     def _apply(self, arrays: Sequence[jax.Array]) -> tuple[Arrays, jax.Array]:
@@ -175,7 +175,7 @@ class Executable:
         """The gradients of the inputs that are reached from the outputs in `active`."""
         if (program := self._backward.get(active)) is None:
             shardings = [self._specs[i].sharding for i in self.reached_from(active)]
-            program = self._backward[active] = Program(
+            program = self._backward[active] = RecyclingProgram(
                 functools.partial(self._transpose, active),
                 [residuals, cotangents],
                 lambda position, _: shardings[position],

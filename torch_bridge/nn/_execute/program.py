@@ -44,7 +44,7 @@ class _Loan(NamedTuple):
     is_over: Callable[[], bool]
 
 
-class Program:
+class RecyclingProgram:
     """Compiles `function(*operands) -> (results, others)`, and recycles the memory of `results`.
 
     Args:

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from torch_bridge._base import jax_dtype
 from torch_bridge._graph import Cell, Traced, Value, calls_behind, overwrite
-from torch_bridge.nn._capture import NotCapturable, Outcome, Signature, Trial, ViewStep, ancestry
+from torch_bridge.nn._capture import CallKey, NotCapturable, Trial, TrialResult, ViewStep, ancestry
 from torch_bridge.nn._execute.autograd import ForwardPass, Output
 from torch_bridge.nn._execute.devices import SharedWeights
 from torch_bridge.nn._execute.executable import Blueprint, executable_for
 from torch_bridge.nn._execute.stages import GradientFlow, union
 
 
-class Split(NamedTuple):
+class DeviceSplit(NamedTuple):
     """How the wrapper's batch is shared out."""
 
     devices: tuple[jax.Device, ...]
@@ -40,7 +40,7 @@ class _Write(NamedTuple):
 
 
 class Replay:
-    def __init__(self, trial: Trial, outcome: Outcome, split: Split, path: str) -> None:
+    def __init__(self, trial: Trial, outcome: TrialResult, split: DeviceSplit, path: str) -> None:
         self._recorder, tensors = trial.recorder, trial.signature.tensors
         self._arguments, self._draws = trial.recorder.arguments, trial.recorder.random_draws
         self._rebound = outcome.rebound
@@ -125,7 +125,7 @@ class Replay:
         known = {leaf.cell: describe(leaf) for leaf in leaves if isinstance(leaf, Traced)}
         return [known[leaf.cell] if isinstance(leaf, Traced) else leaf for leaf in leaves]
 
-    def __call__(self, signature: Signature, shared: SharedWeights) -> object:
+    def __call__(self, signature: CallKey, shared: SharedWeights) -> object:
         """Raises `NotCapturable`, with nothing changed, if this one call has to run in torch."""
         tensors = signature.tensors
         self._require_separate(tensors)
@@ -178,7 +178,7 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
     return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
-def _leading_input(shapes: dict[int, tuple[int, ...]], split: Split) -> tuple[int, int]:
+def _leading_input(shapes: dict[int, tuple[int, ...]], split: DeviceSplit) -> tuple[int, int]:
     """The input that holds the rows, and their axis. A poor choice only costs speed."""
     shapes = {position: shape for position, shape in sorted(shapes.items()) if shape and all(shape)}
     for axis in (split.dim, 0, 1):

@@ -13,8 +13,8 @@ from flax import nnx
 
 import jaxsync
 import torch_bridge
-from benchmarks.flax_resnet import ResNet
-from benchmarks.workloads import CLASSES, Work
+from benchmarks.support.flax_resnet import ResNet
+from benchmarks.support.workloads import CLASSES, Work
 
 LEARNING_RATE = 0.001
 MOMENTUM = 0.9

@@ -12,8 +12,8 @@ import jax
 import torch
 
 import jaxsync
-from benchmarks.steps import STEPS
-from benchmarks.workloads import DEPTHS, ROWS
+from benchmarks.support.steps import STEPS
+from benchmarks.support.workloads import DEPTHS, ROWS
 
 # Otherwise JAX takes most of a GPU's memory at once, and the next process finds none.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

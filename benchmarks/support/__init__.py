@@ -1,0 +1,1 @@
+"""The models, steps and timing that the benchmarks share."""
