@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsync._conv.problem import Problem, in_chunks, mirrored, padded, rewrite, unfused
+from jaxsync._conv.problem import Problem, in_chunks, mirrored, padded, rewrite
+from jaxsync._core import unfused
 
 # Unrolled sums stay in registers, but compile time grows with their length.
 MAX_UNROLLED_TAPS = 49

@@ -17,8 +17,8 @@ from jaxsync._conv.problem import (
     mirrored,
     pad,
     rewrite,
-    unfused,
 )
+from jaxsync._core import unfused
 
 # The patches of one chunk of the batch should still be in the cache when they are multiplied.
 CHUNK_ELEMENTS = 1 << 19

@@ -17,7 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsync._conv.cpu import solve
-from jaxsync._conv.problem import ROLES, Axis, Problem, unfused
+from jaxsync._conv.problem import ROLES, Axis, Problem
+from jaxsync._core import unfused
 
 
 @dataclasses.dataclass(frozen=True)

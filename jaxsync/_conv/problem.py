@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxsync._core import unfused
 
 ROLES = ("x", "w", "y")
 
@@ -111,16 +112,6 @@ def rewrite(
         return result
     transposed = jax.linear_transpose(maps[problem.unknown], getattr(problem, problem.unknown))
     return run(lambda array: transposed(array)[0], result)
-
-
-def unfused(f: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """Return `f(*arrays)`, and keep XLA from fusing `f` with its neighbours.
-
-    XLA loops over a fusion's result, so a reshape fused after a copy puts a division into the
-    innermost loop and ends its vectorization. `lax.optimization_barrier` does not prevent that on
-    CPU, where it is dropped before fusion.
-    """
-    return set_xla_metadata(jax.jit(f)(*arrays), inlineable="false")
 
 
 def pad(x: jax.Array, axes: tuple[Axis, ...]) -> jax.Array:

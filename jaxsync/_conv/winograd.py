@@ -13,7 +13,8 @@ import numpy as np
 from numpy.polynomial.polynomial import polyvander
 
 from jaxsync._conv.forms import windows
-from jaxsync._conv.problem import Axis, Form, Problem, in_chunks, mirrored, pad, rewrite, unfused
+from jaxsync._conv.problem import Axis, Form, Problem, in_chunks, mirrored, pad, rewrite
+from jaxsync._core import unfused
 
 TILE, TAPS = 4, 3
 #: The sixth point is infinity. These round less than the usual 0, ±1 and ±2.

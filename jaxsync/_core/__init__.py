@@ -23,6 +23,7 @@ from jaxsync._core.devices import (
     moved_like,
     use_cpu_devices,
 )
+from jaxsync._core.fusion import unfused
 from jaxsync._core.jaxprs import evaluate, variables
 from jaxsync._core.mixins import extend
 from jaxsync._core.narrowing import narrow

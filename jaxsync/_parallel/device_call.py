@@ -111,5 +111,7 @@ class DeviceCall:
     ) -> dict[int, jax.Array]:
         """The state of the first device with real rows, so that replicas never drift apart."""
         is_first = lax.axis_index(AXIS) == jnp.argmax(self.counts[part] > 0)
-        sums = lax.psum({i: jnp.where(is_first, array, 0) for i, array in changed.items()}, AXIS)
-        return {i: sums[i].astype(array.dtype) for i, array in changed.items()}
+        unsure = set().union(*(each.program.slots_that_may_differ for each in self.stretches))
+        firsts = {i: jnp.where(is_first, changed[i], 0) for i in changed if i in unsure}
+        sums = lax.psum(firsts, AXIS)
+        return {i: sums.get(i, array).astype(array.dtype) for i, array in changed.items()}

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxsync import _rows
-from jaxsync._core import AXIS
+from jaxsync._core import ALL_DEVICES, AXIS
 from jaxsync._parallel.forward import Forward, Outcome, OutputForm
 from jaxsync._parallel.signature import RowArray
 from jaxsync._rows import Action, JaxprGraph, Layout, Plan, Step, Tracing
@@ -101,6 +101,30 @@ class DeviceProgram:
             held not in reached and held.value.ndim > 0
             for held in self.plan.outputs[: len(self.layouts)]
         ]
+
+    @functools.cached_property
+    def slots_that_may_differ(self) -> set[int]:
+        """The changed slots that need not come out bit for bit the same on all devices.
+
+        Those that do follow entry by entry from the state and from synchronized statistics. Any
+        sum might be taken in another order, and any other input may be a device's own.
+        """
+
+        def is_synchronized(step: Step) -> bool:
+            return step.name == "jaxsync_moments" and step.op.params["peers"] == ALL_DEVICES
+
+        def is_unsure(step: Step) -> bool:
+            if step.action is Action.STATISTICS:
+                return not is_synchronized(step)
+            return step.name not in _rows.ELEMENTWISE | {"constant", "broadcast_in_dim"}
+
+        unsure = self.plan.downstream(
+            is_unsure,
+            passes=lambda step: step.action is not Action.STATISTICS,
+            inputs=self.plan.inputs[len(self.trace.forward.skeleton.slots) :],
+        )
+        changed = zip(self.trace.changed_slots, self.plan.outputs[len(self.layouts) :], strict=True)
+        return {slot for slot, held in changed if held in unsure or self.plan.tracing.is_per_device}
 
     @functools.cached_property
     def schedule(self) -> Schedule | Step:

@@ -18,6 +18,6 @@ from jaxsync._rows.per_device import (
 from jaxsync._rows.placement import resized_params
 from jaxsync._rows.plan import Action, Held, Plan, Step, Tracing
 from jaxsync._rows.planner import BY_ROWS, make_plan
-from jaxsync._rows.rules import CONVOLUTIONS, scan_counts
+from jaxsync._rows.rules import CONVOLUTIONS, ELEMENTWISE, scan_counts
 from jaxsync._rows.scalars import with_own_scalars
 from jaxsync._rows.scaling import copy_scaling, note_changes, note_scaling, numbers_in

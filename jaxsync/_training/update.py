@@ -37,6 +37,7 @@ from jaxsync._parallel import (
 )
 from jaxsync._run import StepReport
 from jaxsync._training.averaging import MovingAverage
+from jaxsync._training.gradient_sums import sum_whole
 from jaxsync._training.phases import figure_name
 from jaxsync._training.unused import inputs_behind
 from jaxsync._training.workspace import Workspace
@@ -152,7 +153,7 @@ class Update:
             _used_parameters(call, state.model, slots) if rule.skips_unused else range(len(slots))
         )
         layouts = {i: self.layout(own_grads[i].shape) for i in sorted(used)}
-        whole = lax.psum({i: own_grads[i] for i in layouts if layouts[i] is None}, AXIS)
+        whole = sum_whole({i: own_grads[i] for i in layouts if layouts[i] is None})
         found = Differentiated(
             [whole.get(i) for i in range(len(slots))],
             own_grads if state.workspace.gradients else [],
