@@ -11,6 +11,9 @@ from conformance import QUICK_COMPILE
 # as the README's test always does.
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 jax.config.update("jax_num_cpu_devices", 8)
+if "JAX_PLATFORMS" not in os.environ:  # `make gpu` sets it
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    jax.config.update("jax_platforms", "cpu")
 
 settings.register_profile(
     "seeded",

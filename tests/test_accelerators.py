@@ -76,8 +76,8 @@ def test_a_benchmarked_step_lowers_to_the_accelerators_own_operations(row, monke
         assert len(found["convolution"]) == max(3 * convolutions - 1, 0)
         assert not (found["while"] or found["custom_call"] or found["all_gather"])
         assert len(found["reduce_scatter"]) == sum(is_large)
-        # A norm sums three arrays forward and two backward. The rest is for the loss and checks.
-        rest = len(found["all_reduce"]) - 5 * norms - is_large.count(False)
+        # A norm takes one in each pass. The rest is for the loss.
+        rest = len(found["all_reduce"]) - 2 * norms - is_large.count(False)
         assert 0 < rest <= 5
 
 

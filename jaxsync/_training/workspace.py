@@ -45,8 +45,8 @@ def new_workspace(
 ) -> Workspace:
     # The backward pass needs each result, and what a norm or an activation made of it.
     sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
-    if sum(sizes) < _LEAST_TOTAL_BYTES:
-        sizes = []
+    # Padded copies of the largest, as pooling makes them, fit into none of those.
+    sizes = [*sizes, *[max(sizes) * 9 // 8] * 2] if sum(sizes) >= _LEAST_TOTAL_BYTES else []
     # Gradients appear as activations are freed, and can take their place if there are enough.
     weights = sum(p.size * p.dtype.itemsize for p in parameters)
     if weights < _LEAST_TOTAL_BYTES // 2 or sum(sizes) > 2 * weights:
