@@ -239,6 +239,19 @@ def _embedding_bag(
     return total / counted.sum(1).clamp(min=1) if mode == "mean" else total
 
 
+def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    """Torch writes through `as_strided`, a view that cannot be written back."""
+    if x.dim() < 2 or (x.dim() > 2 and len(set(x.shape)) > 1):
+        return x.fill_diagonal_(fill_value, wrap)  # raises torch's own error
+    rows, *others = torch.meshgrid([torch.arange(size) for size in x.shape], indexing="ij")
+    if wrap and x.dim() == 2:
+        rows = rows % (x.shape[1] + 1)
+    return x.masked_fill_(functools.reduce(torch.logical_and, map(rows.eq, others)), fill_value)
+
+
+REWRITES[Tensor.fill_diagonal_] = _fill_diagonal
+
+
 def _refuse_packing(*args: object, **kwargs: object) -> Tensor:
     raise CaptureError(
         "`pack_padded_sequence` cannot be converted: the size of a packed sequence depends on the "

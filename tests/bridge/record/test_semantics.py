@@ -41,6 +41,16 @@ def no_grad(self, x):
 
 
 @body
+def fill_diagonals(self, x):
+    y = self.fc(x)
+    tall, cube = y.reshape(-1, 2) * 2, y[:2, :2, None] * y[1, :2]
+    filled = (y @ y.T).fill_diagonal_(-1), tall.fill_diagonal_(3, wrap=True), cube.fill_diagonal_(0)
+    y = y.clone()
+    y[1:].fill_diagonal_(0.5)
+    return y + sum(each.cumsum(0).sin().sum() for each in filled)
+
+
+@body
 def write_through_views(self, x):
     y = self.fc(x)
     earlier = y.t()[1:3]
