@@ -7,7 +7,6 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
 
-
 T = TypeVar("T")
 
 

@@ -11,6 +11,7 @@ from jaxsync._parallel.batch import (
     require_rows,
     scatter,
     sharing_odd_arrays,
+    without_marks,
     without_rows,
 )
 from jaxsync._parallel.device_call import DeviceCall

@@ -5,7 +5,7 @@ import itertools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ from jaxsync._core import (
 from jaxsync._deep import deep_chunk
 from jaxsync._parallel.signature import DeviceArray, Opaque, RowArray, Signature, Spec
 from jaxsync._parallel.text import is_row_text, is_text, join_text, text_rows
+
+T = TypeVar("T")
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -221,6 +223,14 @@ def sharing_odd_arrays(tree: object, dim: int) -> Any:
     return flat.structure.unflatten(
         Shared(x) if _has_rows(x) and length != rows else x for x, length in pairs
     )
+
+
+def without_marks(tree: T) -> T:
+    """What a parallel call hands to its function: each `Shared` is its value."""
+    flat = flatten_batch(tree, "")
+    if not any(type(leaf) is Shared for leaf in flat.leaves):
+        return tree
+    return flat.structure.unflatten(x.value if type(x) is Shared else x for x in flat.leaves)
 
 
 def count_rows(flat: Flat, name: str, dim: int) -> int:

@@ -18,7 +18,7 @@ from jaxsync._core import (
     is_torch_wrapper,
     require_int,
 )
-from jaxsync._parallel import gather, scatter
+from jaxsync._parallel import gather, scatter, without_marks
 from jaxsync._wrappers.apply import Applier, Arguments, state_lock
 from jaxsync._wrappers.callbacks import awaiting_hooks, run_awaited_hooks, with_callbacks
 from jaxsync._wrappers.forwarding import Wrapper
@@ -74,6 +74,7 @@ class DataParallel(Wrapper):
                     f"This {type(self).__name__} is inside another parallel call, where its "
                     "`replicate` and its hooks cannot run. Use its `.module` there."
                 )
+            args, kwargs = without_marks((args, kwargs))
             return self.module(*args, **kwargs)
         with state_lock:
             inputs, keywords = self.scatter(args, kwargs, self.device_ids)

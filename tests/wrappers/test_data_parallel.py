@@ -21,7 +21,7 @@ from twins import (
     twins,
 )
 
-from jaxsync import DataParallel
+from jaxsync import DataParallel, Shared, Trainer
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -285,3 +285,14 @@ def test_an_object_of_any_class_may_hold_the_rows(backend, x64):
     base, name = (nnx.Module, "__call__") if backend == "flax" else (torch.nn.Module, "forward")
     parallel = DataParallel(type("Masking", (base,), {name: forward})(), [0, 1])
     assert parallel(Padded(np.arange(3.0), np.array([1, 1, 0]))).values.tolist() == [0, 1, 0]
+
+
+def test_a_wrapper_inside_a_parallel_call_opens_shared_values(backend, x64):
+    net, model = twins(backend)
+    scale, (x, _) = np.arange(3.0), rows(5)
+
+    def function(wrapper, x):
+        return wrapper(x, scale=Shared(scale))
+
+    trainer = Trainer(DataParallel(model), sgd(), function)
+    assert_close(trainer.predict([x], function), net.eval()(torch.tensor(x), torch.tensor(scale)))
