@@ -4,6 +4,7 @@ Equal calls are stored once, so two values are the same object exactly when they
 the same way. That is how capture tells whether two runs of a module did the same thing.
 """
 
+import collections
 import enum
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -59,6 +60,8 @@ class Call:
     inputs: list[Value] = field(default_factory=list)
     #: The calls of `torch.utils.checkpoint` that this was made in, by number, outermost first.
     checkpoints: tuple[int, ...] = ()
+    #: Whether an equal call in the same run is a call of its own. See `Graph.set_apart`.
+    stays_apart: bool = False
 
 
 def gradient(outputs: object, inputs: object, cotangents: object) -> None:
@@ -111,6 +114,18 @@ class Graph:
         self._calls: dict[Hashable, Call] = {}
         self._leaves: dict[Hashable, Value] = {}
         self.checkpoints: tuple[int, ...] = ()
+        self._uses: collections.Counter[Call] = collections.Counter()
+        #: Whether the latest run has shared a value that it should not have.
+        self.must_run_again = False
+
+    def begin_run(self) -> None:
+        self._uses.clear()
+        self.must_run_again = False
+
+    def set_apart(self, value: Value) -> None:
+        """Equal calls share their results, but a gradient is taken by one of them alone."""
+        if value.call is not None and self._uses[value.call] > 1:
+            value.call.stays_apart = self.must_run_again = True
 
     def placeholder(self, key: Hashable, like: torch.Tensor, source: Source) -> Value:
         return self._leaves.setdefault(key, Value(tuple(like.shape), like.dtype, source))
@@ -139,13 +154,17 @@ class Graph:
 
         `draw` numbers the calls that are random, which differ even if their arguments do not.
         """
-        key = op, as_key(args), as_key(kwargs), stops_gradient, strides, draw, self.checkpoints
-        if (known := self._calls.get(key)) is not None:
+        key: Hashable = op, as_key((args, kwargs)), stops_gradient, strides, draw, self.checkpoints
+        while (known := self._calls.get(key)) and known.stays_apart and self._uses[known]:
+            key = known
+        if known is not None:
+            self._uses[known] += 1
             return known.results
         call = Call(
             op, args, kwargs, place, origin or op, stops_gradient, strides, len(self._calls)
         )
-        call.checkpoints = self.checkpoints
+        call.checkpoints, call.stays_apart = self.checkpoints, isinstance(key, Call)
+        self._uses[call] = 1
         call.inputs = list(find_nested(Value, (args, kwargs)))
         sources = 0 if draw is None else int(Source.RANDOM)
         for value in call.inputs:

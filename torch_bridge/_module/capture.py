@@ -122,7 +122,12 @@ class _Tracer:
                 module.momentum = CumulativeMomentum(module)
 
     def run(self) -> _TracedRun:
+        traced_run = self._run_once()
+        return self._run_once() if self.recorder.graph.must_run_again else traced_run
+
+    def _run_once(self) -> _TracedRun:
         self.recorder.draws = itertools.count()
+        self.recorder.graph.begin_run()
         arrays = map(traced, self.inputs[len(self.state) :])
         copier = Copier(self.recorder.adopt)
 
@@ -281,7 +286,7 @@ class _Tracer:
         """The module and the line that are running, from the Python stack."""
         number, line = None, ""
         frame: types.FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not _Tracer.run.__code__:
+        while frame is not None and frame.f_code is not _Tracer._run_once.__code__:
             code = frame.f_code
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if not line and package not in ("torch", "torch_bridge", "contextlib"):

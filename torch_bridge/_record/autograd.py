@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -69,6 +69,7 @@ class CustomBackward:
     gradients: tuple[Value | None, ...]
     #: Why `backward` could not be captured. That matters only once a gradient is asked for.
     failure: Exception | None = field(compare=False)
+    serial_number: int = 0
     __name__ = "a custom autograd function"
 
     def __call__(
@@ -162,6 +163,8 @@ def _apply(recorder: Recorder, function: Any, args: Args, kwargs: Kwargs) -> Any
         return returned
 
     rule = _capture_backward(recorder, function, context, args, results, outputs)
+    # Equal calls stay apart, since `backward` need not be linear in the gradient.
+    rule = replace(rule, serial_number=next(recorder.draws))
     values = recorder.apply(rule, (outputs, before, list(rule.saved)), [x.meta for x in outputs])
     attached = {}
     for output, value in zip(outputs, values, strict=True):

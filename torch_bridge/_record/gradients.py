@@ -44,6 +44,8 @@ def grad(
             [recorder.adopt(tensor).cell.read() for tensor in tensors]
             for tensors in (ends, starts, weights)
         )
+        for x in xs:
+            recorder.graph.set_apart(x)
         like = [recorder.adopt(x).meta for x in starts]
         values = recorder.apply(gradient, (ys, xs, cotangents), like)
         found = [Traced(Cell(value), meta) for value, meta in zip(values, like, strict=True)]

@@ -50,6 +50,24 @@ def fill_diagonals(self, x):
     return y + sum(each.cumsum(0).sin().sum() for each in filled)
 
 
+class ClampedGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient.clamp(-0.01, 0.01))
+
+
+@body
+def equal_calls_of_a_custom_function(self, x):
+    first, second = (ClampedGradient.apply(self.fc.bias) for _ in range(2))
+    return self.fc(x) * first + second.sin()
+
+
+@body
+def a_gradient_by_one_of_equal_values(self, x):
+    a, b, c = (self.fc(x).tanh() for _ in range(3))
+    by_b, by_c = torch.autograd.grad((a * b**2 * c**3).sum(), (b, c), create_graph=True)
+    return by_b + 2 * by_c + a
+
+
 @body
 def write_through_views(self, x):
     y = self.fc(x)
