@@ -1,16 +1,15 @@
 """What each of two processes runs in `test_recipes_on_hosts`: `script PORT RANK DIRECTORY`."""
 
-import os
 import pickle
 import sys
 from pathlib import Path
 
 import jax
 from recipes import gan_batch, gan_trainer
+from small_run import join_hosts
 
 import jaxsync
 import torch_bridge
-from conformance import QUICK_COMPILE
 
 #: Each host's batches. The second has none left for the last step of an epoch.
 GAN = [gan_batch(3), gan_batch(2)], [gan_batch(4, 1)]
@@ -18,17 +17,9 @@ WIDTH = 4101  # wide enough to be sharded, and no multiple of the devices
 
 
 def main(port, rank, directory):
-    os.environ["XLA_FLAGS"] = QUICK_COMPILE
     jax.config.update("jax_enable_x64", True)
     jaxsync.use_cpu_devices(2)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=rank,
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-    )
+    join_hosts(port, rank)
     trainer = gan_trainer(width=WIDTH)
     trainer.fit(GAN[rank], 1, checkpoints=directory, progress=False)
     trainer.step(GAN[rank][0])  # which the restore undoes, in the scheduler too
