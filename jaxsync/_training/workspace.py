@@ -45,12 +45,14 @@ def new_workspace(
 ) -> Workspace:
     # The backward pass needs each result, and what a norm or an activation made of it.
     sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
-    # Padded copies of the largest, as pooling makes them, fit into none of those.
-    sizes = [*sizes, *[max(sizes) * 9 // 8] * 2] if sum(sizes) >= _LEAST_TOTAL_BYTES else []
+    if sum(sizes) < _LEAST_TOTAL_BYTES:
+        sizes = []
     # Gradients appear as activations are freed, and can take their place if there are enough.
     weights = sum(p.size * p.dtype.itemsize for p in parameters)
     if weights < _LEAST_TOTAL_BYTES // 2 or sum(sizes) > 2 * weights:
         parameters = ()
+    if sizes:  # padded copies of the largest, as pooling makes them, fit into none of those
+        sizes += [max(sizes) * 9 // 8] * 2
 
     def buffer(shape: tuple[int, ...], dtype: DTypeLike, layout: ShardLayout | None = None) -> Any:
         return (layout.place if layout else launch.devices.own_copy)(np.empty(shape, dtype))
