@@ -28,7 +28,8 @@ def _packed(own: _Gradients) -> _Gradients:
     small = {i: array for i, array in own.items() if i not in sums}
     for dtype in dict.fromkeys(array.dtype for array in small.values()):
         members = {i: array for i, array in small.items() if array.dtype == dtype}
-        flat, start = lax.psum(jnp.concatenate([a.ravel() for a in members.values()]), AXIS), 0
+        flat = lax.psum(jnp.concatenate([a.ravel() for a in members.values()]), AXIS)
+        start: ArrayLike = 0
         for i, array in members.items():
             piece, start = unfused(_cutter(array.size), flat, start)
             sums[i] = piece.reshape(array.shape)
