@@ -24,16 +24,17 @@ _LEAST_BYTES = 128 << 10
 
 class Workspace(NamedTuple):
     #: The last gradients, before and after their sum over the devices. Then each sharded
-    #: parameter, as it was before the devices exchanged their parts.
-    gradients: Sequence[jax.Array | ShardedArray] = ()
+    #: parameter, as it was before the devices exchanged their parts. None where it is not kept.
+    gradients: Sequence[jax.Array | ShardedArray | None] = ()
     activations: Sequence[jax.Array] = ()
 
     def returned(
         self, gradients: Sequence[jax.Array | ShardedArray], last: jax.Array
     ) -> "Workspace":
         """What the step returns. `last` is a scalar that is known only after the backward pass."""
+        pairs = zip(self.gradients, gradients, strict=False)
         return Workspace(
-            list(gradients) if self.gradients else [],
+            [None if old is None else new for old, new in pairs],
             [jnp.full_like(buffer, last) for buffer in self.activations],
         )
 
@@ -47,20 +48,27 @@ def new_workspace(
     sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
     if sum(sizes) < _LEAST_TOTAL_BYTES:
         sizes = []
-    # Gradients appear as activations are freed, and can take their place if there are enough.
     weights = sum(p.size * p.dtype.itemsize for p in parameters)
-    if weights < _LEAST_TOTAL_BYTES // 2 or sum(sizes) > 2 * weights:
+    if weights < _LEAST_TOTAL_BYTES // 2:
         parameters = ()
+    # Gradients appear as activations are freed, and take their place if there are enough. That of
+    # an embedding table is too large for any.
+    fitting = max(sizes) if sizes and sum(sizes) > 2 * weights else 0
     if sizes:  # padded copies of the largest, as pooling makes them, fit into none of those
         sizes += [max(sizes) * 9 // 8] * 2
 
-    def buffer(shape: tuple[int, ...], dtype: DTypeLike, layout: ShardLayout | None = None) -> Any:
-        return (layout.place if layout else launch.devices.own_copy)(np.empty(shape, dtype))
+    def buffer(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        return launch.devices.own_copy(np.empty(shape, dtype))
 
-    laid_out = [(p.shape, p.dtype, layout_of(p.shape)) for p in parameters]
-    gradients = [buffer(shape, dtype) for shape, dtype, _ in laid_out]
-    gradients += [buffer(*each) for each in laid_out]
-    gradients += [buffer(*each) for each in laid_out if each[2]]
+    def like(p: jax.ShapeDtypeStruct, cut: ShardLayout | None) -> jax.Array | ShardedArray | None:
+        if p.size * p.dtype.itemsize <= fitting:
+            return None
+        return cut.place(np.empty(p.shape, p.dtype)) if cut else buffer(p.shape, p.dtype)
+
+    laid_out = [(p, layout_of(p.shape)) for p in parameters]
+    gradients = [like(p, None) for p in parameters]
+    gradients += [like(p, cut) for p, cut in laid_out]
+    gradients += [like(p, cut) for p, cut in laid_out if cut]
     return Workspace(gradients, [buffer((-(-size // 4),), np.float32) for size in sizes])
 
 
