@@ -21,3 +21,4 @@ from jaxsync._rows.planner import BY_ROWS, make_plan
 from jaxsync._rows.rules import CONVOLUTIONS, ELEMENTWISE, scan_counts
 from jaxsync._rows.scalars import with_own_scalars
 from jaxsync._rows.scaling import copy_scaling, note_changes, note_scaling, numbers_in
+from jaxsync._rows.work import repeated_share

@@ -7,7 +7,7 @@ read. So the step is given such buffers, and returns them for the next.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp

@@ -25,6 +25,7 @@ from jaxsync._parallel import (
     unpad,
     whole_outputs,
 )
+from jaxsync._rows import repeated_share
 from jaxsync._wrappers.settings import Settings, applied, settings_of
 
 #: Held from reading a model's state to writing it back. Wrappers may share modules, and collectives
@@ -79,13 +80,19 @@ def _apply(
     dim: int,
 ) -> Result:
     """`inputs` are those of each device, or one for the whole batch."""
-    nodes = {"module": module}
-    parts = [_without_nodes(part, nodes) for part in inputs]
-    batch = require_rows(read_batch(parts, "", dim)).with_settings(settings_of(module, copies))
+    nodes, batch = _nodes_and_batch(module, copies, inputs, dim)
     counts = batch.counts if len(inputs) == len(devices) else None
     return run_and_keep_state(
         programs, run_forward, nodes, ModelState.of(nodes), batch, devices, counts
     )
+
+
+def _nodes_and_batch(
+    module: nnx.Module, copies: Sequence[nnx.Module], inputs: Sequence[Arguments], dim: int
+) -> tuple[dict[str, nnx.Module], Batch]:
+    nodes = {"module": module}
+    batch = require_rows(read_batch([_without_nodes(part, nodes) for part in inputs], "", dim))
+    return nodes, batch.with_settings(settings_of(module, copies))
 
 
 def _without_nodes(inputs: Arguments, nodes: dict[str, nnx.Module]) -> Arguments:
@@ -160,3 +167,14 @@ class ParallelCall:
         with state_lock:
             result = _apply(self._programs, model, [model], [inputs], self._devices, self._dim)
         return whole_outputs(result, functools.partial(_moved_to_first, self._devices))
+
+    def repeated_share(self, model: nnx.Module, /, *args: object, **kwargs: object) -> float:
+        """The share of this call's multiplications that every device does in full, from 0 to 1.
+
+        It counts matrix products and convolutions. The call is traced, and nothing is run.
+        """
+        inputs = sharing_odd_arrays(Arguments(args, kwargs), self._dim)
+        with state_lock:
+            nodes, batch = _nodes_and_batch(model, [model], [inputs], self._dim)
+            program = self._programs.find(ModelState.of(nodes).skeleton, batch, self._devices)
+            return repeated_share(program.prepare(run_forward, batch).variant.program.plan)

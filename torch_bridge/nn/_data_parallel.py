@@ -181,7 +181,9 @@ class DataParallel(nn.DataParallel):
         home = next((p.device for p in module.parameters()), torch.device("cpu"))
         if home.type == "cuda":  # torch's `scatter` takes inputs from wherever they are
             arguments = _moved(arguments, home)
-        rows = _rows(leaves_in(arguments), self.dim)
+        # A tensor in a list may be a whole batch, or one of a detector's images.
+        starts_with_list = any(isinstance(x, list | tuple) for x in arguments[0][:1])
+        rows = 0 if starts_with_list else _rows(leaves_in(arguments), self.dim)
         split = DeviceSplit(jax_devices(self.device_ids), self.dim, rows)
         output = self._router.run(module, arguments, split)
         if home.type == "cuda" and self._moves_outputs:

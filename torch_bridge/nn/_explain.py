@@ -23,7 +23,22 @@ class Explanation(str):
         return str(self)
 
 
+def repetition(share: float) -> str:
+    """The remark on a part in JAX, of whose work each device does `share` in full."""
+    return f"{share:.0%} of its products have no rows to divide" if share > 0.5 else ""
+
+
 def headline(module: nn.Module, visits: Counter[Visit], devices: int) -> str:
+    repeated = dict.fromkeys(
+        f"`{visit.path}`" if visit.path else "it"
+        for visit in visits
+        if visit.place == JAX and visit.reason
+    )
+    remark = f" Every device repeated most of {', '.join(repeated)}." if repeated else ""
+    return _places(module, visits, devices) + remark
+
+
+def _places(module: nn.Module, visits: Counter[Visit], devices: int) -> str:
     where = f"in JAX, on {devices} device{'s' * (devices != 1)}"
     name, parts = type(module).__name__, {visit.path for visit in visits if visit.place == JAX}
     if all(visit.place == JAX for visit in visits):

@@ -32,7 +32,16 @@ from torch_bridge.nn._capture import (
     is_compiled,
 )
 from torch_bridge.nn._execute import DeviceSplit, Executable, saved_tensors_hooks
-from torch_bridge.nn._explain import JAX, NO_WEIGHTS, TORCH, Explanation, Visit, headline, table
+from torch_bridge.nn._explain import (
+    JAX,
+    NO_WEIGHTS,
+    TORCH,
+    Explanation,
+    Visit,
+    headline,
+    repetition,
+    table,
+)
 from torch_bridge.nn._part import KEEPS_CHANGING, Declined, Occasion, Part, is_in_backward
 
 #: Larger buffers, such as memory banks, are not copied at each call in case it fails.
@@ -138,7 +147,7 @@ class Router:
         if is_in_backward():
             return
         self._visits, self._devices = visits.copy(), devices
-        reasons = [visit.reason for visit in visits if visit.place == TORCH]
+        reasons = [visit.reason for visit in visits if visit.reason]
         self._unsettled_calls += KEEPS_CHANGING in reasons
         is_lasting = KEEPS_CHANGING in reasons and self._unsettled_calls == _LASTING_CALLS
         if reasons and (not self._told or (is_lasting and self._told != KEEPS_CHANGING)):
@@ -200,7 +209,7 @@ class _Call:
                 except NotCapturable as refusal:
                     reason = str(refusal)
                 else:
-                    self.visits[visit(JAX, "")] += 1
+                    self.visits[visit(JAX, repetition(outcome.executable.repeated_share))] += 1
                     return result
                 self.visits[visit(TORCH, reason)] += 1
                 with buffers_restored_on_error(module):

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import torch
-from flax import nnx
 from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 from torch.multiprocessing.reductions import StorageWeakRef
 
-import jaxsync.extend
 from torch_bridge._base import jax_dtype
 from torch_bridge._graph import LoweredGraph, Value
 from torch_bridge.nn._execute.devices import Placement, to_torch
+from torch_bridge.nn._execute.division import RowAxis, best_division
 from torch_bridge.nn._execute.program import Arrays, RecyclingProgram, launch
 from torch_bridge.nn._execute.stages import Stages, bits, union
 
@@ -37,7 +36,7 @@ _executables: "weakref.WeakValueDictionary[Hashable, Executable]" = weakref.Weak
 class Blueprint(NamedTuple):
     """A graph, with all that decides how it is compiled."""
 
-    #: The module's tensors, then those of the batch, led by one that has its rows, then the cuts.
+    #: The module's tensors, then those of the batch, then the cuts.
     inputs: list[Value]
     weights: int
     outputs: list[Value]
@@ -47,7 +46,8 @@ class Blueprint(NamedTuple):
     #: The inputs that will be unchanged at the backward pass, so that it needs no copy of them.
     stable: int
     devices: tuple[jax.Device, ...]
-    axis: int
+    #: Where the batch may have its rows, the likeliest first.
+    row_axes: tuple[RowAxis, ...]
 
 
 def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
@@ -61,11 +61,6 @@ def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
     return made, True
 
 
-class _Weights(nnx.Module):
-    def __init__(self, arrays: Sequence[jax.Array]) -> None:
-        self.variables = nnx.List([nnx.Param(array) for array in arrays])
-
-
 class Executable:
     """One graph on several devices."""
 
@@ -74,26 +69,26 @@ class Executable:
         self._stable, self._outputs = blueprint.stable, len(blueprint.outputs)
         self._is_real = not any(value.dtype.is_complex for value in graph.used)
         self._trained = bits(union(self.stages.sources))
-        rows = blueprint.inputs[self.weights].shape[blueprint.axis]
-        self.placement = Placement(blueprint.devices, blueprint.axis, rows)
+
+        def on_whole_batch(arrays: Arrays) -> tuple[Arrays, jax.Array]:
+            results = graph(arrays)
+            return results[: self._outputs], jnp.any(jnp.array(results[self._outputs :], bool))
+
+        types = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in blueprint.inputs]
+        self._apply = best_division(
+            on_whole_batch, types, self.weights, blueprint.devices, blueprint.row_axes
+        )
+        #: The share of the multiplications that every device does in full.
+        self.repeated_share = self._apply.repeated_share
+        position, axis = self._apply.rows
+        self.placement = Placement(blueprint.devices, axis, types[position].shape[axis])
+        whole, cut = self.placement.whole, self.placement.sharding
         self._specs = [
-            jax.ShapeDtypeStruct(
-                value.shape,
-                jax_dtype(value.dtype),
-                sharding=self.placement.whole
-                if i < self.weights
-                else self.placement.sharding(value.shape),
-            )
-            for i, value in enumerate(blueprint.inputs)
+            x.update(sharding=whole if i < self.weights else cut(x.shape))
+            for i, x in enumerate(types)
         ]
         #: How many of the inputs are tensors, and not cuts.
         self.tensors = len(blueprint.inputs) - len(self.stages.cuts)
-
-        def on_whole_batch(model: _Weights, *batch: jax.Array) -> tuple[Arrays, jax.Array]:
-            results = graph([*(variable[...] for variable in model.variables), *batch])
-            return results[: self._outputs], jnp.any(jnp.array(results[self._outputs :], bool))
-
-        self._call = jaxsync.extend.ParallelCall(on_whole_batch, blueprint.devices, blueprint.axis)
         #: For each residual, the input that it is, if it need not be computed.
         self._forwarded: list[int | None] = []
         self._linearization: Any = None
@@ -105,9 +100,6 @@ class Executable:
         )
         self._backward: dict[tuple[int, ...], RecyclingProgram] = {}
         self._functions: dict[tuple[int, ...], Differentiable] = {}
-
-    def _apply(self, arrays: Sequence[jax.Array]) -> tuple[Arrays, jax.Array]:
-        return self._call(_Weights(arrays[: self.weights]), *arrays[self.weights :])
 
     def _linearize(self, arrays: Arrays) -> tuple[Arrays, tuple[Arrays, jax.Array]]:
         cuts = [jnp.zeros(spec.shape, spec.dtype) for spec in self._specs[self.tensors :]]

@@ -13,6 +13,7 @@ from torch_bridge._graph import Cell, Traced, Value, calls_behind, overwrite
 from torch_bridge.nn._capture import CallKey, NotCapturable, Trial, TrialResult, ViewStep, ancestry
 from torch_bridge.nn._execute.autograd import ForwardPass, Output
 from torch_bridge.nn._execute.devices import SharedWeights
+from torch_bridge.nn._execute.division import likely_row_axes
 from torch_bridge.nn._execute.executable import Blueprint, executable_for
 from torch_bridge.nn._execute.stages import GradientFlow, union
 
@@ -22,6 +23,7 @@ class DeviceSplit(NamedTuple):
 
     devices: tuple[jax.Device, ...]
     dim: int
+    #: 0 if the wrapper's arguments do not show it.
     rows: int
 
 
@@ -65,9 +67,11 @@ class Replay:
         order = [positions[value] for value in used if value in positions]
         batch = [p for p in order if p in self._arguments or p >= len(tensors)]
         weights = [p for p in order if p not in set(batch)]
-        lead, axis = _leading_input({p: given[p].shape for p in batch}, split)
-        self._order = [*weights, lead, *(p for p in batch if p != lead)]
+        self._order = [*weights, *sorted(batch)]
         inputs = [given[position] for position in self._order]
+        shapes = {i: inputs[i].shape for i in range(len(weights), len(inputs))}
+        if not (axes := likely_row_axes(shapes, split.dim, split.rows)):
+            raise NotCapturable("it computes nothing from a batch")
         real = {i: tensors[p] for i, p in enumerate(self._order) if p < len(tensors)}
         _require_plain([*real.values(), *(tensors[position] for position in outcome.written)])
 
@@ -91,7 +95,7 @@ class Replay:
         copied = union(1 << i for i in range(len(weights), len(inputs)) if i not in self._live)
         stable = copied | (union(stages.reads) & union(1 << i for i in self._live))
         blueprint = Blueprint(
-            [*inputs, *handles], len(weights), values, checks, stages, stable, split.devices, axis
+            [*inputs, *handles], len(weights), values, checks, stages, stable, split.devices, axes
         )
         self.executable, self.is_new = executable_for(blueprint)
         del self._recorder
@@ -176,20 +180,6 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
         return x.data_ptr() + (last + 1) * x.element_size()
 
     return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
-
-
-def _leading_input(shapes: dict[int, tuple[int, ...]], split: DeviceSplit) -> tuple[int, int]:
-    """The input that holds the rows, and their axis. A poor choice only costs speed."""
-    shapes = {position: shape for position, shape in sorted(shapes.items()) if shape and all(shape)}
-    for axis in (split.dim, 0, 1):
-        for position, shape in shapes.items():
-            has_axis = -len(shape) <= axis < len(shape)
-            # Rows may have been merged with another axis, as regions are with their images.
-            if has_axis and split.rows and shape[axis] % split.rows == 0:
-                return position, axis % len(shape)
-    if not shapes:
-        raise NotCapturable("it computes nothing from a batch")
-    return next(iter(shapes)), 0
 
 
 def _require_plain(tensors: list[Tensor]) -> None:
