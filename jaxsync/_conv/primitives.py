@@ -186,10 +186,15 @@ def _is_default(precision: lax.PrecisionLike) -> bool:
 
 
 def _as_one_call(
-    form: Callable[..., jax.Array], shape: tuple[int, ...], *operands: jax.Array
+    form: Callable[..., jax.Array], unknown: str, shape: tuple[int, ...], *operands: jax.Array
 ) -> jax.Array:
-    # Squeezed, or XLA copies the gradient of a 1x1 kernel only to reorder its axes of length 1.
-    return unfused(lambda *arrays: form(*arrays).squeeze(), *operands).reshape(shape)
+    def compact(*arrays: jax.Array) -> jax.Array:
+        # XLA would return a kernel's gradient with its axes in the order of the form, and each
+        # reader would copy it. It even copies a 1x1 kernel to reorder the axes of length 1.
+        result = form(*arrays)
+        return (lax.collapse(result, 2) if unknown == "w" else result).squeeze()
+
+    return unfused(compact, *operands).reshape(shape)
 
 
 def _lower(
@@ -201,7 +206,7 @@ def _lower(
     if cpu and not partitioned:
         # Else XLA computes an operand anew for each pass that reshapes it, repeats the last
         # transpose for each reader, and keeps the forward pass's patches.
-        form = functools.partial(_as_one_call, form, ctx.avals_out[0].shape)  # type: ignore[attr-defined]
+        form = functools.partial(_as_one_call, form, unknown, ctx.avals_out[0].shape)  # type: ignore[attr-defined]
     # `shard_map` has checked by now which values vary; the forms need not carry that along.
     types: Sequence[Any] = ctx.avals_in
     plain = [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in types]
