@@ -117,6 +117,8 @@ def cpu_compiler_options() -> dict[str, str | bool]:
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         # Else the optimizer's state is copied before it is updated in place.
         "xla_cpu_copy_insertion_use_region_analysis": True,
+        # Its time grows with the square of the depth, and the devices meet for each array anyway.
+        "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
     }
     try:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
