@@ -14,7 +14,7 @@ import numpy as np
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "a814756"
-SAVES, STEPS_BETWEEN = 3, 10
+SAVES, STEPS_BETWEEN = 7, 10
 
 
 def measure() -> None:

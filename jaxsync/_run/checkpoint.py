@@ -89,7 +89,8 @@ def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
         state = run.learner.export_state()
         if run.hosts.index != 0:
             return
-        packed = storage.pack(state.arrays)
+        packed = storage.pack(state.arrays, run.last_copy)
+        run.last_copy = packed if run.is_fitting else None
         details = copy.deepcopy(
             {
                 "counters": dict(state.counters),

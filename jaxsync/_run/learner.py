@@ -15,7 +15,7 @@ from jaxsync._run.model_edits import ModelEdits
 from jaxsync._run.position import Position
 from jaxsync._run.preemption import expect_preemption
 from jaxsync._run.step_result import Averages, StepResult
-from jaxsync._storage import Job
+from jaxsync._storage import Job, Packed
 
 Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | float | bool | None"
 
@@ -75,6 +75,8 @@ class Run:
     position: Position = field(default_factory=Position)
     #: The save under way, or the last one if nobody has looked at its outcome.
     saving: Job | None = None
+    #: What the last save of this `fit` wrote. The next one takes over its memory.
+    last_copy: Packed | None = None
     #: What the program has restored, until `fit` with checkpoints has gone on from there.
     restored: Restored | None = None
     #: Where `fit` has kept checkpoints.
@@ -91,7 +93,7 @@ class Run:
             with self.model_edits.watching():
                 yield
         finally:
-            self.is_fitting = False
+            self.is_fitting, self.last_copy = False, None
 
 
 def type_mismatches(stored: ArrayTypes, own: ArrayTypes) -> list[str]:

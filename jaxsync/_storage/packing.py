@@ -32,11 +32,17 @@ class Packed(NamedTuple):
         }
 
 
-def pack(arrays: Mapping[str, Array | ShardedArray]) -> Packed:
-    """Copies the arrays to the host, so that the next step may overwrite them."""
+def pack(arrays: Mapping[str, Array | ShardedArray], spare: Packed | None = None) -> Packed:
+    """Copies the arrays to the host, so that the next step may overwrite them.
+
+    `spare` is overwritten if it fits, since fresh pages can take ten times as long as the copy.
+    """
     types = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
     size = max((stop for _, stop in _spans(types)), default=0)
-    packed = Packed(types, np.zeros(size or 1, np.uint8))  # Orbax refuses an empty array
+    if spare and list(spare.types.items()) == list(types.items()):
+        packed = spare
+    else:
+        packed = Packed(types, np.zeros(size or 1, np.uint8))  # Orbax refuses an empty array
     for array in arrays.values():
         if isinstance(array, jax.Array):
             array.copy_to_host_async()

@@ -38,6 +38,20 @@ def test_training_goes_on_while_the_state_of_an_earlier_step_is_written(tmp_path
     assert float(trainer.model.w[...]) == weights[3] != weights[5]
 
 
+def test_saves_that_share_their_memory_each_hold_their_own_step(tmp_path):
+    weights = []
+
+    def on_step(trainer, _):
+        weights.append(float(trainer.model.w[...]))
+
+    trainer, checkpoints = level_trainer(), Checkpoints(tmp_path, every_steps=1, keep=9)
+    trainer.fit([BATCH] * 4, checkpoints=checkpoints, on_step=on_step)
+    assert trainer._run.last_copy is None and len(set(weights)) == 4
+    for path, weight in zip(sorted(tmp_path.iterdir()), [*weights, weights[-1]], strict=True):
+        trainer.restore(path)
+        assert float(trainer.model.w[...]) == weight
+
+
 @contextlib.contextmanager
 def full_disk():
     """A limit on file sizes makes the kernel refuse writes, as a full disk does."""
