@@ -46,6 +46,26 @@ def test_containers_scalars_and_dtypes():
     assert in_jax(assert_same(around(forward), program)) == ["(top)"]
 
 
+@pytest.mark.parametrize("rows", [1, 5, 6])
+def test_axes_of_size_one_may_have_any_stride(rows):
+    def build():
+        layers = nn.Conv2d(4, 4, 1), nn.Tanh(), nn.Conv2d(4, 1, 1)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    def program(model, net):
+        outputs = []
+        for x in (
+            randn(rows, 4, 1, 1),
+            randn(rows, 1, 1, 4).permute(0, 3, 1, 2),
+            randn(rows, 4, 2, 2),
+        ):
+            outputs.append(model(x))
+            outputs[-1].backward(randn(rows, *x.shape[2:], 1).permute(0, 3, 1, 2))
+        return outputs
+
+    assert in_jax(assert_same(build, program)) == ["(top)"]
+
+
 def test_rows_along_another_axis_and_rows_that_mix():
     def forward(self, x):
         y = self.layer(x)[0]

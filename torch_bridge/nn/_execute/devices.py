@@ -97,7 +97,7 @@ class Placement:
         tensor = tensor.detach().resolve_conj().resolve_neg()
         if tensor.is_cuda and self.devices[0].platform == "gpu":
             with torch.cuda.device(tensor.device):
-                return jax.device_put(jax.dlpack.from_dlpack(tensor.contiguous()), sharding)
+                return jax.device_put(jax.dlpack.from_dlpack(_row_major(tensor)), sharding)
         if not self.is_cpu:
             host = jax.local_devices(backend="cpu")[0]
             return jax.device_put(_from_host(tensor.cpu(), host), sharding)
@@ -110,7 +110,16 @@ class Placement:
 
 
 def _from_host(tensor: torch.Tensor, device: jax.Device) -> jax.Array:
-    return jax.dlpack.from_dlpack(_OnCpuDevice(tensor.contiguous(), device))
+    return jax.dlpack.from_dlpack(_OnCpuDevice(_row_major(tensor), device))
+
+
+def _row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """`contiguous` leaves any stride on an axis of size 1, which JAX reads as another layout."""
+    return tensor.contiguous().as_strided(tensor.shape, _row_major_strides(tensor.shape))
+
+
+def _row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 class SharedWeights:
@@ -149,7 +158,7 @@ def to_torch(
     else:
         shards = (shard for shard in array.addressable_shards if shard.replica_id == 0)
         parts = [(shard.index, _from_device(shard.data)) for shard in shards]
-    strides = strides or torch.empty(array.shape, device="meta").stride()
+    strides = strides or _row_major_strides(array.shape)
     whole = torch.empty_strided(array.shape, strides, dtype=parts[0][1].dtype, device=device)
     for index, part in parts:
         whole[index].copy_(part)
