@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py $(ARGS)
 
+# Each worker has one core, so a second torch thread would only spin.
+test: export OMP_NUM_THREADS = 1
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
