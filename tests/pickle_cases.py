@@ -1,8 +1,8 @@
-"""Every kind of object that a user of release 0.1.0 could pickle, and what each one computes.
+"""Every kind of object that a user could pickle, and what each one computes.
 
-The fixtures were made by that release's code, in a checkout of commit a814756:
+Each folder of fixtures was made by a release's own code, in a checkout of its commit:
 
-    PYTHONPATH=CHECKOUT:tests python -P -c "import pickle_cases; pickle_cases.write_fixtures()"
+    PYTHONPATH=CHECKOUT:tests python -P -c "import pickle_cases as c; c.write_fixtures('COMMIT')"
 """
 
 import functools
@@ -22,7 +22,8 @@ from torch import nn
 import jaxsync
 import torch_bridge
 
-FIXTURES = Path(__file__).parent / "fixtures" / "pickles_0.1.0"
+FIXTURES = Path(__file__).parent / "fixtures"
+RELEASES = {"a814756": FIXTURES / "pickles_0.1.0", "a0de3e8": FIXTURES / "pickles_a0de3e8"}
 X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)
 
 
@@ -111,6 +112,37 @@ def device_output():
     return step.step([iter([X]), iter([X[:2]])], Hooked())
 
 
+def squared(model, x):
+    return model(x)[:, 0] ** 2
+
+
+def trained(model, optimizer=None, **options):
+    trainer = jaxsync.Trainer(
+        model, optimizer or optax.sgd(0.1), squared, devices=[0, 1], **options
+    )
+    trainer.step(X)
+    return trainer
+
+
+def trained_by_torch_optimizer():
+    net = TorchNet()
+    return trained(net, torch.optim.SGD(net.parameters(), 0.1)).model
+
+
+def trained_linen():
+    module = LinenNet(norm=jaxsync.linen.SyncBatchNorm)
+    return trained(module.bind(module.init(jax.random.key(0), X))).model
+
+
+def called(wrapper):
+    wrapper(torch.from_numpy(X)).sum().backward()
+    return wrapper
+
+
+def torch_loss(x):
+    return x.square().sum()
+
+
 def step_result():
     trainer = jaxsync.Trainer(
         Hooked(), optax.sgd(0.1), lambda model, x: (model(x)[:, 0] ** 2, {"first": x[:, 0]})
@@ -141,6 +173,17 @@ MODELS = {
     "adaptor": lambda: jaxsync.ForwardAdaptor(Hooked(), "encode"),
     "torch_adaptor": lambda: jaxsync.ForwardAdaptor(TorchNet(), "encode"),
     "converted_adaptor": lambda: torch_bridge.convert(jaxsync.ForwardAdaptor(TorchNet(), "encode")),
+    "trained_flax": lambda: trained(Hooked()).model,
+    "trained_converted": lambda: trained(TorchNet()).model,
+    "trained_converted_by_torch": trained_by_torch_optimizer,
+    "trained_converted_average": lambda: trained(TorchNet(), ema=0.5).ema_model,
+    "trained_linen": trained_linen,
+    "bridge_adaptor": lambda: torch_bridge.ForwardAdaptor(TorchNet(), "encode"),
+    "wrapper": lambda: called(torch_bridge.nn.DataParallel(TorchNet().body, [0, 1])),
+    "wrapper_with_callback": lambda: called(
+        torch_bridge.nn.convert_model(nn.DataParallel(TorchNet().body))
+    ),
+    "wrapper_patched": lambda: patched(torch_bridge.nn.DataParallel(TorchNet().body, [1, 0], 0)),
 }
 SPLIT = {
     "split_converted": lambda: nnx.split(converted()),
@@ -203,7 +246,7 @@ VALUES = {
             jaxsync.MultiDeviceStepError("b", 1),
             jaxsync.NonFiniteWarning("c"),
             jaxsync.RecompilationWarning("d"),
-            jaxsync.RowMixingWarning("e"),
+            jaxsync.ResumeWarning("e"),
             torch_bridge.CaptureError("f"),
             torch_bridge.CheckpointError("g"),
             torch_bridge.UnsupportedOpError("h", {"aten.x": ["fc"]}),
@@ -219,12 +262,36 @@ VALUES = {
             f"{package.__name__}.{name}": getattr(package, name)
             for package in (jaxsync, torch_bridge)
             for name in package.__all__
-            if callable(getattr(package, name))
+            if callable(getattr(package, name)) and name != "RowMixingWarning"
         },
-        lambda found: [x is pkgutil.resolve_name(name) for name, x in found.items()],
+        lambda found: [x is now_called(name) for name, x in found.items()],
+    ),
+    "marks": (
+        lambda: (jaxsync.Shared(2.0), jaxsync.Summed(np.arange(2)), jaxsync.Progress(1, 2)),
+        lambda marks: [repr(mark) for mark in marks],
+    ),
+    "torch_function": (
+        lambda: torch_bridge.function(torch_loss),
+        lambda function: round(float(function(X)), 3),
+    ),
+    "explanation": (
+        lambda: called(torch_bridge.nn.DataParallel(nn.Linear(3, 1), [0])).explain(),
+        repr,
+    ),
+    "state_dict": (
+        lambda: torch_bridge.state_dict(converted()),
+        lambda state: {key: value.tolist() for key, value in state.items()},
+    ),
+    "fit_history": (
+        lambda: trained(Hooked()).fit([X], progress=False),
+        lambda history: (history.epochs, history["loss"]),
     ),
 }
 NAMES = [*MODELS, *SPLIT, *VALUES]
+
+
+def now_called(name):
+    return UserWarning if name == "jaxsync.RowMixingWarning" else pkgutil.resolve_name(name)
 
 
 def make(name):
@@ -245,21 +312,21 @@ def behaviour(name, thing):
     return np.concatenate([np.ravel(array) for array in arrays]).tolist()
 
 
-def path_of(name):
+def path_of(release, name):
     folder = "values" if name in VALUES else "converted" if "convert" in name else "models"
-    return FIXTURES / folder / f"{name}.pickle"
+    return RELEASES[release] / folder / f"{name}.pickle"
 
 
-def load(name):
-    return pickle.loads(path_of(name).read_bytes())
+def load(release, name):
+    return pickle.loads(path_of(release, name).read_bytes())
 
 
-def write_fixtures():
+def write_fixtures(release):
     jaxsync.use_cpu_devices(8)
     expected = {}
     for name in NAMES:
-        path_of(name).parent.mkdir(parents=True, exist_ok=True)
-        path_of(name).write_bytes(pickle.dumps(make(name)))
-        expected[name] = behaviour(name, load(name))
+        path_of(release, name).parent.mkdir(parents=True, exist_ok=True)
+        path_of(release, name).write_bytes(pickle.dumps(make(name)))
+        expected[name] = behaviour(name, load(release, name))
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in expected.items())
-    (FIXTURES / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (RELEASES[release] / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

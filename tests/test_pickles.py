@@ -1,5 +1,6 @@
-"""Pickles of release 0.1.0 load and behave as they did, and new ones name public paths."""
+"""Pickles of each release load and behave as they did, and new ones name paths that stay."""
 
+import io
 import json
 import pickle
 
@@ -11,37 +12,44 @@ from small_run import output_of, start_python
 import jaxsync
 import torch_bridge
 
-EXPECTED = json.loads((pickle_cases.FIXTURES / "expected.json").read_text())
+EXPECTED = {
+    (release, name): behaviour
+    for release, folder in pickle_cases.RELEASES.items()
+    for name, behaviour in json.loads((folder / "expected.json").read_text()).items()
+}
 
 
-@pytest.mark.parametrize("name", pickle_cases.NAMES)
-def test_a_released_pickle_behaves_as_it_did_and_can_be_pickled_again(name):
-    found = pickle_cases.behaviour(name, pickle.loads(pickle.dumps(pickle_cases.load(name))))
+@pytest.mark.parametrize(("release", "name"), EXPECTED)
+def test_a_released_pickle_behaves_as_it_did_and_can_be_pickled_again(release, name):
+    again = pickle.loads(pickle.dumps(pickle_cases.load(release, name)))
+    found = pickle_cases.behaviour(name, again)
     if name in pickle_cases.VALUES:
-        assert found == EXPECTED[name]
+        assert found == EXPECTED[release, name]
     else:
-        np.testing.assert_allclose(found, EXPECTED[name], rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(found, EXPECTED[release, name], rtol=1e-4, atol=1e-5)
 
 
 LOAD_BEFORE_ANY_IMPORT = """
 import pathlib, pickle, sys
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
-folder = pathlib.Path(sys.argv[1])
-norm = pickle.loads((folder / "models/nnx_norm.pickle").read_bytes())
+old, new = map(pathlib.Path, sys.argv[1:])
+print(pickle.loads((new / "values/step_result.pickle").read_bytes()).step)
+norm = pickle.loads((old / "models/nnx_norm.pickle").read_bytes())
 print(norm(jax.numpy.ones((4, 3))).shape, "torch" in sys.modules)
-dropout = pickle.loads((folder / "converted/converted_dropout.pickle").read_bytes())
+dropout = pickle.loads((old / "converted/converted_dropout.pickle").read_bytes())
 print(dropout(jax.numpy.ones(5)).shape)
-print(len([pickle.loads(path.read_bytes()) for path in folder.rglob("*.pickle")]))
+print(len([pickle.loads(path.read_bytes()) for path in old.parent.rglob("*.pickle")]))
 """
 
 
 def test_released_pickles_load_in_a_fresh_process():
-    output = output_of(start_python("-c", LOAD_BEFORE_ANY_IMPORT, pickle_cases.FIXTURES))
-    assert output.endswith(f"(4, 3) False\n(5,)\n{len(pickle_cases.NAMES)}\n")
+    folders = pickle_cases.RELEASES.values()
+    output = output_of(start_python("-c", LOAD_BEFORE_ANY_IMPORT, *folders))
+    assert output.endswith(f"1\n(4, 3) False\n(5,)\n{len(EXPECTED)}\n")
 
 
-@pytest.mark.parametrize("package", [jaxsync, jaxsync.linen, torch_bridge])
+@pytest.mark.parametrize("package", [jaxsync, jaxsync.linen, torch_bridge, torch_bridge.nn])
 def test_new_pickles_name_the_public_module(package):
     for name in package.__all__:
         if callable(public := getattr(package, name)):
