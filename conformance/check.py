@@ -40,7 +40,6 @@ def check(case: Case) -> dict[str, Any]:
     try:
         with jax.enable_x64(True), fixed_noise_in_jax(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            warnings.simplefilter("error", jaxsync.RowMixingWarning)
             _measure(case, record)
     except Exception as error:
         return record | {

@@ -1,9 +1,19 @@
 """Synchronized batch norm and data-parallel training for JAX, Flax and PyTorch models."""
 
-from jaxsync import extend, linen
+from jaxsync import _pickled, extend, linen
+from jaxsync._batch import Shared
 from jaxsync._conv import conv_general_dilated
 from jaxsync._core import batch_mask, batch_mean, batch_sum, use_cpu_devices
 from jaxsync._deep import deep_chunk, deep_detach, deep_to
+from jaxsync._fit import (
+    CheckpointError,
+    Checkpoints,
+    History,
+    NonFiniteWarning,
+    ResumeWarning,
+    StepResult,
+)
+from jaxsync._grad import Summed, Weighted
 from jaxsync._norm import (
     Moments,
     SyncBatchNorm,
@@ -12,16 +22,8 @@ from jaxsync._norm import (
     SynchronizedBatchNorm3d,
     batch_norm,
 )
-from jaxsync._parallel import RecompilationWarning, RowMixingWarning, Shared, Summed, Weighted
-from jaxsync._run import (
-    CheckpointError,
-    Checkpoints,
-    History,
-    NonFiniteWarning,
-    ResumeWarning,
-    StepResult,
-)
-from jaxsync._training import Trainer
+from jaxsync._parallel import RecompilationWarning
+from jaxsync._step import Trainer
 from jaxsync._wrappers import (
     CallbackContext,
     DataParallel,
@@ -53,7 +55,6 @@ __all__ = [
     "Progress",
     "RecompilationWarning",
     "ResumeWarning",
-    "RowMixingWarning",
     "Shared",
     "StepResult",
     "Summed",
@@ -81,3 +82,4 @@ __all__ = [
 ]
 
 extend.publish(__name__)
+extend.redirect(__name__, _pickled.OLD_MODULES, _pickled.RENAMED)

@@ -14,8 +14,10 @@ from jaxsync._core import (
     next_key,
     publish,
     reachable,
+    redirect,
     warn_user,
 )
+from jaxsync._fit import Json
 from jaxsync._model import Watch
 from jaxsync._optimizers import (
     Fitted,
@@ -27,7 +29,6 @@ from jaxsync._optimizers import (
     UpdateRule,
 )
 from jaxsync._parallel import cpu_compiler_options
-from jaxsync._run import Json
 from jaxsync._wrappers import ParallelCall
 
 __all__ = [
@@ -52,5 +53,6 @@ __all__ = [
     "next_key",
     "publish",
     "reachable",
+    "redirect",
     "warn_user",
 ]

@@ -23,7 +23,7 @@ import jaxsync
 import torch_bridge
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASES = {"a814756": FIXTURES / "pickles_0.1.0", "a0de3e8": FIXTURES / "pickles_a0de3e8"}
+RELEASES = {commit: FIXTURES / f"pickles_{commit}" for commit in ("a814756", "a0de3e8")}
 X = np.random.default_rng(0).normal(size=(6, 3)).astype(np.float32)
 
 

@@ -15,8 +15,8 @@ ROOT = Path(__file__).parents[1]
 #: As in docs/contributing.md. Each folder imports only from those before it.
 FOLDERS = {
     "jaxsync": (
-        "_core _conv _deep _model _norm _rows _shares _parallel _wrappers "
-        "_loaders _storage _run _optimizers _training"
+        "_core _conv _deep _model _norm _partition _batch _parallel _grad _wrappers "
+        "_loaders _storage _fit _optimizers _step"
     ),
     "torch_bridge": "_base ops _graph _record _state _module _weights _verify _optim nn",
 }

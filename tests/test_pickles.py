@@ -54,3 +54,20 @@ def test_new_pickles_name_the_public_module(package):
     for name in package.__all__:
         if callable(public := getattr(package, name)):
             assert pickle.dumps(public, 0).startswith(f"c{package.__name__}\n{name}\n".encode())
+
+
+def test_new_pickles_name_no_module_that_may_move():
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            return super().find_class(module, name)
+
+    for name in pickle_cases.NAMES:
+        Noting(io.BytesIO(pickle.dumps(pickle_cases.load("a0de3e8", name)))).load()
+    ours = {module for module in named if module.startswith(("jaxsync", "torch_bridge"))}
+    assert {module for module in ours if "._" in module} == {
+        "jaxsync._pickled",
+        "torch_bridge._pickled",
+    }

@@ -9,8 +9,8 @@ if importlib.util.find_spec("torch") is None:
         name="torch",
     )
 
-from jaxsync.extend import publish as _publish
-from torch_bridge import nn, ops  # noqa: F401
+from jaxsync import extend as _extend
+from torch_bridge import _pickled, nn, ops  # noqa: F401
 from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, register_op
 from torch_bridge._base import mark_built_in as _mark_built_in
 from torch_bridge._module import ForwardAdaptor, TorchModule, convert, function
@@ -35,4 +35,5 @@ __all__ = [
     "verify",
 ]
 
-_publish(__name__)
+_extend.publish(__name__)
+_extend.redirect(__name__, _pickled.OLD_MODULES, _pickled.RENAMED)

@@ -25,9 +25,9 @@ from jaxsync._core.devices import (
 )
 from jaxsync._core.fusion import unfused
 from jaxsync._core.jaxprs import evaluate, variables
-from jaxsync._core.mixins import extend
+from jaxsync._core.mixins import _blank, extend
 from jaxsync._core.narrowing import narrow
-from jaxsync._core.pickle_paths import publish
+from jaxsync._core.pickle_paths import publish, redirect
 from jaxsync._core.scope import (
     AXIS,
     AxisName,

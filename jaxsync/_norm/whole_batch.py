@@ -1,7 +1,7 @@
 """Batch statistics in the trace of a parallel call, which sees the whole batch.
 
-They are one primitive there. `_shares` replaces it by `moments` over the devices, with the padding
-masked, wherever the rows turn out to lie.
+They are one primitive there. `_partition` replaces it by `moments` over the devices, with the
+padding masked, wherever the rows turn out to lie.
 """
 
 from collections.abc import Sequence

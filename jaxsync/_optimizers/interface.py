@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 
 from jaxsync._core import Array
+from jaxsync._fit import ArrayTypes, Json, Rate, StepResult
 from jaxsync._model import Path, key_data
 from jaxsync._parallel import ShardedArray
-from jaxsync._run import ArrayTypes, Json, Rate, StepResult
 
 Arrays = list[jax.Array]
 #: None for a parameter that the loss does not use, if the rule `skips_unused`.

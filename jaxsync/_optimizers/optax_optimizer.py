@@ -12,6 +12,7 @@ import optax
 from flax import nnx
 
 from jaxsync._core import Array, detached_copies, first_copy
+from jaxsync._fit import ArrayTypes, Json, Rate, StepResult
 from jaxsync._model import dotted, key_data, like_keys
 from jaxsync._optimizers.interface import (
     Arrays,
@@ -23,7 +24,6 @@ from jaxsync._optimizers.interface import (
 )
 from jaxsync._optimizers.optax_rule import Cohort, OptaxRule, probe
 from jaxsync._optimizers.optax_states import arrays_by_path, named_states
-from jaxsync._run import ArrayTypes, Json, Rate, StepResult
 
 
 class OptaxOptimizer:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxsync._batch import RowArray
 from jaxsync._core import AXIS
 from jaxsync._model import Slot, fold_in_all
 from jaxsync._parallel.forward import Outcome
 from jaxsync._parallel.rewriting import DeviceProgram
-from jaxsync._parallel.signature import RowArray
-from jaxsync._shares import OnTotal, Share, keep_total, replay
+from jaxsync._partition import OnTotal, Share, keep_total, replay
 
 
 class Stretch(NamedTuple):

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsync._batch import Signature, is_text
 from jaxsync._core import Fixed, Structure, flatten, is_array, offering_keys, watched_index
 from jaxsync._model import Assignments, Skeleton, TracedModel
 from jaxsync._norm import refuse_plain_batch_norm, refusing_plain_linen_batch_norm
-from jaxsync._parallel.signature import Signature
-from jaxsync._parallel.text import is_text
 
 
 @jax.tree_util.register_static

@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxsync._batch import is_row_text, is_text, join_text
 from jaxsync._core import Array, Fixed, flatten, is_array
 from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.program import Result
-from jaxsync._parallel.text import is_row_text, is_text, join_text
-from jaxsync._rows import Layout
+from jaxsync._partition import Layout
 
 
 class Outputs(list[object]):

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsync._batch import Batch
 from jaxsync._core import Devices, Split, chunk_sizes, warn_user
 from jaxsync._model import Assignments, Skeleton
-from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.device_call import DeviceCall, Stretch
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.pmap import (
@@ -26,7 +26,7 @@ from jaxsync._parallel.recompilation import Compilations
 from jaxsync._parallel.rewriting import Perspective, Variant
 from jaxsync._parallel.sharding import Continued
 from jaxsync._parallel.variants import Variants
-from jaxsync._rows import Step
+from jaxsync._partition import Step
 
 #: Runs on each device, on the donated and the shared arguments. Returns a result that is the same
 #: on all devices, and one of the device's own.
@@ -35,13 +35,6 @@ Body = Callable[[DeviceCall, Any, Any], tuple[Any, Any]]
 MAX_CACHED_PROGRAMS = 64
 #: How often a batch is padded to more than twice its size before it gets a program of its own.
 _PATIENCE = 2
-
-
-class RowMixingWarning(UserWarning):
-    """A call runs on one device only, because of how its rows interact.
-
-    Every program is now spread over all devices, so nothing gives this warning.
-    """
 
 
 class Result(NamedTuple):

@@ -4,9 +4,9 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 
+from jaxsync._batch import Signature
 from jaxsync._core import Fixed
 from jaxsync._model import Skeleton, attributes, dotted, walk
-from jaxsync._parallel.signature import Signature
 
 #: A short last batch or a few length buckets are normal. This many values of one input are not.
 MANY_VALUES = 5

@@ -11,16 +11,25 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxsync import _rows
+from jaxsync import _partition
+from jaxsync._batch import RowArray
 from jaxsync._core import ALL_DEVICES, AXIS
 from jaxsync._parallel.forward import Forward, Outcome, OutputForm
-from jaxsync._parallel.signature import RowArray
-from jaxsync._rows import Action, JaxprGraph, Layout, Plan, Step, Tracing
-from jaxsync._shares import Schedule, fingerprint, schedule_parts
+from jaxsync._partition import (
+    Action,
+    JaxprGraph,
+    Layout,
+    Plan,
+    Schedule,
+    Step,
+    Tracing,
+    fingerprint,
+    schedule_parts,
+)
 
 
 class Perspective(enum.Enum):
-    """What the user's function is given. `_rows/per_device.py` says when the last two apply."""
+    """What the user's function is given. `per_device.py` says when the last two apply."""
 
     WHOLE_BATCH = "the whole batch"
     ONE_OF_SEVERAL = "one device's rows, with collectives over all devices"
@@ -68,9 +77,9 @@ class Trace:
         specs = self.forward.signature.array_specs()
         layouts = [Layout(spec.axis) if isinstance(spec, RowArray) else None for spec in specs]
         outputs = len(self.form.array_paths)
-        wanted = [_rows.BY_ROWS] * outputs + [None] * len(self.changed_slots)
+        wanted = [_partition.BY_ROWS] * outputs + [None] * len(self.changed_slots)
         inputs = [None] * len(self.forward.skeleton.slots) + layouts + [None]
-        return _rows.make_plan(self.tracing, self.graph, inputs, dict(enumerate(wanted)))
+        return _partition.make_plan(self.tracing, self.graph, inputs, dict(enumerate(wanted)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +125,7 @@ class DeviceProgram:
         def is_unsure(step: Step) -> bool:
             if step.action is Action.STATISTICS:
                 return not is_synchronized(step)
-            return step.name not in _rows.ELEMENTWISE | {"constant", "broadcast_in_dim"}
+            return step.name not in _partition.ELEMENTWISE | {"constant", "broadcast_in_dim"}
 
         unsure = self.plan.downstream(
             is_unsure,
@@ -135,11 +144,11 @@ class DeviceProgram:
 
     @functools.cached_property
     def tolerates_padding(self) -> bool:
-        return not self.plan.tracing.is_per_device or _rows.tolerates_padding(self.plan)
+        return not self.plan.tracing.is_per_device or _partition.tolerates_padding(self.plan)
 
     @functools.cached_property
     def needs_several_devices(self) -> bool:
-        return _rows.needs_several_devices(self.trace.graph)
+        return _partition.needs_several_devices(self.trace.graph)
 
     @functools.cached_property
     def _batch_norms(self) -> list[Step]:
@@ -179,10 +188,10 @@ def rewrite(
         for each in known
         if each.is_scaled and each.plan.tracing.is_per_device == trace.tracing.is_per_device
     ]
-    is_scaled = any(_rows.copy_scaling(trace.graph, each.trace.graph) for each in similar)
+    is_scaled = any(_partition.copy_scaling(trace.graph, each.trace.graph) for each in similar)
     is_scaled = is_scaled or _note_scaling(trace, view)
     for each in known:
-        if each.trace.tracing == trace.tracing and _rows.note_changes(
+        if each.trace.tracing == trace.tracing and _partition.note_changes(
             trace.graph, each.trace.graph
         ):
             break
@@ -190,16 +199,16 @@ def rewrite(
     outputs = plan.outputs[: len(trace.form.array_paths)]
     scalars = [i for i, held in enumerate(outputs) if has_own_scalars and not held.value.ndim]
     if view is Perspective.WHOLE_BATCH and scalars:
-        plan = _rows.with_own_scalars(plan, scalars, is_scaled)
-    if view is Perspective.ONE_OF_SEVERAL and not _rows.needs_several_devices(trace.graph):
+        plan = _partition.with_own_scalars(plan, scalars, is_scaled)
+    if view is Perspective.ONE_OF_SEVERAL and not _partition.needs_several_devices(trace.graph):
         shared = [held for i, held in enumerate(plan.outputs) if i not in scalars]
-        if not (is_scaled and _rows.keeps_rows_apart(plan, shared)):
+        if not (is_scaled and _partition.keeps_rows_apart(plan, shared)):
             return None
     program = DeviceProgram(trace, plan, is_scaled)
     if any(op.name == "custom_vjp_call" for op in trace.graph.all_ops()):
         _ = program.fingerprint  # now, since a backward rule reads Python values whenever it is run
     program = next((each for each in known if each.fingerprint == program.fingerprint), program)
-    return Variant(program, trace.form, _rows.numbers_in(trace.graph))
+    return Variant(program, trace.form, _partition.numbers_in(trace.graph))
 
 
 def _note_scaling(trace: Trace, view: Perspective) -> bool:
@@ -208,4 +217,4 @@ def _note_scaling(trace: Trace, view: Perspective) -> bool:
         doubled = Trace.of(trace.forward, 2 * rows, devices, view)
     except Exception:  # it works for one batch size only, which costs speed and no more
         return False
-    return _rows.note_scaling(trace.graph, doubled.graph)
+    return _partition.note_scaling(trace.graph, doubled.graph)

@@ -4,12 +4,11 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 
+from jaxsync._batch import Batch, DeviceArray, Opaque
 from jaxsync._core import Fixed, Watched
 from jaxsync._model import MISSING
-from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.rewriting import Trace
-from jaxsync._parallel.signature import DeviceArray, Opaque
 
 
 def specialize(

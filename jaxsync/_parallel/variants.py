@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxsync import _rows
+from jaxsync import _partition
+from jaxsync._batch import Batch
 from jaxsync._core import Fixed
-from jaxsync._parallel.batch import Batch
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.host_state import HostState
 from jaxsync._parallel.pmap import collector_paused
@@ -81,7 +81,7 @@ class Variants:
             if view is Perspective.ONLY_DEVICE or not self._needs_a_single_device(batch, rows):
                 raise error
             return _Entry(rows, view, {}, None)
-        if view is Perspective.WHOLE_BATCH and _rows.calls_collectives(trace.graph):
+        if view is Perspective.WHOLE_BATCH and _partition.calls_collectives(trace.graph):
             return _Entry(rows, view, fixed, None)
         known = self._programs
         variant = rewrite(trace, view, known, self._has_own_scalars)
@@ -91,7 +91,7 @@ class Variants:
         if variant and variant.program not in known and _log.isEnabledFor(logging.INFO):
             steps = variant.program.plan.all_steps()
             for place in dict.fromkeys(
-                s.op.where() for s in steps if s.action is _rows.Action.GATHER
+                s.op.where() for s in steps if s.action is _partition.Action.GATHER
             ):
                 _log.info("Every device gets all rows for %s.", place)
         return _Entry(rows, view, fixed, variant)

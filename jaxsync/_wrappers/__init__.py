@@ -3,12 +3,19 @@
 """
 
 from jaxsync._wrappers.adaptor import ForwardAdaptor
-from jaxsync._wrappers.apply import ParallelCall
+from jaxsync._wrappers.apply import Applier, ParallelCall
 from jaxsync._wrappers.callbacks import CallbackContext, execute_replication_callbacks
-from jaxsync._wrappers.convert import convert_model, patch_sync_batchnorm
+from jaxsync._wrappers.convert import (
+    SynchronizedToNNX,
+    _over_synchronized,
+    convert_model,
+    patch_sync_batchnorm,
+)
 from jaxsync._wrappers.data_parallel import (
     DataParallel,
     DataParallelWithCallback,
+    _calling_back,
+    _Ids,
     patch_replication_callback,
 )
 from jaxsync._wrappers.multi_devices import (

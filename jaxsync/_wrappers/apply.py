@@ -9,23 +9,11 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
+from jaxsync._batch import Batch, flatten_batch, read_batch, require_rows, sharing_odd_arrays
 from jaxsync._core import DeviceLike, Devices, is_staging, moved_like, require_int
 from jaxsync._model import ModelState, assign
-from jaxsync._parallel import (
-    Batch,
-    Body,
-    Outputs,
-    Programs,
-    Result,
-    flatten_batch,
-    read_batch,
-    require_rows,
-    run_forward,
-    sharing_odd_arrays,
-    unpad,
-    whole_outputs,
-)
-from jaxsync._rows import repeated_share
+from jaxsync._parallel import Body, Outputs, Programs, Result, run_forward, unpad, whole_outputs
+from jaxsync._partition import repeated_share
 from jaxsync._wrappers.settings import Settings, applied, settings_of
 
 #: Held from reading a model's state to writing it back. Wrappers may share modules, and collectives

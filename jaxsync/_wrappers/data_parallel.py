@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxsync._batch import scatter, without_marks
 from jaxsync._core import (
     DeviceLike,
     Devices,
@@ -18,7 +19,7 @@ from jaxsync._core import (
     is_torch_wrapper,
     require_int,
 )
-from jaxsync._parallel import gather, scatter, without_marks
+from jaxsync._parallel import gather
 from jaxsync._wrappers.apply import Applier, Arguments, state_lock
 from jaxsync._wrappers.callbacks import awaiting_hooks, run_awaited_hooks, with_callbacks
 from jaxsync._wrappers.forwarding import Wrapper

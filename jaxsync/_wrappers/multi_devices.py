@@ -9,21 +9,11 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxsync._batch import count_rows, flatten_batch, read_batch, without_rows
 from jaxsync._core import DeviceLike, Devices, as_nnx, is_torch_module
+from jaxsync._grad import LossFn, differentiate_part, own_figures, terms_of, with_named_terms
 from jaxsync._model import ModelState, Parameters
-from jaxsync._parallel import (
-    DeviceCall,
-    LossFn,
-    Programs,
-    count_rows,
-    differentiate_part,
-    flatten_batch,
-    own_figures,
-    read_batch,
-    terms_of,
-    with_named_terms,
-    without_rows,
-)
+from jaxsync._parallel import DeviceCall, Programs
 from jaxsync._wrappers.apply import run_and_keep_state, state_lock
 from jaxsync._wrappers.mirror import TorchMirror
 

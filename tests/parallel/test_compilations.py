@@ -15,7 +15,7 @@ import jaxsync
 import torch_bridge
 from jaxsync import Trainer
 from jaxsync._parallel import program
-from jaxsync._rows import Plan
+from jaxsync._partition import Plan
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -353,11 +353,10 @@ def check(case):
 
 def outcome_of(case):
     with warnings.catch_warnings():
-        warnings.simplefilter("error", jaxsync.RowMixingWarning)
         try:
             check(case)
         except Exception as error:
-            kinds = {AssertionError: "wrong", jaxsync.RowMixingWarning: "on one device"}
+            kinds = {AssertionError: "wrong"}
             print(f"{case}\n{type(error).__name__}: {str(error)[:600]}\n", flush=True)
             return kinds.get(type(error), "refused")
     return "right"

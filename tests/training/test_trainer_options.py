@@ -24,7 +24,7 @@ from twins import (
 import jaxsync
 import torch_bridge
 from jaxsync import Trainer, Weighted
-from jaxsync._parallel.remat import rematerialized
+from jaxsync._grad.remat import rematerialized
 
 
 @pytest.mark.usefixtures("x64")

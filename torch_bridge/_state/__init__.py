@@ -13,7 +13,7 @@ from torch_bridge._state.changes import (
 )
 from torch_bridge._state.copying import HOOK, CallThrough, Copier, copy_module, named_weights
 from torch_bridge._state.fingerprints import Fingerprints, fingerprint, is_immutable
-from torch_bridge._state.node import Buffer, Frozen, Node, Origin, contents, join, walk
+from torch_bridge._state.node import Boxed, Buffer, Frozen, Node, Origin, contents, join, walk
 from torch_bridge._state.replica import (
     FlatModel,
     Replica,

@@ -2,4 +2,4 @@
 
 from torch_bridge._weights.checkpoint_files import CheckpointError
 from torch_bridge._weights.export import state_dict
-from torch_bridge._weights.load import load_state_dict
+from torch_bridge._weights.load import IncompatibleKeys, load_state_dict

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from bridge.op_harness import Call, Calls
 
 import torch_bridge
-from jaxsync._rows import Action, JaxprGraph, Layout, Tracing, make_plan, note_scaling
+from jaxsync._partition import Action, JaxprGraph, Layout, Tracing, make_plan, note_scaling
 
 
 def assigned(x, where, value):

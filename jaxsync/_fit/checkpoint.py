@@ -1,0 +1,196 @@
+"""What a checkpoint holds, and which checkpoints a run keeps."""
+
+import copy
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from jaxsync import _storage as storage
+from jaxsync._core import require_int
+from jaxsync._fit.interrupts import signals_held
+from jaxsync._fit.learner import LearnerState, Restored, Run
+from jaxsync._fit.position import Position
+from jaxsync._storage import CheckpointError, Manifest
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Where and how often `fit` saves. It always saves at the end of an epoch.
+
+    Attributes:
+        directory: On a local or mounted file system, and shared by all hosts.
+        every_steps: Also save each time that the trainer's steps are a multiple of this.
+        keep: How many of the newest to keep. Those made by `Trainer.save` are never removed.
+        monitor: The figure of an epoch by which one more, the best, is kept. It may be one that
+            `on_epoch` adds. By default `"val_loss"`, or `"loss"` without a validation loader.
+        mode: Whether the best has the `"min"` or the `"max"` of that figure.
+    """
+
+    directory: str | os.PathLike[str]
+    _: KW_ONLY
+    every_steps: int | None = None
+    keep: int = 3
+    monitor: str | None = None
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        storage.as_directory(self.directory)
+        require_int(self.keep, "keep", least=1)
+        if self.every_steps is not None:
+            require_int(self.every_steps, "every_steps", least=1)
+        if self.mode not in ("min", "max"):
+            raise ValueError(f"`mode` must be 'min' or 'max', but is {self.mode!r}.")
+
+    def best(self) -> Path:
+        """The best checkpoint's path, for `Trainer.restore`."""
+        storage.wait_for_jobs()
+        saved = _made_by_fit(storage.as_directory(self.directory))
+        if (best := _best(self, saved)) is not None:
+            return Path(self.directory).expanduser() / best.name
+        names = sorted({name for figures in saved.values() for name in figures})
+        if names and self.monitor not in (None, *names):
+            raise unknown_monitor(self.monitor, names)
+        raise FileNotFoundError(f"No finished epoch is saved in {str(self.directory)!r}.")
+
+
+class ByFit(NamedTuple):
+    """Marks a checkpoint as one of `fit`'s, which `checkpoints` may remove later."""
+
+    checkpoints: Checkpoints
+    #: What `monitor` may name. Empty in the middle of an epoch.
+    figures: Mapping[str, float]
+
+
+def unknown_monitor(monitor: str | None, names: list[str]) -> ValueError:
+    return ValueError(
+        f"`monitor` is {monitor!r}, but an epoch's figures that are one number are {names}."
+    )
+
+
+def save(directory: str | os.PathLike[str], run: Run) -> None:
+    path = storage.as_directory(directory)
+    try:
+        with run.hosts.failing_together("to save"):
+            start_save(path, run)
+    finally:
+        wait_for_save(run)
+    run.hosts.gather(None)
+
+
+def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
+    """Copies the state, and leaves the writing to the first host's background thread."""
+    wait_for_save(run)  # so that only one copy is held
+    with signals_held():
+        run.learner.settle()
+        bookmarks = run.hosts.gather(run.position.own_bookmark())
+        state = run.learner.export_state()
+        if run.hosts.index != 0:
+            return
+        packed = storage.pack(state.arrays, run.last_copy)
+        run.last_copy = packed if run.is_fitting else None
+        details = copy.deepcopy(
+            {
+                "counters": dict(state.counters),
+                "extras": dict(state.extras),
+                "model_edits": run.model_edits.to_json(),
+                "position": run.position.to_json(bookmarks),
+                "figures": by_fit and dict(by_fit.figures),
+            }
+        )
+
+        def write() -> None:
+            storage.write(directory, packed, details)
+            if by_fit:
+                _prune(directory, by_fit.checkpoints)
+
+        run.saving = storage.start_job(write)
+
+
+def wait_for_save(run: Run, blocking: bool = True) -> None:
+    """Raises, once, what the last save raised. Only a second Ctrl-C ends the wait for it."""
+    if (job := run.saving) is None or not (blocking or job.is_done.is_set()):
+        return
+    with run.hosts.failing_together("to save"):
+        try:
+            job.is_done.wait()
+        finally:
+            job.is_done.wait()
+            run.saving = None
+            if job.error:
+                raise job.error
+
+
+def restore(directory: str | os.PathLike[str], run: Run) -> None:
+    directory, hosts = storage.as_directory(directory), run.hosts
+    hosts.together(lambda: wait_for_save(run), "to save")
+
+    def read() -> tuple[Path, Manifest, LearnerState]:
+        storage.wait_for_jobs()
+        manifest = storage.read_manifest(path := storage.newest(directory))
+        arrays, content = storage.read_arrays(path, manifest), manifest.content
+        return path, manifest, LearnerState(arrays, content["counters"], content.get("extras", {}))
+
+    path, manifest, state = hosts.together(read, "to restore")
+    if len({str(counters) for counters in hosts.gather(state.counters)}) > 1:
+        raise CheckpointError(
+            f"The hosts see different checkpoints in {str(directory)!r}. Share it."
+        )
+    position = position_in(manifest, hosts.index)
+    # Edits come first, since freezing a layer changes the arrays that the learner has.
+    with signals_held(), run.model_edits.applying(manifest.content.get("model_edits", {})):
+        problems = run.learner.mismatches(manifest.types, state.extras)
+        hosts.together(lambda: _refuse_mismatches(path, problems), "to restore")
+        run.learner.load_state(state)
+        if not run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
+            run.position, run.restored = position, Restored(path, state.counters["steps"])
+
+
+def position_in(manifest: Manifest, host: int) -> Position:
+    content = manifest.content
+    if manifest.format == 1:
+        return Position.from_format_1(content["position"], host, content["counters"]["steps"])
+    return Position.from_json(content["position"], host)
+
+
+def _prune(directory: Path, checkpoints: Checkpoints) -> None:
+    saved = _made_by_fit(directory)
+    best = _best(checkpoints, saved)
+    for path in list(saved)[: -checkpoints.keep]:
+        if path != best:
+            storage.remove(path)
+
+
+def _made_by_fit(directory: Path) -> dict[Path, dict[str, float]]:
+    saved = {}
+    for path in storage.checkpoints_in(directory):
+        try:
+            figures = storage.read_manifest(path).content["figures"]
+        except CheckpointError:
+            continue  # a damaged checkpoint is left for the user to inspect
+        if figures is not None:
+            saved[path] = figures
+    return saved
+
+
+def _best(checkpoints: Checkpoints, saved: Mapping[Path, Mapping[str, float]]) -> Path | None:
+    is_validated = any("val_loss" in figures for figures in saved.values())
+    name = checkpoints.monitor or ("val_loss" if is_validated else "loss")
+    sign = 1 if checkpoints.mode == "min" else -1
+    scores = {
+        path: sign * figures[name]
+        for path, figures in saved.items()
+        if math.isfinite(figures.get(name, math.nan))
+    }
+    return min(scores, key=scores.__getitem__, default=None)
+
+
+def _refuse_mismatches(path: Path, problems: list[str]) -> None:
+    if problems:
+        more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise CheckpointError(
+            f"The checkpoint {str(path)!r} does not fit this trainer: {'; '.join(problems[:5])}"
+            f"{more}. Build the trainer with the model, optimizer and frozen paths that were saved."
+        )

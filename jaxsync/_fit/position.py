@@ -1,0 +1,65 @@
+"""How far `fit` has come, down to the batch."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from jaxsync._fit.history import History
+from jaxsync._fit.step_result import Averages
+from jaxsync._loaders import Bookmark, Reader
+
+
+class EarlyStop(NamedTuple):
+    """`on_epoch` has ended the run."""
+
+    callback: str
+    #: How many the run was to have.
+    epochs: int
+
+
+@dataclass
+class Position:
+    history: History = field(default_factory=History)
+    #: The steps of the unfinished epoch, and their figures.
+    batches: int = 0
+    averages: Averages = field(default_factory=Averages)
+    early_stop: EarlyStop | None = None
+    #: The steps of the checkpoint that was restored for this run to start from, if one was.
+    started_from: int | None = None
+    #: This host's place in its loader. While there is a `reader`, that one knows better.
+    bookmark: Bookmark | None = None
+    reader: Reader | None = None
+    #: Whether the last `fit` had none. It is not saved, so a restored position is always resumed.
+    was_without_checkpoints: bool = False
+
+    def own_bookmark(self) -> Bookmark | None:
+        return self.reader.bookmark(self.history.epochs) if self.reader else self.bookmark
+
+    def to_json(self, bookmarks: list[Bookmark | None]) -> dict[str, object]:
+        return {
+            "history": dict(self.history),
+            "batches": self.batches,
+            "averages": dict(self.averages.totals),
+            "early_stop": self.early_stop,
+            "started_from": self.started_from,
+            "bookmarks": [mark and mark.to_json() for mark in bookmarks],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], host: int) -> Self:
+        mark = data["bookmarks"][host % len(data["bookmarks"])]
+        return cls(
+            History(data["history"]),
+            data["batches"],
+            Averages(data["averages"]),
+            data["early_stop"] and EarlyStop(*data["early_stop"]),
+            data["started_from"],
+            mark and Bookmark.from_json(mark),
+        )
+
+    @classmethod
+    def from_format_1(cls, data: dict[str, Any], host: int, steps: int) -> Self:
+        history, start, states = History(data["history"]), data["epoch_start"], data["shuffling"]
+        batches = 0 if start is None else steps - start
+        own = states[host % len(states)] if states else {}
+        mark = Bookmark.from_format_1(own, history.epochs, batches)
+        return cls(history, batches, Averages(data["averages"] if batches else None), bookmark=mark)

@@ -1,0 +1,130 @@
+"""The results of training steps, read a few steps late so that no step waits for the device."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsync._core import first_copy, warn_user
+from jaxsync._grad import Figures, Sum
+
+#: How many steps may be under way before the oldest is waited for and checked.
+LAG = 4
+
+
+class NonFiniteWarning(RuntimeWarning):
+    """A step was skipped, since its loss, gradients or statistics held a NaN or an infinity."""
+
+
+class StepReport(NamedTuple):
+    """What the devices return from a step, beside the new state."""
+
+    means: Figures
+    skipped_in_a_row: jax.Array
+
+
+class StepResult:
+    """The loss and metrics of one whole batch, as JAX scalars that may still be being computed.
+
+    They are those of the weights before the update. `float(result.loss)` waits for the devices, so
+    a loop that does this at every step cannot load its next batch meanwhile.
+    """
+
+    def __init__(self, step: int, report: StepReport) -> None:
+        #: The number of steps that the trainer has taken with this one.
+        self.step = step
+        self._report = report
+
+    @property
+    def loss(self) -> jax.Array:
+        return first_copy(self._report.means["loss"].value)
+
+    @property
+    def metrics(self) -> dict[str, jax.Array]:
+        means = self._report.means
+        return {name: first_copy(means[name].value) for name in means if name != "loss"}
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the step changed nothing, because a value was not finite. Waits for the step."""
+        return bool(self._report.skipped_in_a_row)
+
+    def __repr__(self) -> str:
+        values = {"loss": self.loss, **self.metrics}
+        listed = ", ".join(
+            f"{name}={value.tolist() if value.ndim else format(float(value), '.4g')}"
+            for name, value in values.items()
+        )
+        return f"StepResult(step={self.step}, {listed}{', skipped' if self.skipped else ''})"
+
+
+class Averages:
+    """The weighted averages of the losses and metrics of many batches, and the `Summed` totals."""
+
+    def __init__(self, totals: Mapping[str, list[Any]] | None = None) -> None:
+        #: By name, a sum and its weight in float64, or a sum alone as nested lists. Fit for JSON.
+        self.totals = dict(totals or {})
+
+    def add(self, figures: Figures) -> None:
+        for name, figure in figures.items():
+            if isinstance(figure, Sum):
+                self.totals[name] = [_added(name, self.totals.get(name), figure.value).tolist()]
+            else:
+                (total, weight), new = self.totals.get(name, (0.0, 0.0)), float(figure.weight)
+                self.totals[name] = [total + float(figure.value) * new, weight + new]
+
+    def values(self) -> dict[str, Any]:
+        totals = {"loss": [float("nan"), 1.0], **self.totals}  # NaN if every step was skipped
+        return {
+            name: total / (weight[0] or 1) if weight else np.array(total)[()]
+            for name, (total, *weight) in totals.items()
+        }
+
+
+def _added(name: str, earlier: list[Any] | None, value: jax.Array) -> np.ndarray:
+    new = np.array(np.asarray(first_copy(value)).tolist())  # in 64 bits
+    if earlier is not None and np.shape(earlier[0]) != new.shape:
+        raise ValueError(
+            f"The `Summed` metric {name!r} has shape {new.shape} in this batch, and had "
+            f"{np.shape(earlier[0])} before. Only its first axis, the rows, may vary."
+        )
+    return new if earlier is None else new + earlier[0]
+
+
+class PendingSteps:
+    """Reports skipped steps, and raises after `limit` of them in a row."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._pending: deque[tuple[StepResult, Averages | None]] = deque()
+
+    def add(self, result: StepResult, averages: Averages | None) -> None:
+        """`averages` gets the step's figures once it is done, unless it was skipped."""
+        self._pending.append((result, averages))
+
+    def clear(self) -> None:
+        self._pending.clear()
+
+    def settle(self, leaving: int = 0) -> None:
+        while len(self._pending) > leaving:
+            result, averages = self._pending.popleft()
+            means, in_a_row = result._report.means, int(result._report.skipped_in_a_row)
+            if not in_a_row:
+                if averages is not None:
+                    averages.add(means)
+                continue
+            cause = f"the loss was {float(result.loss):.4g}"
+            if jax.numpy.isfinite(result.loss):
+                cause = "a gradient or a batch statistic was not finite"
+            if in_a_row >= self._limit:
+                # Later skipped steps continue this streak, so they must not raise a second time.
+                self._pending = deque(entry for entry in self._pending if not entry[0].skipped)
+                raise FloatingPointError(
+                    f"{in_a_row} steps in a row were skipped, up to step {result.step}, where "
+                    f"{cause}. The weights are those of the last good step. Check the data, or "
+                    "lower the learning rate."
+                )
+            if in_a_row == 1:
+                warn_user(f"Step {result.step} was skipped, because {cause}.", NonFiniteWarning)

@@ -1,0 +1,24 @@
+"""Plans how a program that was traced on the whole batch is cut among devices.
+
+`graph` reads the trace, and `scaling` notes what grows with the batch. `rules` and `placement` say
+along which axes a primitive may be cut, and `planner` uses them to write a `Plan`. Nothing here
+computes on arrays: `_partition.running` runs the plan. docs/rows.md follows an example.
+"""
+
+from jaxsync._partition.planning.control_flow import solve_operands
+from jaxsync._partition.planning.graph import JaxprGraph, Op, SymbolicArray
+from jaxsync._partition.planning.indexing import indexed_axes
+from jaxsync._partition.planning.layout import Layout
+from jaxsync._partition.planning.per_device import (
+    calls_collectives,
+    keeps_rows_apart,
+    needs_several_devices,
+    tolerates_padding,
+)
+from jaxsync._partition.planning.placement import resized_params
+from jaxsync._partition.planning.plan import Action, Held, Plan, Step, Tracing
+from jaxsync._partition.planning.planner import BY_ROWS, make_plan
+from jaxsync._partition.planning.rules import CONVOLUTIONS, ELEMENTWISE, scan_counts
+from jaxsync._partition.planning.scalars import with_own_scalars
+from jaxsync._partition.planning.scaling import copy_scaling, note_changes, note_scaling, numbers_in
+from jaxsync._partition.planning.work import repeated_share

@@ -1,0 +1,161 @@
+"""A traced program as a graph, with jitted calls inlined and dead code removed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
+
+from jaxsync._core import AXIS, is_library_file
+from jaxsync._partition.planning.layout import Shape
+
+_CALLS = {"jit", "closed_call", "call"}
+#: The primitives whose inner programs are split too, and how to find those among their parameters.
+_BODIES = {
+    "scan": lambda params: [params["jaxpr"]],
+    "while": lambda params: [params["cond_jaxpr"], params["body_jaxpr"]],
+    "cond": lambda params: params["branches"],
+    "remat2": lambda params: [params["jaxpr"]],
+    "custom_jvp_call": lambda params: [params["call_jaxpr"]],
+    "custom_vjp_call": lambda params: [params["call_jaxpr"]],
+    "custom_linear_solve": lambda params: [body for body in params["jaxprs"] if body is not None],
+}
+CONSTANT = Primitive("constant")
+#: Stands for whoever reads the results of a program.
+RETURN = Primitive("return")
+_LARGEST_INSPECTED_CONSTANT = 1 << 16
+
+
+@dataclass(eq=False)
+class SymbolicArray:
+    """An array of the traced program."""
+
+    aval: Any
+    producer: "Op | None" = None
+    #: The axes that grow with the batch. A hint, from `scaling`.
+    growing_axes: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclass(eq=False)
+class Op:
+    """One equation. A constant is one too, with its array as the parameter `value`."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    inputs: list[SymbolicArray]
+    outputs: list[SymbolicArray] = field(default_factory=list)
+    bodies: list["JaxprGraph"] = field(default_factory=list)
+    eqn: JaxprEqn | None = None
+    #: For a constant that reaches the devices as data, its place among the program's numbers.
+    number: int | None = None
+    #: Whether that is because it changes with the batch size, and whether in proportion to it.
+    uses_batch_size: bool = False
+    is_proportional: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def has_effects(self) -> bool:
+        # Using a mapped axis counts as an effect in JAX, but does nothing that could be missed.
+        effects = self.eqn.effects if self.eqn else ()
+        return any(type(effect).__name__ != "NamedAxisEffect" for effect in effects)
+
+    @property
+    def is_collective(self) -> bool:
+        names = self.params.get("axis_name", self.params.get("axes"))
+        return bool(self.inputs) and AXIS in (names if isinstance(names, tuple) else (names,))
+
+    def where(self) -> str:
+        """The primitive, and the line of the user's that it came from."""
+        source = self.eqn.source_info if self.eqn else None
+        frames: Sequence[Any] = source.traceback.frames if source and source.traceback else ()
+        line = next((f for f in frames if not is_library_file(f.file_name)), None)
+        return f"`{self.name}`" + (f" ({line.file_name}:{line.line_num})" if line else "")
+
+    def with_nested(self) -> Iterator["Op"]:
+        yield self
+        for body in self.bodies:
+            yield from body.all_ops()
+
+
+@dataclass(eq=False)
+class JaxprGraph:
+    inputs: list[SymbolicArray]
+    ops: list[Op]
+    outputs: list[SymbolicArray]
+
+    @classmethod
+    def of(cls, program: ClosedJaxpr | Jaxpr) -> "JaxprGraph":
+        inputs = [SymbolicArray(var.aval) for var in getattr(program, "jaxpr", program).invars]
+        ops: list[Op] = []
+        outputs = _inline(program, inputs, ops)
+        return cls(inputs, _live(ops, outputs), outputs)
+
+    def all_ops(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield from op.with_nested()
+
+
+def _inline(program: Any, arguments: Sequence[SymbolicArray], ops: list[Op]) -> list[SymbolicArray]:
+    """Adds the program's equations to `ops`, and returns its results."""
+    jaxpr = getattr(program, "jaxpr", program)
+    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, array in zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True):
+        known[var] = _constant(array, var.aval, ops)
+
+    def read(atom: Any) -> SymbolicArray:
+        return _constant(atom.val, atom.aval, ops) if isinstance(atom, Literal) else known[atom]
+
+    for eqn in jaxpr.eqns:
+        inputs, name = list(map(read, eqn.invars)), eqn.primitive.name
+        if name in _CALLS:
+            results = _inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs, ops)
+        else:
+            bodies = list(map(JaxprGraph.of, _BODIES[name](eqn.params))) if name in _BODIES else []
+            op = Op(eqn.primitive, eqn.params, inputs, bodies=bodies, eqn=eqn)
+            results = _add(op, [var.aval for var in eqn.outvars], ops)
+        known.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _add(op: Op, avals: Sequence[Any], ops: list[Op]) -> list[SymbolicArray]:
+    op.outputs = [SymbolicArray(aval, op) for aval in avals]
+    ops.append(op)
+    return op.outputs
+
+
+def _constant(array: Any, aval: Any, ops: list[Op]) -> SymbolicArray:
+    """`np.arange(len(x))` and `np.ones(len(x))` become what `jnp` makes, which fits any batch."""
+    is_on_host = not isinstance(array, jax.Array) and hasattr(array, "__array__")
+    if is_on_host and 1 < aval.size <= _LARGEST_INSPECTED_CONSTANT:
+        host, shape, dtype = np.asarray(array), aval.shape, aval.dtype
+        first, long_axis = host.reshape(-1)[:1], int(np.argmax(shape))
+        if host.tobytes() == first.tobytes() * host.size:
+            program = jax.make_jaxpr(lambda: lax.broadcast(first.reshape(()), shape))()
+            return _inline(program, [], ops)[0]
+        if dtype.kind in "iu" and np.array_equal(host.ravel(), np.arange(shape[long_axis])):
+            program = jax.make_jaxpr(lambda: lax.broadcasted_iota(dtype, shape, long_axis))()
+            return _inline(program, [], ops)[0]
+    return _add(Op(CONSTANT, {"value": array}, []), [aval], ops)[0]
+
+
+def _live(ops: Sequence[Op], outputs: Sequence[SymbolicArray]) -> list[Op]:
+    needed, kept = set(outputs), []
+    for op in reversed(ops):
+        if op.has_effects or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]

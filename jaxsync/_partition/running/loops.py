@@ -1,0 +1,61 @@
+"""Runs loops, branches and other primitives with inner programs, each body by its own plan."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import lax
+
+from jaxsync._partition.planning import Op, Plan, Step, scan_counts, solve_operands
+from jaxsync._partition.running.share import Arrays
+
+
+def run_with_bodies(step: Step, args: Arrays, replay: Callable[[Plan, Arrays], Arrays]) -> Arrays:
+    op, bodies = step.op, [functools.partial(replay, body) for body in step.bodies]
+    params = op.params
+    if op.name == "cond":
+        return lax.switch(args[0], bodies, args[1:])
+    if op.name == "scan":
+        fixed, carried, _ = scan_counts(op)
+
+        def advance(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
+            results = bodies[0](args[:fixed] + carry + slices)
+            return results[:carried], results[carried:]
+
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        carry, stacked = lax.scan(
+            advance, args[fixed : fixed + carried], args[fixed + carried :], **options
+        )
+        return carry + stacked
+    if op.name == "while":
+        split, start = params["cond_nconsts"], len(args) - len(op.outputs)
+        return lax.while_loop(
+            lambda carry: bodies[0](args[:split] + carry)[0],
+            lambda carry: bodies[1](args[split:start] + carry),
+            args[start:],
+        )
+    if op.name == "custom_linear_solve":
+        return _run_solve(op, args, bodies)
+    prevents_cse = params["prevent_cse"] is not False
+    return jax.checkpoint(
+        lambda args: bodies[0](args), prevent_cse=prevents_cse, policy=params["policy"]
+    )(args)
+
+
+def _run_solve(op: Op, args: Arrays, bodies: Sequence[Callable[[Arrays], Arrays]]) -> Arrays:
+    spans, rhs = solve_operands(op)
+    unknowns = len(args[rhs])
+
+    def solver(index: int) -> Callable[[object, Arrays], tuple[Arrays, Arrays]]:
+        def solve(_: object, b: Arrays) -> tuple[Arrays, Arrays]:
+            results = bodies[index](args[spans[index]] + b)
+            return results[:unknowns], results[unknowns:]
+
+        return solve
+
+    # The bodies are the product and its solver, each followed by its transpose if that is given.
+    solve, transposed = (solver(2), solver(3)) if len(bodies) == 4 else (solver(1), None)
+    solution, extra = lax.custom_linear_solve(
+        lambda x: bodies[0](args[spans[0]] + x), args[rhs], solve, transposed, has_aux=True
+    )
+    return solution + extra

@@ -1,0 +1,83 @@
+"""The user's functions of a model and a batch, as programs that run on all devices."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from flax import nnx
+
+from jaxsync._grad import LossFn, with_named_terms
+from jaxsync._model import Freezing, computing_in_bfloat16
+from jaxsync._parallel import Programs
+from jaxsync._step.phases import Phase
+
+_MAX_PREDICTORS = 8
+
+
+class TrainerPrograms:
+    def __init__(self, phases: Sequence[Phase], freezing: Freezing, is_bfloat16: bool) -> None:
+        self._freezing, self._is_bfloat16 = freezing, is_bfloat16
+        #: Of each phase.
+        self.losses = [
+            self._programs(with_named_terms(p.loss_fn), has_own_scalars=False) for p in phases
+        ]
+        self._predictors: list[tuple[LossFn, Programs]] = []  # the most recently used first
+
+    def predictions(self, function: LossFn | None) -> Programs:
+        function = _call_model if function is None else function
+        if not callable(function):
+            raise TypeError(
+                f"`function` must be a function of (model, batch), but is {function!r}."
+            )
+        known = (entry for entry in self._predictors if _is_same_function(entry[0], function))
+        entry = next(known, None) or (function, self._programs(function, has_own_scalars=True))
+        others = [other for other in self._predictors if other is not entry]
+        self._predictors = [entry, *others][:_MAX_PREDICTORS]
+        return entry[1]
+
+    def _programs(self, function: LossFn, has_own_scalars: bool) -> Programs:
+        freezing, is_bfloat16 = self._freezing, self._is_bfloat16
+
+        def prepared(model: nnx.Module, batch: object) -> object:
+            precision = computing_in_bfloat16(model) if is_bfloat16 else contextlib.nullcontext()
+            with freezing.holding_statistics(model), precision:
+                return function(model, batch)
+
+        return Programs(prepared, has_own_scalars=has_own_scalars, is_outermost=True)
+
+
+def _is_same_function(first: LossFn, second: LossFn) -> bool:
+    """A lambda is a new object each time that its line runs, and must not be compiled anew."""
+    if not (isinstance(first, types.FunctionType) and isinstance(second, types.FunctionType)):
+        return first is second or (inspect.ismethod(first) and first == second)
+
+    def parts(function: types.FunctionType) -> list[int]:
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        held = [function.__code__, function.__globals__, *(function.__closure__ or ()), *defaults]
+        return list(map(id, held))
+
+    return parts(first) == parts(second)
+
+
+def _call_model(model: Any, batch: Any) -> object:
+    """A tuple or a list gives positional arguments, and a mapping keywords if they fit."""
+    if type(batch) not in (tuple, list):
+        return model(**batch) if _takes_keywords(model, batch) else model(batch)
+    try:
+        return model(*batch)
+    except TypeError as error:
+        error.add_note(
+            f"`predict` gave the model all {len(batch)} parts of a batch. If some are labels, pass "
+            "a function, as in `predict(loader, lambda model, batch: model(batch[0]))`."
+        )
+        raise
+
+
+def _takes_keywords(model: Any, batch: Any) -> bool:
+    try:
+        inspect.signature(model).bind(**batch)
+    except TypeError:  # also if the batch is no mapping
+        return False
+    return True

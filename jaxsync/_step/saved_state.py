@@ -1,0 +1,101 @@
+"""The training state under the names that it has in a checkpoint.
+
+`model.<path>` and `ema.<path>` are the model's arrays and their averages. `optimizer.<name>` is
+the optimizer's state, or with phases `optimizer[<phase>].<name>`. Random keys are raw data.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar, cast
+
+import jax
+
+from jaxsync._core import Array
+from jaxsync._fit import ArrayTypes, Json, LearnerState, type_mismatches
+from jaxsync._model import dotted
+from jaxsync._optimizers import StateArray, stored_form
+from jaxsync._parallel import ShardedArray
+from jaxsync._step.phases import Phase
+from jaxsync._step.state import StateStore
+from jaxsync._step.update import Counters
+
+T = TypeVar("T")
+
+
+def export_state(store: StateStore) -> LearnerState:
+    store.take_edits()
+    model, averages = _model_arrays(store)
+    arrays: dict[str, StateArray] = dict(model)
+    extras: dict[str, Json] = {}
+    for number, phase in enumerate(store.phases):
+        fitted = store.fitted(number)
+        named = zip(fitted.rule.state_names, store.arrays.optimizers[number], strict=True)
+        arrays |= {f"{_prefix(phase)}.{name}": _exported(array) for name, array in named}
+        if own := phase.optimizer.extras(fitted):
+            extras[_prefix(phase)] = own
+    return LearnerState(arrays | averages, store.counters()._asdict(), extras)
+
+
+def mismatches(store: StateStore, stored: ArrayTypes, extras: Mapping[str, Json]) -> list[str]:
+    store.take_edits()
+    model, averages = _model_arrays(store)
+    own = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in (model | averages).items()}
+    for number, phase in enumerate(store.phases):
+        try:
+            expected = phase.optimizer.expected_state(
+                store.fitted(number), _part_of(phase, stored), _extras_of(phase, extras)
+            )
+        except ValueError as problem:
+            return [f"{'' if phase.name is None else f'in the phase {phase.name!r}, '}{problem}"]
+        own |= {f"{_prefix(phase)}.{name}": like for name, like in expected.items()}
+    return type_mismatches(stored, own)
+
+
+def load_state(store: StateStore, state: LearnerState) -> None:
+    for phase in store.phases:
+        phase.optimizer.load_extras(store.live.module, _extras_of(phase, state.extras))
+    store.live.expect_edits()
+    whole = cast(Mapping[str, Array], state.arrays)  # a checkpoint has no sharded arrays
+    fitted = [
+        phase.optimizer.load_state(
+            store.fitted(number), _part_of(phase, whole), _extras_of(phase, state.extras)
+        )
+        for number, phase in enumerate(store.phases)
+    ]
+    model, averages = ([whole[name] for name in names] for names in _model_arrays(store))
+    store.load(model, fitted, averages, Counters(**state.counters))
+
+
+def _exported(array: StateArray) -> StateArray:
+    is_here = isinstance(array, ShardedArray) and array.padded.is_fully_addressable
+    return array if is_here else stored_form(array)
+
+
+def _model_arrays(store: StateStore) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    names = _unique(dotted(slot.path) for slot in store.skeleton.slots)
+    averaged = zip(store.update.average.slots, store.arrays.averages, strict=True)
+    return (
+        {f"model.{name}": array for name, array in zip(names, store.arrays.model, strict=True)},
+        {f"ema.{names[slot]}": array for slot, array in averaged},
+    )
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    unique: dict[str, None] = {}
+    for name in names:
+        while name in unique:  # a variable that holds several arrays
+            name += "+"
+        unique[name] = None
+    return list(unique)
+
+
+def _prefix(phase: Phase) -> str:
+    return "optimizer" if phase.name is None else f"optimizer[{phase.name}]"
+
+
+def _part_of(phase: Phase, named: Mapping[str, T]) -> dict[str, T]:
+    start = f"{_prefix(phase)}."
+    return {name.removeprefix(start): x for name, x in named.items() if name.startswith(start)}
+
+
+def _extras_of(phase: Phase, extras: Mapping[str, Json]) -> Mapping[str, Json]:
+    return cast(Mapping[str, Json], extras.get(_prefix(phase), {}))

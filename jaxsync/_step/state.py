@@ -1,0 +1,246 @@
+"""The training state on the devices, kept in step with what the user edits on the host."""
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxsync._core import Array, Devices, detached_copies
+from jaxsync._fit import Hosts
+from jaxsync._grad import replaced
+from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
+from jaxsync._optimizers import Arrays, Fitted, ModelVariable, StateArray
+from jaxsync._parallel import ShardedArray, ShardLayout
+from jaxsync._step.averaging import MovingAverage
+from jaxsync._step.phases import Phase
+from jaxsync._step.update import (
+    Counters,
+    OptimizerState,
+    PhaseUpdate,
+    StepOptions,
+    TrainState,
+    Update,
+)
+from jaxsync._step.workspace import Workspace
+
+
+class StateStore:
+    """Owns the arrays of the model, the optimizers and the average, and the `Update` for them."""
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        phases: Sequence[Phase],
+        freezing: Freezing,
+        options: StepOptions,
+        hosts: Hosts,
+        devices: Devices,
+        seed: int,
+    ) -> None:
+        self.phases, self._freezing, self._options = phases, freezing, options
+        self.devices, self.live, self.steps = devices, LiveModel(model), 0
+        self._copies: dict[bool, nnx.Module] = {}
+        # Programs are cached by the identity of their `Update`, so equal ones must be the same.
+        self._interned = functools.lru_cache(16)(lambda update: update)
+
+        # Processes that build the model themselves may each have drawn other initial weights.
+        replicas = devices.own_copy(hosts.from_first(self.live.state.plain_arrays()))
+        self.live.release(replicas)
+        fitted = self._fit(self.live.state, replicas, [None] * len(phases))
+        fitted = [one._replace(state=_from_first(hosts, one.state)) for one in fitted]
+        counters = devices.own_copy(np.array(Counters(seed, 0, 0, 0), np.uint32))
+        self.arrays = TrainState([], [], [], counters, Workspace())
+        self._install(self.live.state, replicas, fitted, {})
+        for number, phase in enumerate(phases):
+            if phase.name is not None and not fitted[number].trained:
+                raise ValueError(f"The phase {phase.name!r} has no parameter that it may train.")
+        for number, phase in enumerate(phases):
+            phase.optimizer.attach(functools.partial(self.fitted, number))
+
+    @property
+    def skeleton(self) -> Skeleton:
+        return self.live.skeleton
+
+    def counters(self) -> Counters[int]:
+        return Counters(*np.array(self.arrays.counters).tolist())
+
+    def advance(self, arrays: TrainState, steps: int) -> None:
+        """Takes the result of a step, in place of the arrays that were donated to it."""
+        self.arrays, self.steps, self.live.is_stale = arrays, steps, True
+        self._copies.clear()
+
+    def model(self) -> nnx.Module:
+        self.take_edits()
+        return self.live.read(self.arrays.model)
+
+    def fitted(self, phase: int) -> Fitted:
+        self.take_edits()
+        return self._present(phase)
+
+    def evaluation_weights(self, ema: bool) -> Arrays:
+        """The model's arrays as `evaluate` uses them. Most are the replicas themselves."""
+        self.take_edits()
+        model = self.arrays.model
+        if ema:
+            if self._options.ema is None:
+                raise ValueError("This trainer keeps no average. Build it with `ema=0.999`, say.")
+            return self.update.average.in_model(self.arrays.averages, model)
+        for (_, slots, rule), state in zip(self.update.phases, self.arrays.optimizers, strict=True):
+            params = rule.evaluation_weights([model[slot] for slot in slots], cast(Arrays, state))
+            model = replaced(model, dict(zip(slots, params, strict=True)))
+        return model
+
+    def copy_for_evaluation(self, ema: bool) -> nnx.Module:
+        """A model with copies of the `evaluation_weights`. It is kept until the state changes."""
+        self.take_edits()
+        if ema not in self._copies:
+            arrays = detached_copies(self.evaluation_weights(ema))
+            self._copies[ema] = self.skeleton.build(self.skeleton.wrap_keys(arrays))
+        return self._copies[ema]
+
+    def take_edits(self) -> None:
+        """Brings what the user changed in the model or in an optimizer to the devices."""
+        pairs = zip(self.phases, self._fitted, strict=True)
+        outdated = [phase.optimizer.follow_user(self.live.module, f.rule) for phase, f in pairs]
+        if any(outdated):
+            self.live.expect_edits()
+        elif not self.live.is_edited():
+            return
+        edited, replicas = self.live.with_edits(self.arrays.model, self.devices)
+        fitted = self._fit(edited, replicas, map(self._present, range(len(self.phases))))
+        self._install(edited, replicas, fitted, self._kept_averages(edited))
+        self.live.accept(edited)
+
+    def load(
+        self,
+        model: Sequence[Array],
+        fitted: Sequence[Fitted],
+        averages: Sequence[Array],
+        counters: Counters[int],
+    ) -> None:
+        replicas, placed, counts = self.devices.own_copy(
+            (list(model), list(averages), np.array(counters, np.uint32))
+        )
+        self._install(
+            self.live.state,
+            replicas,
+            fitted,
+            dict(zip(self.update.average.slots, placed, strict=True)),
+        )
+        self.advance(self.arrays._replace(counters=counts), counters.steps)
+
+    def _present(self, phase: int) -> Fitted:
+        rule, variables, _ = self._fitted[phase]
+        arrays = (self.arrays.model[slot] for slot in self.update.phases[phase].slots)
+        trained = [one._replace(arrays=[next(arrays) for _ in one.arrays]) for one in variables]
+        return Fitted(rule, trained, list(self.arrays.optimizers[phase]))
+
+    def _fit(
+        self, state: ModelState, replicas: Arrays, old: Iterable[Fitted | None]
+    ) -> list[Fitted]:
+        model, slots = self.live.module, _slots_by_variable(state)
+        frozen = self._freezing.frozen_variables(model)
+        fitted = []
+        for phase, was in zip(self.phases, old, strict=True):
+            variables = [
+                ModelVariable(
+                    path,
+                    variable,
+                    [replicas[slot] for slot in slots[id(variable)]],
+                    isinstance(variable, nnx.Param) and id(variable) not in frozen,
+                )
+                for path, variable in phase.variables(model)
+            ]
+            _require_floats(variable for variable in variables if variable.is_trainable)
+            fitted.append(phase.optimizer.fit(model, variables, was))
+        return fitted
+
+    def _install(
+        self,
+        state: ModelState,
+        replicas: Arrays,
+        fitted: Sequence[Fitted],
+        averages: dict[int, jax.Array],
+    ) -> None:
+        slots = _slots_by_variable(state)
+        phases = tuple(
+            PhaseUpdate(
+                phase.name, tuple(i for v in f.trained for i in slots[id(v.variable)]), f.rule
+            )
+            for phase, f in zip(self.phases, fitted, strict=True)
+        )
+        average = MovingAverage.of(self._options.ema, state.skeleton)
+        is_sharded = self._options.shard_optimizer and _can_be_sharded(fitted, self.devices)
+        update = Update(phases, average, self._options, self.devices if is_sharded else None)
+        # Each donated array needs a buffer of its own.
+        placed = {
+            id(array) for own in (*self.arrays.optimizers, averages.values()) for array in own
+        }
+
+        def place(array: StateArray, layout: ShardLayout | None) -> Any:
+            if id(array) in placed and isinstance(array, ShardedArray) == bool(layout):
+                placed.remove(id(array))
+                return array
+            if layout:
+                return layout.place(array)
+            is_whole = not isinstance(array, ShardedArray)
+            return self.devices.own_copy(array if is_whole else np.asarray(array))
+
+        optimizers: list[OptimizerState] = []
+        for one in fitted:
+            pending = deque(one.state)
+            one.state.clear()  # so that each new array is freed once it is placed
+            optimizers.append([])
+            while pending:
+                array = pending.popleft()
+                optimizers[-1].append(place(array, update.layout(array.shape)))
+        placed_averages = [place(array, None) for array in average.initial(replicas, averages)]
+        arrays = self.arrays._replace(
+            model=replicas, optimizers=optimizers, averages=placed_averages
+        )
+        self._fitted, self.update, self.arrays = fitted, self._interned(update), arrays
+        self._copies.clear()
+
+    def _kept_averages(self, edited: ModelState) -> dict[int, jax.Array]:
+        """A variable keeps its average wherever it has moved. Until the first step, none does."""
+        if not self.steps:
+            return {}
+        averages = dict(zip(self.update.average.slots, self.arrays.averages, strict=True))
+        origins = self.live.origins(edited).items()
+        return {now: averages[was] for now, was in origins if was in averages}
+
+
+def _can_be_sharded(fitted: Sequence[Fitted], devices: Devices) -> bool:
+    arrays = [array for one in fitted for array in one.state]
+    large = [array for array in arrays if ShardLayout.of(array.shape, devices)]
+    are_numbers = all(jnp.issubdtype(array.dtype, jnp.number) for array in large)  # and no keys
+    return bool(large) and are_numbers and all(one.rule.can_be_sharded for one in fitted)
+
+
+def _from_first(hosts: Hosts, state: list[StateArray]) -> list[StateArray]:
+    if not hosts.are_several:
+        return state
+    arrays = list(map(jnp.asarray, state))
+    return list(map(like_keys, hosts.from_first(list(map(key_data, arrays))), arrays))
+
+
+def _slots_by_variable(state: ModelState) -> dict[int, list[int]]:
+    slots = defaultdict(list)
+    for index, slot in enumerate(state.skeleton.slots):
+        slots[id(state.holders[slot.owner])].append(index)
+    return slots
+
+
+def _require_floats(variables: Iterable[ModelVariable]) -> None:
+    for variable in variables:
+        for array in variable.arrays:
+            if not jnp.issubdtype(array.dtype, jnp.inexact):
+                raise TypeError(
+                    f"`{dotted(variable.path)}` is an `nnx.Param` of {array.dtype}, which has no "
+                    "gradient. Make it a float, or a plain `nnx.Variable`."
+                )

@@ -1,0 +1,289 @@
+"""Data-parallel training."""
+
+import functools
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from jaxsync._core import DeviceLike, Devices, require_int
+from jaxsync._fit import (
+    Checkpoints,
+    EpochFigures,
+    History,
+    Hosts,
+    ModelEdits,
+    Recipe,
+    Run,
+    StepResult,
+    Writer,
+    fit,
+    require_loader,
+    require_writer,
+    restore,
+    save,
+)
+from jaxsync._grad import LossFn
+from jaxsync._model import Freezing, check_compute_dtype
+from jaxsync._step.engine import Engine
+from jaxsync._step.inference import Inference
+from jaxsync._step.linen_model import as_model
+from jaxsync._step.phases import read_phases
+from jaxsync._step.programs import TrainerPrograms
+from jaxsync._step.state import StateStore
+from jaxsync._step.update import StepOptions
+
+
+class Trainer:
+    """Trains a model on every device, with the result that one device gives on the whole batch.
+
+    Args:
+        model: An NNX module; a torch module, which is converted; or a Linen module bound to its
+            variables. The trainer works on a copy, which is `trainer.model`.
+        optimizer: An Optax transformation, whose parameters are `nnx.state(model, nnx.Param)`; or
+            torch's SGD, Adam, AdamW, RMSprop or Adagrad over the torch module's parameters, whose
+            `param_groups` are read before each step. A dict of optimizers makes phases, which
+            run in order in each step. Each key is the path of the submodule that it trains.
+        loss_fn: Takes the model and a batch. Returns `losses` or `(losses, metrics)`. Each is an
+            array of shape `(rows, ...)`, whose mean is taken, or a scalar, or `Weighted`. With
+            phases, a dict with the keys of `optimizer`.
+        scheduler: A torch scheduler, or several in a list or a dict. Each is stepped after every
+            step, not every epoch, and `ReduceLROnPlateau` with that step's loss.
+        clip_grad_norm: Multiplies the gradients by `min(1, clip_grad_norm / (norm + 1e-6))`, where
+            `norm` is the 2-norm of them all, as torch's `clip_grad_norm_` does.
+        ema: After each step, `average = ema * average + (1 - ema) * value`, for parameters and
+            float buffers, starting from the initial weights. See `ema_model`.
+        devices: JAX devices or their ids. By default all, on every host.
+        seed: Varies what random layers draw.
+        micro_batches: Cuts each batch into this many parts, and adds up their gradients for one
+            update. The gradient is exact, but batch norm sees one part at a time.
+        compute_dtype: `jnp.bfloat16` computes in it, with weights and statistics as they are.
+        remat: Recomputes activations in the backward pass, to save memory.
+        shard_optimizer: Each device keeps and updates only its part of the optimizer's large
+            arrays. The result is the same, also for updates that take norms.
+        freeze: Paths, such as `"layer1"` or `"*.bias"`, whose parameters are not trained.
+        freeze_batch_norm: Keeps the statistics and parameters of every batch norm, in any mode.
+        max_skipped_steps: A step whose loss or gradient is not finite changes nothing. This many
+            in a row raise `FloatingPointError`, at most 4 steps later.
+
+    Examples:
+        >>> import numpy as np, optax
+        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        >>> trainer = Trainer(model, optax.sgd(0.1), lambda m, batch: (m(batch[0]) - batch[1]) ** 2)
+        >>> batch = np.ones((5, 2), np.float32), np.ones((5, 1), np.float32)
+        >>> bool(trainer.step(batch).loss > trainer.step(batch).loss)
+        True
+    """
+
+    def __init__(
+        self,
+        model: object,
+        optimizer: object,
+        loss_fn: LossFn | Mapping[str, LossFn],
+        *,
+        scheduler: object = None,
+        clip_grad_norm: float | None = None,
+        ema: float | None = None,
+        devices: Iterable[DeviceLike] | None = None,
+        seed: int = 0,
+        micro_batches: int = 1,
+        compute_dtype: DTypeLike | None = None,
+        remat: bool = False,
+        shard_optimizer: bool = True,
+        freeze: str | Iterable[str] = (),
+        freeze_batch_norm: bool = False,
+        max_skipped_steps: int = 10,
+    ) -> None:
+        check_compute_dtype(compute_dtype)
+        micro_batches = require_int(micro_batches, "micro_batches", least=1)
+        seed = require_int(seed, "seed", least=0, most=2**32 - 1)
+        max_skipped_steps = require_int(max_skipped_steps, "max_skipped_steps", least=1)
+        options = StepOptions(
+            remat,
+            _in_range(clip_grad_norm, "clip_grad_norm", math.inf),
+            _in_range(ema, "ema", 1),
+            shard_optimizer,
+        )
+        phases, freezing = (
+            read_phases(optimizer, loss_fn, scheduler),
+            Freezing(freeze, freeze_batch_norm),
+        )
+        chosen = Devices.choose(devices, "devices")
+        hosts = Hosts(chosen)
+
+        self._programs = TrainerPrograms(phases, freezing, compute_dtype is not None)
+        self._store = StateStore(as_model(model), phases, freezing, options, hosts, chosen, seed)
+        engine = Engine(self._store, self._programs.losses, hosts, micro_batches, max_skipped_steps)
+        self._run = Run(engine, hosts, ModelEdits(self._store.live.module, self._store.model))
+        self._inference = Inference(self._store, hosts)
+
+    @property
+    def model(self) -> Any:
+        """The model, brought up to date at each read. Edits to it apply from the next step.
+
+        A reference that was read before a step holds the old weights until this is read again.
+        """
+        return self._store.model()
+
+    @property
+    def ema_model(self) -> Any:
+        """A copy of the model with the moving averages as its weights, in the model's own mode.
+
+        It is the same object until the trainer changes. Edits to it do not reach the trainer.
+        """
+        return self._store.copy_for_evaluation(ema=True)
+
+    @property
+    def eval_model(self) -> Any:
+        """Like `ema_model`, with the weights that `evaluate` and `predict` use.
+
+        They differ from those of `model` only under a schedule-free optimizer, Lookahead or SAM.
+        """
+        return self._store.copy_for_evaluation(ema=False)
+
+    @property
+    def optimizer_state(self) -> Any:
+        """A copy of the optimizer's state, or with phases a dict of them.
+
+        It is Optax's own tree, or the state dict that a torch optimizer's `load_state_dict` takes.
+        """
+        states = {
+            phase.name: phase.optimizer.readable_state(self._store.fitted(number))
+            for number, phase in enumerate(self._store.phases)
+        }
+        return states.get(None, states)
+
+    @property
+    def devices(self) -> list[jax.Device]:
+        return list(self._store.devices.all)
+
+    @property
+    def steps(self) -> int:
+        """The steps taken so far, skipped ones included."""
+        return self._run.learner.steps
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that changed nothing, because a value was not finite."""
+        return self._store.counters().skipped
+
+    @property
+    def epochs(self) -> int:
+        """The epochs that `fit` has finished."""
+        return self._run.position.history.epochs
+
+    @property
+    def history(self) -> History:
+        """The figures of those epochs, also of the ones before a resume."""
+        return self._run.position.history.since(0)
+
+    def step(self, batch: object) -> StepResult:
+        """One update on a whole batch: any tree of NumPy, JAX or torch arrays with rows first.
+
+        It returns without waiting for the devices. On several hosts, each passes its own rows.
+        """
+        for shared in self._run.hosts.batches([batch]):
+            return self._run.learner.step(shared)
+        raise ValueError("`batch` has zero rows on every host. A batch needs at least one.")
+
+    def fit(
+        self,
+        loader: Iterable[object],
+        epochs: int = 1,
+        *,
+        val_loader: Iterable[object] | None = None,
+        progress: bool = True,
+        on_step: Callable[["Trainer", StepResult], object] | None = None,
+        on_epoch: Callable[["Trainer", EpochFigures], object] | None = None,
+        checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
+        writer: Writer | None = None,
+    ) -> History:
+        """Steps through `loader` once for each epoch, and returns each epoch's averages.
+
+        Args:
+            loader: A torch DataLoader, or any iterable of batches.
+            epochs: How many more to train. With `checkpoints`, how many the whole run has.
+            val_loader: Evaluated after each epoch.
+            progress: Whether to show progress.
+            on_step: Called with the trainer and each step's result. Return True to stop.
+            on_epoch: Called with the trainer and a dict of each epoch's figures. What it adds to
+                the dict, or returns as one, enters the history. Return True to end the run.
+            checkpoints: A directory, or `Checkpoints`. The run is saved there as it goes, and
+                resumes from there, in the middle of an epoch too. SIGTERM saves it, and raises
+                `SystemExit`.
+            writer: Anything with `add_scalar(name, value, step)`, such as TensorBoard's
+                `SummaryWriter`. It gets losses, metrics and learning rates, on the first host.
+        """
+        if not isinstance(checkpoints, Checkpoints | None):
+            checkpoints = Checkpoints(checkpoints)
+        require_loader(loader, "loader", require_int(epochs, "epochs", least=0))
+        if val_loader is not None:
+            require_loader(val_loader, "val_loader", epochs)
+        require_writer(writer)
+        recipe = Recipe(
+            loader,
+            val_loader,
+            self.evaluate,
+            on_step and functools.partial(on_step, self),
+            on_epoch and functools.partial(on_epoch, self),
+            checkpoints,
+            writer,
+            progress,
+        )
+        return fit(self._run, recipe, epochs)
+
+    def evaluate(self, loader: Iterable[object], *, ema: bool = False) -> dict[str, float]:
+        """The loss and each metric over every row of `loader`, as `eval()` leaves the model.
+
+        The trainer stays as it is. With `ema`, the moving averages are the weights.
+        """
+        return self._inference.averages(self._programs.losses, loader, ema)
+
+    def predict(
+        self, loader: Iterable[object], function: LossFn | None = None, *, ema: bool = False
+    ) -> Any:
+        """The model's outputs in eval mode for all batches, joined in order, as NumPy arrays.
+
+        On several hosts, each gets the outputs for its own rows.
+
+        Args:
+            loader: A torch DataLoader, or any iterable of batches.
+            function: Takes the model and a batch, and returns any tree of arrays. Without it, a
+                batch that is a tuple or a list gives the model's positional arguments, and a
+                mapping its keywords if it takes them.
+            ema: Whether the moving averages are the weights.
+        """
+        return self._inference.outputs(self._programs.predictions(function), loader, ema)
+
+    def save(self, directory: str | os.PathLike[str]) -> None:
+        """Adds a checkpoint of the whole training state to `directory`, beside any earlier ones."""
+        save(directory, self._run)
+
+    def restore(self, directory: str | os.PathLike[str]) -> None:
+        """Continues from the newest complete checkpoint in `directory`, on any number of devices.
+
+        `directory` may also be one checkpoint in it. If anything is wrong, nothing is changed.
+        """
+        restore(directory, self._run)
+
+    def __repr__(self) -> str:
+        slots = {slot for phase in self._store.update.phases for slot in phase.slots}
+        values = sum(self._store.arrays.model[slot].size for slot in slots)
+        return (
+            f"Trainer({values:,} trained values on {len(self.devices)} "
+            f"{self.devices[0].platform} device(s), {self.steps} steps, {self.epochs} epochs)"
+        )
+
+
+def _in_range(value: float | None, name: str, most: float) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number or None, but is {value!r}.")
+    if not 0 <= value <= most:
+        raise ValueError(f"`{name}` must be between 0 and {most}, but is {value}.")
+    return float(value)

@@ -1,0 +1,286 @@
+"""What the devices run in one training step.
+
+Each phase is a program of its own. All but the last only read the state, and pass on what they
+would change. The last is given the state's buffers, and applies all changes or none. So a phase
+that raises or is not finite leaves no trace.
+
+A phase has two halves: the gradient, and the optimizer's update. If the optimizer's state is
+sharded, the second half runs after `jax.pmap`, where XLA gives each device its part of the work.
+"""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxsync._core import AXIS, Devices, at_least_float32
+from jaxsync._fit import StepReport
+from jaxsync._grad import Figures, Mean, gradients, replaced, terms_of
+from jaxsync._optimizers import Arrays, Gradients, Objective, UpdateRule
+from jaxsync._parallel import (
+    Body,
+    Continued,
+    DeviceCall,
+    ShardedArray,
+    ShardLayout,
+    on_every_device,
+    unpadded,
+)
+from jaxsync._step.averaging import MovingAverage
+from jaxsync._step.gradient_sums import sum_whole
+from jaxsync._step.phases import figure_name
+from jaxsync._step.unused import inputs_behind
+from jaxsync._step.workspace import Workspace
+
+_SMALL_ARRAY = 4096
+
+Count = TypeVar("Count", int, jax.Array)
+OptimizerState = list[jax.Array | ShardedArray]
+
+
+class Counters(NamedTuple, Generic[Count]):
+    seed: Count
+    steps: Count
+    skipped: Count
+    skipped_in_a_row: Count
+
+
+class TrainState(NamedTuple):
+    """Flat lists, donated at every step. Every device has all but the `ShardedArray`s whole."""
+
+    model: Arrays
+    optimizers: list[OptimizerState]  # of each phase
+    averages: Arrays
+    counters: jax.Array  # `Counters`, as one array
+    workspace: Workspace
+
+
+class Staged(NamedTuple):
+    """What the phases so far would change."""
+
+    model: dict[int, jax.Array]  # by slot
+    optimizers: list[OptimizerState]
+    means: Figures
+    are_finite: list[jax.Array]
+
+
+def nothing_staged() -> Staged:
+    return Staged({}, [], OrderedDict(), [])  # JAX would sort a plain dict
+
+
+class PhaseInputs(NamedTuple):
+    #: The state, for a phase to which it is not donated.
+    state: TrainState | None
+    staged: Staged
+    hyperparameters: jax.Array | None
+
+
+class Differentiated(NamedTuple):
+    """The first half of a phase."""
+
+    #: The whole batch's. None for a parameter that is skipped, or whose gradient comes in parts.
+    grads: Gradients
+    own_grads: Arrays  # one device's addends, if the workspace keeps them
+    means: Figures
+    changed: dict[int, jax.Array]  # by slot
+    statistics: Arrays  # those of `changed` that must be finite
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    remat: bool
+    clip_grad_norm: float | None
+    ema: float | None
+    shard_optimizer: bool
+
+
+class PhaseUpdate(NamedTuple):
+    name: str | None
+    slots: tuple[int, ...]  # of the parameters that it trains
+    rule: UpdateRule
+
+
+@dataclass(frozen=True)
+class Update:
+    """The step for one set of parameters."""
+
+    phases: tuple[PhaseUpdate, ...]
+    average: MovingAverage
+    options: StepOptions
+    #: The devices among which large gradients and optimizer states are divided, if they are.
+    sharded_over: Devices | None
+
+    @functools.cached_property
+    def body(self) -> Body:
+        """Runs the phase that follows the staged ones. The last gives the state and a report."""
+        if self.sharded_over is None:
+            return self._whole_phase
+        return Continued(self._gradient_in_parts, self._update_in_parts)
+
+    def layout(self, shape: tuple[int, ...]) -> ShardLayout | None:
+        return ShardLayout.of(shape, self.sharded_over) if self.sharded_over else None
+
+    def _whole_phase(
+        self, call: DeviceCall, donated: TrainState | None, inputs: PhaseInputs
+    ) -> tuple[object, None]:
+        state = _state_in(donated, inputs)
+
+        def loss_at(params: Arrays) -> tuple[jax.Array, Arrays]:
+            own_grads, means, _ = self._gradients(call, state, inputs.staged, params)
+            return means["loss"].value, lax.psum(own_grads, AXIS)
+
+        found, _ = self._gradient_in_parts(call, donated, inputs)
+        return self._update(state, inputs, found, loss_at), None
+
+    def _gradient_in_parts(
+        self, call: DeviceCall, donated: TrainState | None, inputs: PhaseInputs
+    ) -> tuple[Differentiated, dict[int, jax.Array]]:
+        """Also returns this device's part of each gradient that is sharded, by position."""
+        state = _state_in(donated, inputs)
+        _, slots, rule = self.phases[len(inputs.staged.optimizers)]
+        own_grads, means, changed = self._gradients(call, state, inputs.staged, [])
+        used = (
+            _used_parameters(call, state.model, slots) if rule.skips_unused else range(len(slots))
+        )
+        layouts = {i: self.layout(own_grads[i].shape) for i in sorted(used)}
+        whole = sum_whole({i: own_grads[i] for i in layouts if layouts[i] is None})
+        found = Differentiated(
+            [whole.get(i) for i in range(len(slots))],
+            own_grads if state.workspace.gradients else [],
+            means,
+            changed,
+            [changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)],
+        )
+        return found, {i: cut.sum_over_devices(own_grads[i]) for i, cut in layouts.items() if cut}
+
+    def _update_in_parts(
+        self,
+        donated: TrainState | None,
+        inputs: PhaseInputs,
+        found: Differentiated,
+        parts: dict[int, jax.Array],
+    ) -> object:
+        state, grads = _state_in(donated, inputs), list(found.grads)
+        for i, slot in enumerate(self.phases[len(inputs.staged.optimizers)].slots):
+            if i in parts and (layout := self.layout(state.model[slot].shape)):
+                grads[i] = unpadded(layout.joined(parts[i]))
+        return self._update(state, inputs, found._replace(grads=grads), None)
+
+    def _gradients(
+        self, call: DeviceCall, state: TrainState, staged: Staged, params: Arrays
+    ) -> tuple[Arrays, Figures, dict[int, jax.Array]]:
+        """At the present parameters, unless `params` are others."""
+        number, counters = len(staged.optimizers), Counters(*state.counters)
+        slots = self.phases[number].slots
+        salt = [counters.seed, counters.steps, *([number] if len(self.phases) > 1 else [])]
+        model = replaced(state.model, staged.model | dict(zip(slots, params, strict=False)))
+        return gradients(call, model, slots, salt, self.options.remat)
+
+    def _update(
+        self,
+        state: TrainState,
+        inputs: PhaseInputs,
+        found: Differentiated,
+        loss_at: Callable[[Arrays], tuple[jax.Array, Arrays]] | None,
+    ) -> Staged | tuple[TrainState, StepReport]:
+        staged, number = inputs.staged, len(inputs.staged.optimizers)
+        name, slots, rule = self.phases[number]
+        model, loss = replaced(state.model, staged.model | found.changed), found.means["loss"].value
+        params, optimizer_state = rule.apply(
+            [model[slot] for slot in slots],
+            self._uphill(found.grads),
+            list(map(unpadded, state.optimizers[number])),
+            inputs.hyperparameters,
+            Objective(loss, found.grads, loss_at),
+        )
+        trained = {s: p for s, p in zip(slots, params, strict=True) if p is not model[s]}
+        figures = ((figure_name(name, figure), mean) for figure, mean in found.means.items())
+        checked = [loss, *(grad for grad in found.grads if grad is not None), *found.statistics]
+        staged = Staged(
+            staged.model | found.changed | {s: unpadded(self._cut(p)) for s, p in trained.items()},
+            [*staged.optimizers, list(map(self._cut, optimizer_state))],
+            OrderedDict([*staged.means.items(), *figures]),
+            [*staged.are_finite, _are_finite(checked)],
+        )
+        return self._end_step(state, staged, found) if number == len(self.phases) - 1 else staged
+
+    def _end_step(
+        self, state: TrainState, staged: Staged, found: Differentiated
+    ) -> tuple[TrainState, StepReport]:
+        is_finite = functools.reduce(jnp.logical_and, staged.are_finite)
+
+        def unless_skipped(now: jax.Array, was: jax.Array) -> jax.Array:
+            return now if now is was else jnp.where(is_finite, now, was)
+
+        model = list(map(unless_skipped, replaced(state.model, staged.model), state.model))
+        slots = self.phases[-1].slots
+        params = [self._cut(model[slot]) for slot in slots]
+        if self.sharded_over:
+            model = replaced(model, dict(zip(slots, map(unpadded, params), strict=True)))
+            model = on_every_device(model, self.sharded_over)
+        averages = self.average.updated(state.averages, model)
+        pairs = zip(found.grads, found.own_grads, strict=False)
+        summed = [self._cut(own if grad is None else grad) for grad, own in pairs]
+        kept = [*found.own_grads, *summed, *(p for p in params if isinstance(p, ShardedArray))]
+
+        seed, steps, skipped, in_a_row = state.counters
+        in_a_row = jnp.where(is_finite, 0, in_a_row + 1)
+        state = TrainState(
+            model,
+            jax.tree.map(unless_skipped, staged.optimizers, state.optimizers),
+            list(map(unless_skipped, averages, state.averages)),
+            jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
+            state.workspace.returned(kept, is_finite),
+        )
+        return state, StepReport(self._with_total(staged.means), in_a_row)
+
+    def _cut(self, array: jax.Array) -> jax.Array | ShardedArray:
+        return layout.cut(array) if (layout := self.layout(array.shape)) else array
+
+    def _uphill(self, grads: Gradients) -> Gradients:
+        # JAX's gradient of a complex value is the conjugate of the direction of steepest ascent.
+        grads = jax.tree.map(jnp.conj, grads)
+        if (most := self.options.clip_grad_norm) is None:
+            return grads
+        wide = (grad.astype(at_least_float32(grad.dtype)) for grad in jax.tree.leaves(grads))
+        norm = jnp.sqrt(sum((grad * grad.conj()).real.sum() for grad in wide))
+        factor = jnp.minimum(1, most / (norm + 1e-6))  # as `torch.nn.utils.clip_grad_norm_`
+        return jax.tree.map(lambda grad: (grad * factor).astype(grad.dtype), grads)
+
+    def _with_total(self, means: Figures) -> Figures:
+        """With phases, `"loss"` is the sum of theirs."""
+        if self.phases[0].name is None:
+            return means
+        losses = [means[figure_name(phase.name, "loss")] for phase in self.phases]
+        total = jnp.stack([loss.value for loss in losses]).sum()
+        weight = jnp.stack([loss.weight for loss in losses if isinstance(loss, Mean)]).max()
+        return OrderedDict([("loss", Mean(total, weight)), *means.items()])
+
+
+def _state_in(donated: TrainState | None, inputs: PhaseInputs) -> TrainState:
+    return donated or inputs.state  # type: ignore[return-value]
+
+
+def _used_parameters(call: DeviceCall, model: Arrays, slots: Sequence[int]) -> set[int]:
+    def loss(params: Arrays) -> jax.Array:
+        arrays = replaced(model, dict(zip(slots, params, strict=True)))
+        return terms_of(call.forward(arrays))["loss"].mean
+
+    return inputs_behind(jax.make_jaxpr(loss)([model[slot] for slot in slots]).jaxpr, {0})
+
+
+def _are_finite(arrays: Arrays) -> jax.Array:
+    """A sum is the fastest pass over an array. Only one beyond 3e38 overflows by itself."""
+    # Small arrays are joined, since each sum over one would be compiled as kernels of its own.
+    # The subtraction keeps what is not finite, and keeps XLA from taking them apart again.
+    small = jnp.concatenate([a.ravel() for a in arrays if a.size <= _SMALL_ARRAY])
+    joined = [*(array for array in arrays if array.size > _SMALL_ARRAY), small - small]
+    sums = jnp.stack([array.sum(dtype=at_least_float32(array.dtype)) for array in joined])
+    # XLA would copy cheap arithmetic into the update of every array, but not a square root.
+    return jnp.sqrt((sums - sums).real.sum()) == 0

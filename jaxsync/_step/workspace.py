@@ -1,0 +1,80 @@
+"""Memory that a training step on CPU keeps from one call to the next.
+
+XLA allocates a step's temporaries anew at every call, and each fresh page faults, which takes up
+to a third of the step. But XLA also puts temporaries into donated buffers that the step does not
+read. So the step is given such buffers, and returns them for the next.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxsync._parallel import Launch, ShardedArray, ShardLayout
+from jaxsync._partition import CONVOLUTIONS
+
+# Smaller needs are served from memory that the allocator keeps by itself.
+_LEAST_TOTAL_BYTES = 8 << 20
+_LEAST_BYTES = 128 << 10
+
+
+class Workspace(NamedTuple):
+    #: The last gradients, before and after their sum over the devices. Then each sharded
+    #: parameter, as it was before the devices exchanged their parts. None where it is not kept.
+    gradients: Sequence[jax.Array | ShardedArray | None] = ()
+    activations: Sequence[jax.Array] = ()
+
+    def returned(
+        self, gradients: Sequence[jax.Array | ShardedArray], last: jax.Array
+    ) -> "Workspace":
+        """What the step returns. `last` is a scalar that is known only after the backward pass."""
+        pairs = zip(self.gradients, gradients, strict=False)
+        return Workspace(
+            [None if old is None else new for old, new in pairs],
+            [jnp.full_like(buffer, last) for buffer in self.activations],
+        )
+
+
+def new_workspace(
+    parameters: Sequence[jax.ShapeDtypeStruct],
+    launch: Launch,
+    layout_of: Callable[[tuple[int, ...]], ShardLayout | None],
+) -> Workspace:
+    # The backward pass needs each result, and what a norm or an activation made of it.
+    sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
+    if sum(sizes) < _LEAST_TOTAL_BYTES:
+        sizes = []
+    weights = sum(p.size * p.dtype.itemsize for p in parameters)
+    if weights < _LEAST_TOTAL_BYTES // 2:
+        parameters = ()
+    # Gradients appear as activations are freed, and take their place if there are enough. That of
+    # an embedding table is too large for any.
+    fitting = max(sizes) if sizes and sum(sizes) > 2 * weights else 0
+    if sizes:  # padded copies of the largest, as pooling makes them, fit into none of those
+        sizes += [max(sizes) * 9 // 8] * 2
+
+    def buffer(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+        return launch.devices.own_copy(np.empty(shape, dtype))
+
+    def like(p: jax.ShapeDtypeStruct, cut: ShardLayout | None) -> jax.Array | ShardedArray | None:
+        if p.size * p.dtype.itemsize <= fitting:
+            return None
+        return cut.place(np.empty(p.shape, p.dtype)) if cut else buffer(p.shape, p.dtype)
+
+    laid_out = [(p, layout_of(p.shape)) for p in parameters]
+    gradients = [like(p, None) for p in parameters]
+    gradients += [like(p, cut) for p, cut in laid_out]
+    gradients += [like(p, cut) for p, cut in laid_out if cut]
+    return Workspace(gradients, [buffer((-(-size // 4),), np.float32) for size in sizes])
+
+
+def _product_bytes(launch: Launch) -> Iterator[int]:
+    """The size on one device of the result of each convolution and matrix product."""
+    for step in launch.variant.program.plan.steps:
+        if step.name in ("dot_general", *CONVOLUTIONS) and (layout := step.outputs[0].layout):
+            result = step.outputs[0].value.aval
+            yield math.prod(layout.resized(result.shape, launch.split.size)) * result.dtype.itemsize
