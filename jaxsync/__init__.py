@@ -5,15 +5,9 @@ from jaxsync._batch import Shared
 from jaxsync._conv import conv_general_dilated
 from jaxsync._core import batch_mask, batch_mean, batch_sum, use_cpu_devices
 from jaxsync._deep import deep_chunk, deep_detach, deep_to
-from jaxsync._fit import (
-    CheckpointError,
-    Checkpoints,
-    History,
-    NonFiniteWarning,
-    ResumeWarning,
-    StepResult,
-)
+from jaxsync._fit import Checkpoints, History, Trainer
 from jaxsync._grad import Summed, Weighted
+from jaxsync._loaders import ResumeWarning
 from jaxsync._norm import (
     Moments,
     SyncBatchNorm,
@@ -23,7 +17,8 @@ from jaxsync._norm import (
     batch_norm,
 )
 from jaxsync._parallel import RecompilationWarning
-from jaxsync._step import Trainer
+from jaxsync._step import NonFiniteWarning, StepResult
+from jaxsync._storage import CheckpointError
 from jaxsync._wrappers import (
     CallbackContext,
     DataParallel,

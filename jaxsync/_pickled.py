@@ -4,9 +4,8 @@ A name stays here for good, also when its class is renamed.
 """
 
 from jaxsync._core import _blank, publish
-from jaxsync._fit import StepReport
 from jaxsync._grad import Mean, Sum
-from jaxsync._step import LinenModel, LinenScope, _Definition
+from jaxsync._step import LinenModel, LinenScope, StepReport, _Definition
 from jaxsync._wrappers import Applier, SynchronizedToNNX, _calling_back, _Ids, _over_synchronized
 from jaxsync.linen import SyncBatchNorm
 

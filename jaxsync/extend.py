@@ -17,11 +17,11 @@ from jaxsync._core import (
     redirect,
     warn_user,
 )
-from jaxsync._fit import Json
 from jaxsync._model import Watch
 from jaxsync._optimizers import (
     Fitted,
     Gradients,
+    Json,
     ModelVariable,
     Objective,
     Optimizer,

@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 
 from jaxsync import _storage as storage
 from jaxsync._core import require_int
-from jaxsync._fit.interrupts import signals_held
-from jaxsync._fit.learner import LearnerState, Restored, Run
 from jaxsync._fit.position import Position
+from jaxsync._fit.run import Restored, Run
+from jaxsync._fit.saved_state import SavedState, export_state, load_state, mismatches
+from jaxsync._hosts import signals_held
 from jaxsync._storage import CheckpointError, Manifest
 
 
@@ -84,9 +85,9 @@ def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
     """Copies the state, and leaves the writing to the first host's background thread."""
     wait_for_save(run)  # so that only one copy is held
     with signals_held():
-        run.learner.settle()
+        run.engine.pending.settle()
         bookmarks = run.hosts.gather(run.position.own_bookmark())
-        state = run.learner.export_state()
+        state = export_state(run.engine.store)
         if run.hosts.index != 0:
             return
         packed = storage.pack(state.arrays, run.last_copy)
@@ -127,11 +128,11 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
     directory, hosts = storage.as_directory(directory), run.hosts
     hosts.together(lambda: wait_for_save(run), "to save")
 
-    def read() -> tuple[Path, Manifest, LearnerState]:
+    def read() -> tuple[Path, Manifest, SavedState]:
         storage.wait_for_jobs()
         manifest = storage.read_manifest(path := storage.newest(directory))
         arrays, content = storage.read_arrays(path, manifest), manifest.content
-        return path, manifest, LearnerState(arrays, content["counters"], content.get("extras", {}))
+        return path, manifest, SavedState(arrays, content["counters"], content.get("extras", {}))
 
     path, manifest, state = hosts.together(read, "to restore")
     if len({str(counters) for counters in hosts.gather(state.counters)}) > 1:
@@ -139,11 +140,12 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
             f"The hosts see different checkpoints in {str(directory)!r}. Share it."
         )
     position = position_in(manifest, hosts.index)
-    # Edits come first, since freezing a layer changes the arrays that the learner has.
+    # Edits come first, since freezing a layer changes the optimizer's arrays.
     with signals_held(), run.model_edits.applying(manifest.content.get("model_edits", {})):
-        problems = run.learner.mismatches(manifest.types, state.extras)
+        problems = mismatches(run.engine.store, manifest.types, state.extras)
         hosts.together(lambda: _refuse_mismatches(path, problems), "to restore")
-        run.learner.load_state(state)
+        load_state(run.engine.store, state)
+        run.engine.pending.clear()
         if not run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
             run.position, run.restored = position, Restored(path, state.counters["steps"])
 

@@ -8,15 +8,13 @@ from jaxsync import _storage as storage
 from jaxsync._fit import checkpoint, resuming
 from jaxsync._fit.checkpoint import ByFit, Checkpoints
 from jaxsync._fit.history import EpochFigures, History, as_figures, scalars_in
-from jaxsync._fit.hosts import HostBatch
-from jaxsync._fit.interrupts import signals_held
-from jaxsync._fit.learner import Run
 from jaxsync._fit.position import EarlyStop
-from jaxsync._fit.preemption import EXIT_STATUS, Notice, Preemption
 from jaxsync._fit.progress import ProgressBar
+from jaxsync._fit.run import Run
 from jaxsync._fit.scalar_log import ScalarLog, Writer
-from jaxsync._fit.step_result import Averages, StepResult
+from jaxsync._hosts import EXIT_STATUS, HostBatch, Notice, Preemption, signals_held
 from jaxsync._loaders import Reader, length_of
+from jaxsync._step import Averages, StepResult
 
 
 @dataclass
@@ -55,7 +53,7 @@ class _Preempted(BaseException):
 class _Loop:
     def __init__(self, run: Run, recipe: Recipe, first: int, epochs: int) -> None:
         self._run, self._recipe, self._first, self._epochs = run, recipe, first, epochs
-        self._hosts, self._learner, self._position = run.hosts, run.learner, run.position
+        self._hosts, self._engine, self._position = run.hosts, run.engine, run.position
         self._checkpoints = recipe.checkpoints
         self._preemption = Preemption(is_wanted=recipe.checkpoints is not None)
         #: The run is saved, and SIGTERM ends it.
@@ -144,20 +142,20 @@ class _Loop:
         while self._upcoming and not stops:
             stops = self._step(self._upcoming, batches)
         with signals_held():
-            self._learner.settle()
+            self._engine.pending.settle()
         return not self._upcoming, stops
 
     def _step(self, batch: HostBatch, batches: Iterator[HostBatch]) -> bool:
         """One step and all that follows it. Returns whether `on_step` asked to stop."""
-        learner, position = self._learner, self._position
-        before, result = learner.steps, None
+        engine, position = self._engine, self._position
+        before, result = engine.steps, None
         try:
             # The other hosts take this step in any case, and would wait for this one for ever.
-            with signals_held(lambda: self._hosts.are_several or learner.steps != before):
+            with signals_held(lambda: self._hosts.are_several or engine.steps != before):
                 try:
-                    result = learner.step(batch, position.averages)
+                    result = engine.step(batch, position.averages)
                 finally:
-                    if learner.steps != before:  # even if it went on to raise for an earlier step
+                    if engine.steps != before:  # even if it went on to raise for an earlier step
                         position.batches += 1
                         self._reader.count_step()
             # Load the next batch while the devices work: callbacks and saves wait for them.
@@ -176,7 +174,7 @@ class _Loop:
         every = self._checkpoints and self._checkpoints.every_steps
         if notice:
             self._act_on(notice)
-        elif every and learner.steps % every == 0 and not stops:
+        elif every and engine.steps % every == 0 and not stops:
             self._start_save({})
         return stops
 
@@ -184,7 +182,7 @@ class _Loop:
         averages = self._position.averages
         self._bar.step(self._epoch_number(), averages.values() if averages.totals else {})
         if self._log:
-            self._log.add_step(result, self._learner.learning_rates())
+            self._log.add_step(result, self._engine.learning_rates())
         return self._recipe.on_step and self._recipe.on_step(result)
 
     def _figures(self) -> EpochFigures:
@@ -237,7 +235,7 @@ class _Loop:
                 position.history, position.batches, position.averages = unfinished
         self._bar.end_epoch(number, figures)
         if self._log:
-            self._log.add_epoch(figures, averaged, self._learner.steps)
+            self._log.add_epoch(figures, averaged, self._engine.steps)
         self._start_save(scalars_in(figures))
         self._check_monitor(is_last=bool(stopper) or number == self._epochs)
         return bool(stopper)
@@ -288,7 +286,7 @@ class _Loop:
     def _save_if_preempted(self, raised: type[BaseException] | None, *_: object) -> None:
         if raised and not self._is_ending:
             with signals_held():
-                state = self._learner.steps, self._position.history.epochs
+                state = self._engine.steps, self._position.history.epochs
                 self._act_on(self._preemption.after_failure(self._hosts, state))
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from jaxsync._fit.history import History
-from jaxsync._fit.step_result import Averages
 from jaxsync._loaders import Bookmark, Reader
+from jaxsync._step import Averages
 
 
 class EarlyStop(NamedTuple):

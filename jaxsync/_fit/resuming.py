@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxsync import _storage as storage
 from jaxsync._fit import checkpoint
-from jaxsync._fit.learner import Run
+from jaxsync._fit.run import Run
 
 _log = logging.getLogger("jaxsync")
 
@@ -54,7 +54,7 @@ def _is_newest_wanted(directory: Path, run: Run) -> bool:
     if not found or (run.restored and _is_in(directory, run.restored.path)):
         return False
     manifest = storage.read_manifest(found[-1])
-    if manifest.content["counters"]["steps"] <= run.learner.steps:
+    if manifest.content["counters"]["steps"] <= run.engine.steps:
         return False
     if run.restored is None or manifest.format == 1:
         return True

@@ -7,8 +7,8 @@ from typing import Protocol
 import jax
 
 from jaxsync._fit.history import Figure, scalars_in
-from jaxsync._fit.learner import Rate
-from jaxsync._fit.step_result import LAG, StepResult
+from jaxsync._optimizers import Rate
+from jaxsync._step import LAG, StepResult
 
 
 class Writer(Protocol):

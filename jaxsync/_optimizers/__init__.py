@@ -4,11 +4,14 @@ optimizers take the same form in `torch_bridge`.
 
 from jaxsync._optimizers.interface import (
     Arrays,
+    ArrayTypes,
     Fitted,
     Gradients,
+    Json,
     ModelVariable,
     Objective,
     Optimizer,
+    Rate,
     StateArray,
     UpdateRule,
     stored_form,

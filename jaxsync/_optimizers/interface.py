@@ -3,17 +3,20 @@
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
 from flax import nnx
 
 from jaxsync._core import Array
-from jaxsync._fit import ArrayTypes, Json, Rate, StepResult
 from jaxsync._model import Path, key_data
 from jaxsync._parallel import ShardedArray
 
+Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | float | bool | None"
+#: A learning rate. As an array it may still be being computed.
+Rate: TypeAlias = float | jax.Array
+ArrayTypes = Mapping[str, jax.ShapeDtypeStruct]
 Arrays = list[jax.Array]
 #: None for a parameter that the loss does not use, if the rule `skips_unused`.
 Gradients = list[jax.Array | None]
@@ -102,8 +105,8 @@ class Optimizer(Protocol):
     def hyperparameters(self) -> np.ndarray | None:
         """The numbers that the next step gets as data."""
 
-    def after_step(self, result: StepResult, loss: str) -> None:
-        """`loss` names the figure of `result` that this optimizer minimizes."""
+    def after_step(self, loss: Callable[[], float | None]) -> None:
+        """`loss` waits for the step, and gives this optimizer's loss, or None if it was skipped."""
 
     def readable_state(self, fitted: Fitted) -> object:
         """A copy of the state, in the form that the optimizer's own library gives it."""

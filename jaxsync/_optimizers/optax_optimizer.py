@@ -12,12 +12,14 @@ import optax
 from flax import nnx
 
 from jaxsync._core import Array, detached_copies, first_copy
-from jaxsync._fit import ArrayTypes, Json, Rate, StepResult
 from jaxsync._model import dotted, key_data, like_keys
 from jaxsync._optimizers.interface import (
     Arrays,
+    ArrayTypes,
     Fitted,
+    Json,
     ModelVariable,
+    Rate,
     StateArray,
     UpdateRule,
     stored_form,
@@ -54,7 +56,7 @@ class OptaxOptimizer:
     def hyperparameters(self) -> None:
         return None
 
-    def after_step(self, result: StepResult, loss: str) -> None:
+    def after_step(self, loss: Callable[[], float | None]) -> None:
         self._has_stepped = True
 
     def readable_state(self, fitted: Fitted) -> optax.OptState:

@@ -7,13 +7,15 @@ import jax
 import numpy as np
 
 from jaxsync._core import first_copy
-from jaxsync._fit import LAG, Averages, Hosts, require_loader
 from jaxsync._grad import evaluate_figures
+from jaxsync._hosts import Hosts
+from jaxsync._loaders import require_loader
 from jaxsync._model import ModelState, Skeleton
 from jaxsync._optimizers import Arrays
 from jaxsync._parallel import Body, Programs, Result, join_batches, run_forward, unpad
 from jaxsync._step.phases import figure_name
 from jaxsync._step.state import StateStore
+from jaxsync._step.step_result import LAG, Averages
 
 
 class Inference:

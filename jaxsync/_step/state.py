@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 
 from jaxsync._core import Array, Devices, detached_copies
-from jaxsync._fit import Hosts
 from jaxsync._grad import replaced
+from jaxsync._hosts import Hosts
 from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
 from jaxsync._optimizers import Arrays, Fitted, ModelVariable, StateArray
 from jaxsync._parallel import ShardedArray, ShardLayout

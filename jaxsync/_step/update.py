@@ -20,7 +20,6 @@ from flax import nnx
 from jax import lax
 
 from jaxsync._core import AXIS, Devices, at_least_float32
-from jaxsync._fit import StepReport
 from jaxsync._grad import Figures, Mean, gradients, replaced, terms_of
 from jaxsync._optimizers import Arrays, Gradients, Objective, UpdateRule
 from jaxsync._parallel import (
@@ -35,6 +34,7 @@ from jaxsync._parallel import (
 from jaxsync._step.averaging import MovingAverage
 from jaxsync._step.gradient_sums import sum_whole
 from jaxsync._step.phases import figure_name
+from jaxsync._step.step_result import StepReport
 from jaxsync._step.unused import inputs_behind
 from jaxsync._step.workspace import Workspace
 

@@ -1,5 +1,5 @@
 """Checkpoints on disk. Each is written in the background, appears whole or not at all, and is
-checked when it is read. What they hold is the business of `_run`.
+checked when it is read. What they hold is the business of `_fit`.
 """
 
 from jaxsync._storage.background import Job, start_job, wait_for_jobs

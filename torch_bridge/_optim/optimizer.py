@@ -11,7 +11,6 @@ from flax import nnx
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import StateDict
 
-from jaxsync import StepResult
 from jaxsync.extend import Fitted, Json, ModelVariable, StateArray, UpdateRule
 from torch_bridge._base import to_numpy
 from torch_bridge._optim.algorithms import ALGORITHMS, Group, flags_of
@@ -86,12 +85,10 @@ class TorchOptimizer:
             raise ValueError(f"The optimizer's `param_groups` must be finite, but are {groups}.")
         return numbers
 
-    def after_step(self, result: StepResult, loss: str) -> None:
+    def after_step(self, loss: Callable[[], float | None]) -> None:
         self._handover.note_trainer_step()
         self._last_rates = [float(group["lr"]) for group in self._optimizer.param_groups]
-        is_needed = self._schedulers.need_loss and not result.skipped
-        figures = {"loss": result.loss, **result.metrics} if is_needed else {}
-        self._schedulers.step(float(figures[loss]) if is_needed else None)
+        self._schedulers.step(loss() if self._schedulers.need_loss else None)
 
     def readable_state(self, fitted: Fitted) -> StateDict:
         numbers = iter(range(sum(len(group["params"]) for group in self._optimizer.param_groups)))

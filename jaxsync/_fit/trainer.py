@@ -11,31 +11,26 @@ import jax
 from jax.typing import DTypeLike
 
 from jaxsync._core import DeviceLike, Devices, require_int
-from jaxsync._fit import (
-    Checkpoints,
-    EpochFigures,
-    History,
-    Hosts,
-    ModelEdits,
-    Recipe,
-    Run,
-    StepResult,
-    Writer,
-    fit,
-    require_loader,
-    require_writer,
-    restore,
-    save,
-)
+from jaxsync._fit.checkpoint import Checkpoints, restore, save
+from jaxsync._fit.history import EpochFigures, History
+from jaxsync._fit.loop import Recipe, fit
+from jaxsync._fit.model_edits import ModelEdits
+from jaxsync._fit.run import Run
+from jaxsync._fit.scalar_log import Writer, require_writer
 from jaxsync._grad import LossFn
+from jaxsync._hosts import Hosts
+from jaxsync._loaders import require_loader
 from jaxsync._model import Freezing, check_compute_dtype
-from jaxsync._step.engine import Engine
-from jaxsync._step.inference import Inference
-from jaxsync._step.linen_model import as_model
-from jaxsync._step.phases import read_phases
-from jaxsync._step.programs import TrainerPrograms
-from jaxsync._step.state import StateStore
-from jaxsync._step.update import StepOptions
+from jaxsync._step import (
+    Engine,
+    Inference,
+    StateStore,
+    StepOptions,
+    StepResult,
+    TrainerPrograms,
+    as_model,
+    read_phases,
+)
 
 
 class Trainer:
@@ -164,7 +159,7 @@ class Trainer:
     @property
     def steps(self) -> int:
         """The steps taken so far, skipped ones included."""
-        return self._run.learner.steps
+        return self._run.engine.steps
 
     @property
     def skipped_steps(self) -> int:
@@ -187,7 +182,7 @@ class Trainer:
         It returns without waiting for the devices. On several hosts, each passes its own rows.
         """
         for shared in self._run.hosts.batches([batch]):
-            return self._run.learner.step(shared)
+            return self._run.engine.step(shared)
         raise ValueError("`batch` has zero rows on every host. A batch needs at least one.")
 
     def fit(

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsync._core import first_copy, warn_user
 from jaxsync._grad import Figures, Sum
+from jaxsync._step.phases import figure_name
 
 #: How many steps may be under way before the oldest is waited for and checked.
 LAG = 4
@@ -58,6 +59,12 @@ class StepResult:
             for name, value in values.items()
         )
         return f"StepResult(step={self.step}, {listed}{', skipped' if self.skipped else ''})"
+
+
+def loss_of(result: StepResult, phase: str | None) -> float | None:
+    """Waits for the step. None if it was skipped."""
+    loss = result._report.means[figure_name(phase, "loss")]
+    return None if result.skipped else float(first_copy(loss.value))
 
 
 class Averages:

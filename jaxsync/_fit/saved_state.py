@@ -5,23 +5,32 @@ the optimizer's state, or with phases `optimizer[<phase>].<name>`. Random keys a
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 
 from jaxsync._core import Array
-from jaxsync._fit import ArrayTypes, Json, LearnerState, type_mismatches
 from jaxsync._model import dotted
-from jaxsync._optimizers import StateArray, stored_form
+from jaxsync._optimizers import ArrayTypes, Json, StateArray, stored_form
 from jaxsync._parallel import ShardedArray
-from jaxsync._step.phases import Phase
-from jaxsync._step.state import StateStore
-from jaxsync._step.update import Counters
+from jaxsync._step import Counters, Phase, StateStore
 
 T = TypeVar("T")
 
 
-def export_state(store: StateStore) -> LearnerState:
+class SavedState(NamedTuple):
+    """Everything that the step needs to continue, with no device axis."""
+
+    #: A sharded one has all its parts on this host.
+    arrays: Mapping[str, Array | ShardedArray]
+    #: `seed`, `steps`, `skipped` and `skipped_in_a_row`.
+    counters: Mapping[str, int]
+    #: What lives on the host, such as a scheduler's state. Empty for a plain Optax trainer.
+    extras: Mapping[str, Json]
+
+
+def export_state(store: StateStore) -> SavedState:
+    """Every host must call it. The next step may delete the arrays, so copy them first."""
     store.take_edits()
     model, averages = _model_arrays(store)
     arrays: dict[str, StateArray] = dict(model)
@@ -32,10 +41,11 @@ def export_state(store: StateStore) -> LearnerState:
         arrays |= {f"{_prefix(phase)}.{name}": _exported(array) for name, array in named}
         if own := phase.optimizer.extras(fitted):
             extras[_prefix(phase)] = own
-    return LearnerState(arrays | averages, store.counters()._asdict(), extras)
+    return SavedState(arrays | averages, store.counters()._asdict(), extras)
 
 
 def mismatches(store: StateStore, stored: ArrayTypes, extras: Mapping[str, Json]) -> list[str]:
+    """Why such a state cannot be loaded, one phrase for each reason."""
     store.take_edits()
     model, averages = _model_arrays(store)
     own = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in (model | averages).items()}
@@ -47,10 +57,16 @@ def mismatches(store: StateStore, stored: ArrayTypes, extras: Mapping[str, Json]
         except ValueError as problem:
             return [f"{'' if phase.name is None else f'in the phase {phase.name!r}, '}{problem}"]
         own |= {f"{_prefix(phase)}.{name}": like for name, like in expected.items()}
-    return type_mismatches(stored, own)
+    problems = [f"it lacks `{name}`" for name in own if name not in stored]
+    for name, array in stored.items():
+        if name not in own:
+            problems.append(f"the trainer has no `{name}`")
+        elif (there := _described(array)) != (here := _described(own[name])):
+            problems.append(f"`{name}` is {there} there and {here} here")
+    return problems
 
 
-def load_state(store: StateStore, state: LearnerState) -> None:
+def load_state(store: StateStore, state: SavedState) -> None:
     for phase in store.phases:
         phase.optimizer.load_extras(store.live.module, _extras_of(phase, state.extras))
     store.live.expect_edits()
@@ -63,6 +79,10 @@ def load_state(store: StateStore, state: LearnerState) -> None:
     ]
     model, averages = ([whole[name] for name in names] for names in _model_arrays(store))
     store.load(model, fitted, averages, Counters(**state.counters))
+
+
+def _described(array: jax.ShapeDtypeStruct) -> str:
+    return f"{array.dtype.name}{list(array.shape)}"
 
 
 def _exported(array: StateArray) -> StateArray:

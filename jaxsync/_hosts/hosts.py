@@ -10,7 +10,7 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from jaxsync._batch import Batch, read_batch, require_rows
 from jaxsync._core import Devices, chunk_sizes
-from jaxsync._fit.exchange import exchange
+from jaxsync._hosts.exchange import exchange
 
 T = TypeVar("T")
 

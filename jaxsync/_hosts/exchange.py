@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxsync._fit.interrupts import signals_held
+from jaxsync._hosts.interrupts import signals_held
 
 #: Python handles signals only between two waits.
 _WAIT_MILLISECONDS = 1000

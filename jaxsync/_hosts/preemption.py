@@ -12,8 +12,8 @@ from typing import Self
 import jax
 from jax.experimental.multihost_utils import reached_preemption_sync_point
 
-from jaxsync._fit.hosts import Hosts
-from jaxsync._fit.interrupts import Handler, is_main_thread
+from jaxsync._hosts.hosts import Hosts
+from jaxsync._hosts.interrupts import Handler, is_main_thread
 
 #: What a shell reports for a process that SIGTERM ended.
 EXIT_STATUS = 128 + signal.SIGTERM

@@ -1,0 +1,49 @@
+"""What a trainer keeps from one call of `fit`, `save` or `restore` to the next."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxsync._fit.model_edits import ModelEdits
+from jaxsync._fit.position import Position
+from jaxsync._hosts import Hosts, expect_preemption
+from jaxsync._step import Engine
+from jaxsync._storage import Job, Packed
+
+
+class Restored(NamedTuple):
+    path: Path
+    steps: int
+
+
+@dataclass
+class Run:
+    """An engine, the hosts that train it, and how far `fit` has come."""
+
+    engine: Engine
+    hosts: Hosts
+    model_edits: ModelEdits
+    position: Position = field(default_factory=Position)
+    #: The save under way, or the last one if nobody has looked at its outcome.
+    saving: Job | None = None
+    #: What the last save of this `fit` wrote. The next one takes over its memory.
+    last_copy: Packed | None = None
+    #: What the program has restored, until `fit` with checkpoints has gone on from there.
+    restored: Restored | None = None
+    #: Where `fit` has kept checkpoints.
+    directories: set[Path] = field(default_factory=set)
+    is_fitting: bool = False
+
+    def __post_init__(self) -> None:
+        expect_preemption()
+
+    @contextlib.contextmanager
+    def fitting(self) -> Iterator[None]:
+        try:
+            self.is_fitting = True
+            with self.model_edits.watching():
+                yield
+        finally:
+            self.is_fitting, self.last_copy = False, None
