@@ -4,11 +4,13 @@ Programs that train or run models need nothing from here.
 """
 
 from jaxsync._core import (
+    LRU,
     Flat,
     Structure,
     flatten,
     in_parallel_call,
     is_array,
+    is_library,
     is_stand_in,
     narrow,
     next_key,
@@ -17,7 +19,7 @@ from jaxsync._core import (
     redirect,
     warn_user,
 )
-from jaxsync._model import Watch
+from jaxsync._model import Watch as StaticWatch
 from jaxsync._optimizers import (
     Fitted,
     Gradients,
@@ -29,9 +31,23 @@ from jaxsync._optimizers import (
     UpdateRule,
 )
 from jaxsync._parallel import cpu_compiler_options
+from jaxsync._watch import (
+    MISSING,
+    Place,
+    Snapshot,
+    Watch,
+    depends_on,
+    fingerprint,
+    is_immutable,
+    is_same,
+    is_watched,
+    unwatched,
+)
 from jaxsync._wrappers import ParallelCall
 
 __all__ = [
+    "LRU",
+    "MISSING",
     "Fitted",
     "Flat",
     "Gradients",
@@ -40,19 +56,29 @@ __all__ = [
     "Objective",
     "Optimizer",
     "ParallelCall",
+    "Place",
+    "Snapshot",
     "StateArray",
+    "StaticWatch",
     "Structure",
     "UpdateRule",
     "Watch",
     "cpu_compiler_options",
+    "depends_on",
+    "fingerprint",
     "flatten",
     "in_parallel_call",
     "is_array",
+    "is_immutable",
+    "is_library",
+    "is_same",
     "is_stand_in",
+    "is_watched",
     "narrow",
     "next_key",
     "publish",
     "reachable",
     "redirect",
+    "unwatched",
     "warn_user",
 ]

@@ -25,6 +25,8 @@ from jaxsync._core.devices import (
 )
 from jaxsync._core.fusion import unfused
 from jaxsync._core.jaxprs import evaluate, variables
+from jaxsync._core.libraries import FRAMEWORKS, is_library, is_library_file, package_of
+from jaxsync._core.lru import LRU
 from jaxsync._core.mixins import _blank, extend
 from jaxsync._core.narrowing import narrow
 from jaxsync._core.pickle_paths import publish, redirect
@@ -56,4 +58,4 @@ from jaxsync._core.torch_seam import (
     tensor_to_numpy,
 )
 from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array, reachable
-from jaxsync._core.user_warnings import is_library_file, warn_user
+from jaxsync._core.user_warnings import warn_user

@@ -41,6 +41,7 @@ class Watched:
     """
 
     __slots__ = ("_jaxsync_index", "_jaxsync_read", "_jaxsync_value")
+    watched_attributes = ()
 
     def __init__(self, value: object, index: int, read: set[int]) -> None:
         self._jaxsync_value, self._jaxsync_index, self._jaxsync_read = value, index, read

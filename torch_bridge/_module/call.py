@@ -11,7 +11,8 @@ import torch
 from flax import nnx
 from jax import lax
 
-from jaxsync.extend import Flat, Structure, Watch, in_parallel_call, is_array, is_stand_in, next_key
+from jaxsync.extend import Flat, Structure, in_parallel_call, is_array, is_stand_in, next_key
+from jaxsync.extend import StaticWatch as Watch
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,

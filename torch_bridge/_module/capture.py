@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from jaxsync.extend import Structure, Watch
+from jaxsync.extend import StaticWatch as Watch
+from jaxsync.extend import Structure
 from torch_bridge._base import CallSite, CaptureError, flatten, leaves_in
 from torch_bridge._graph import LoweredGraph, Source, Traced, Value
 from torch_bridge._module.closed_over import ClosedOverModules

@@ -1,0 +1,282 @@
+"""All the Python state that some objects reach, as it was at one moment."""
+
+import builtins
+import dataclasses
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsync._core import is_library, is_tensor
+from jaxsync._watch.code_reads import reads_of
+from jaxsync._watch.parts import (
+    ATOMS,
+    ATTRIBUTE,
+    MISSING,
+    VARIABLE,
+    Part,
+    binding,
+    is_same,
+    parts_of,
+)
+
+#: What one value, and all together, may cost to compare. The unit is one number in a list, or 128
+#: bytes of an array: about 25 nanoseconds. Whatever costs more is left out, and is a `gap`.
+MAX_COST, MAX_TOTAL_COST = 200_000, 1_000_000
+_PART_COST, _ARRAY_COST = 10, 300
+
+
+@dataclasses.dataclass(slots=True)
+class _Record:
+    """What one part of `holder` held."""
+
+    holder: Any
+    part: Part
+    saved: Any
+    #: How `holder` was reached: a root's name, or a record and the key in it.
+    origin: "str | tuple[_Record, object]"
+
+
+class Place(NamedTuple):
+    """One attribute, entry or variable, with the value that it had.
+
+    The contents of an array or a generator are one place, whose key is None.
+    """
+
+    record: _Record
+    key: Any
+    value: Any
+
+    @property
+    def holder(self) -> Any:
+        return self.record.holder
+
+    @property
+    def path(self) -> str:
+        """Such as `loader.sampler.generator`, `config['betas'][0]` or `loss.<a_global>`."""
+        return _path(self.record.origin if self.key is None else (self.record, self.key))
+
+    def read(self) -> Any:
+        return _entries(self.record.part.read()).get(self.key, MISSING)
+
+    def assign(self, value: object) -> None:
+        """`MISSING` deletes. Raises `TypeError` if the holder is immutable."""
+        part = self.record.part
+        if part.write is None:
+            raise TypeError(f"`{self.path}` cannot be assigned.")
+        entries = _entries(now := part.read()) | {self.key: value}
+        kept = {key: held for key, held in entries.items() if held is not MISSING}
+        part.write(kept if isinstance(now, dict) else list(kept.values()))
+
+
+class Snapshot:
+    """Copies, one level at a time, every mutable object that can be reached from `roots`.
+
+    That covers attributes, entries, closures, defaults, the user's classes and modules, arrays and
+    random generators. Nothing is sampled: what cannot be compared whole is named in `gap`.
+
+    A class can limit what is read of its objects, by listing its `watched_attributes`. If those are
+    None, its objects count as a gap.
+
+    Args:
+        roots: Objects, by the names that their paths start with.
+        is_leaf: Is asked once about each object. A leaf is compared by identity, and not opened.
+        follows_code: Whether to add the globals that the user's functions and methods name.
+
+    Examples:
+        >>> config = {"weights": [1.0, 2.0]}
+        >>> snapshot = Snapshot({"config": config})
+        >>> config["weights"][1] = 3.0
+        >>> snapshot.changed()
+        "config['weights'][1]"
+        >>> redo = snapshot.undo()
+        >>> config
+        {'weights': [1.0, 2.0]}
+    """
+
+    watched_attributes = ()
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        *,
+        is_leaf: Callable[[Any], bool] | None = None,
+        follows_code: bool = False,
+    ) -> None:
+        #: Why something that the roots reach is not in the snapshot.
+        self.gap: str | None = None
+        #: The globals among its places.
+        self.globals: list[Place] = []
+        self._is_leaf, self._follows_code = is_leaf, follows_code
+        self._records: list[_Record] = []
+        self._seen: dict[object, object] = {}
+        self._leaves: dict[int, tuple[object, Any]] = {}
+        self._pending = deque[tuple[Any, Any]]((value, name) for name, value in roots.items())
+        self._cost = 0
+        self._walk()
+
+    def add(self, name: str, value: object) -> None:
+        self._pending.append((value, name))
+        self._walk()
+
+    def include(self, other: "Snapshot") -> None:
+        """Takes in another one's places, without walking them again. Its leaves are opened."""
+        if id(other) not in self._seen:
+            self._records += other._records
+            self._seen |= other._seen | {id(other): other}
+            self.gap = self.gap or other.gap
+            self._pending += other._leaves.values()
+            self._walk()
+
+    def places(self) -> Iterator[Place]:
+        """Every attribute, entry and variable as it was, the nearest to a root first."""
+        for record in self._records:
+            if record.part.step:
+                yield from (Place(record, *entry) for entry in _entries(record.saved).items())
+
+    def changes(self) -> Iterator[Place]:
+        """The places that hold something else now, each with its old value."""
+        for record, now in self._changed_records():
+            old, new = _entries(record.saved), _entries(now)
+            keys = [k for k in old | new if not is_same(old.get(k, MISSING), new.get(k, MISSING))]
+            if keys and record.part.step:
+                yield from (Place(record, key, old.get(key, MISSING)) for key in keys)
+            else:  # its contents, or its order
+                yield Place(record, None, record.saved)
+
+    def changed(self) -> str | None:
+        """The path of one of the `changes`, if there are any."""
+        return next((place.path for place in self.changes()), None)
+
+    def undo(self) -> Callable[[], None]:
+        """Puts back all that has changed. Returns a function that makes the changes again."""
+        # Backwards, since the first record of an object has its oldest state.
+        changed = [pair for pair in self._changed_records() if pair[0].part.write][::-1]
+        for record, _ in changed:
+            record.part.write(record.saved)  # type: ignore[misc]
+
+        def redo() -> None:
+            for record, now in changed:
+                record.part.write(now)  # type: ignore[misc]
+
+        return redo
+
+    def accept(self) -> None:
+        """Takes the present state as the unchanged one."""
+        for record, now in list(self._changed_records()):
+            record.saved = now
+            self._note_contents(record)
+        self._walk()
+
+    def on_gap(self, reason: str) -> None:
+        self.gap = self.gap or reason
+
+    def _changed_records(self) -> Iterator[tuple[_Record, Any]]:
+        for record in self._records:
+            if record.part.can_change and not _are_alike(now := record.part.read(), record.saved):
+                yield record, now
+
+    def _walk(self) -> None:
+        while self._pending:
+            value, origin = self._pending.popleft()
+            if type(value) in ATOMS or id(value) in self._seen or id(value) in self._leaves:
+                continue
+            if self._is_leaf and self._is_leaf(value):
+                self._leaves[id(value)] = value, origin
+                continue
+            self._seen[id(value)] = value  # held, so that its id is not used again
+            if (parts := parts_of(value)) is None:
+                self.on_gap(f"`{_path(origin)}` is a {type(value).__name__}")
+            elif parts and (_estimated_cost(value) > MAX_COST or self._cost > MAX_TOTAL_COST):
+                self.on_gap(f"`{_path(origin)}` is too large to compare")
+            elif parts:
+                self._cost += _array_cost(value)
+                for part in parts:
+                    self._note_contents(self._record(value, part, origin))
+                if self._follows_code and type(value) is types.FunctionType:
+                    self._add_globals(value.__code__, value.__globals__, origin)
+
+    def _record(self, holder: object, part: Part, origin: Any) -> _Record:
+        self._records.append(record := _Record(holder, part, part.read(), origin))
+        self._cost += _PART_COST + len(record.saved)
+        return record
+
+    def _note_contents(self, record: _Record) -> None:
+        if record.part.step is None:
+            return
+        is_class = isinstance(record.holder, type)
+        for key, value in _entries(record.saved).items():
+            if type(key) not in ATOMS:
+                self._pending.append((key, record.origin))
+            if type(value) not in ATOMS:
+                # What a method reads is named after its object: `dataset.<rng>`.
+                is_method = is_class and type(value) is types.FunctionType
+                self._pending.append((value, record.origin if is_method else (record, key)))
+
+    def _add_globals(self, code: types.CodeType, namespace: dict[str, Any], origin: Any) -> None:
+        """Follows each dotted name of the code through modules, and notes the object at its end."""
+        if is_library(namespace.get("__name__")):
+            return
+        for names, is_import in reads_of(code, namespace.get("__package__")):
+            holder, step, at = sys.modules if is_import else namespace, VARIABLE, origin
+            if names[0] in holder or not hasattr(builtins, names[0]):
+                for name in names:
+                    value, is_users = holder.get(name), not is_library(holder.get("__name__"))
+                    at = self._global(holder, name, step, at) if is_users else f"{_path(at)}.{name}"
+                    if not issubclass(type(value), types.ModuleType):
+                        break
+                    holder, step = vars(value), ATTRIBUTE
+                # Of a library's globals only data counts, such as `os.environ`.
+                if is_users or not callable(value) or type(value) is types.MethodType:
+                    self._pending.append((value, at))
+        for inner in code.co_consts if self._follows_code else ():
+            if isinstance(inner, types.CodeType):
+                self._add_globals(inner, namespace, origin)
+
+    def _global(self, namespace: dict[str, Any], name: str, step: str, at: Any) -> Any:
+        if (key := (id(namespace), name)) not in self._seen:
+            self._seen[key] = record = self._record(namespace, binding(namespace, name, step), at)
+            self.globals.append(Place(record, name, namespace.get(name, MISSING)))
+        return self._seen[key], name
+
+
+def _entries(contents: Any) -> dict[Any, Any]:
+    return contents if type(contents) is dict else dict(enumerate(contents))
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    if len(first) != len(second) or not first:
+        return len(first) == len(second)
+    if type(first) is dict:
+        first, second = [*first, *first.values()], [*second, *second.values()]
+    return all(map(operator.is_, first, second)) or all(map(is_same, first, second))
+
+
+def _path(origin: Any) -> str:
+    steps = []
+    while not isinstance(origin, str):
+        record, key = origin
+        steps.append((record.part.step or "").format(key))
+        origin = record.origin
+    return origin + "".join(reversed(steps))
+
+
+def _array_cost(value: Any) -> int:
+    if issubclass(type(value), np.ndarray):
+        return _ARRAY_COST + value.nbytes // 128
+    if hasattr(type(value), "numel") and is_tensor(value):
+        return _ARRAY_COST + value.numel() * value.itemsize // 128
+    return 0
+
+
+def _estimated_cost(value: Any, depth: int = 3) -> int:
+    """Judges a long container by its first item, so that a data set is not walked in vain."""
+    if issubclass(type(value), dict | list | tuple | set | frozenset | deque | bytearray) and depth:
+        first = next(iter(dict.values(value) if isinstance(value, dict) else value), None)
+        is_uniform = len(value) > 32 or depth < 3
+        return _PART_COST + len(value) * (_estimated_cost(first, depth - 1) if is_uniform else 1)
+    return 1 if type(value) in ATOMS else _array_cost(value) or 3 * _PART_COST

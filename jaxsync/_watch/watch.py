@@ -1,0 +1,192 @@
+"""Watches one run of Python code, to tell later whether another run would do the same."""
+
+import contextlib
+import gc
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, Self
+
+from jaxsync._core import FRAMEWORKS, is_library, package_of
+from jaxsync._watch.generators import global_generators
+from jaxsync._watch.parts import Part
+from jaxsync._watch.snapshot import Snapshot
+
+#: The standard library's C modules that read nothing but their arguments. All its Python code
+#: reaches files, clocks and other processes through the rest.
+_PURE_MODULES = {
+    *("builtins", "sys", "types", "typing", "abc", "operator", "functools", "itertools"),
+    *("collections", "heapq", "bisect", "weakref", "contextvars", "thread", "warnings", "ast"),
+    *("math", "cmath", "decimal", "statistics", "struct", "json", "pickle", "zlib", "hashlib"),
+    *("re", "sre", "string", "codecs", "unicodedata"),
+}
+_IMPURE_FUNCTIONS = {
+    *("print", "input", "open", "breakpoint", "eval", "exec", "globals", "__import__"),
+    *("fromfile", "from_file", "start_new_thread", "start_joinable_thread"),
+}
+#: The frameworks' modules that read files.
+_FILE_READERS = {"numpy.lib._npyio_impl", "numpy._core.memmap", "torch.serialization"}
+
+_innermost: ContextVar["Watch | None"] = ContextVar("innermost_watch", default=None)
+
+
+class Watch(Snapshot):
+    """A snapshot that grows with the code that runs inside its `with` block.
+
+    Just before one of the user's functions starts, the globals that it names are added. So the
+    snapshot holds all that the code could read, in the state that the code found it in. A call that
+    leaves Python for anything but a framework or a pure function of the standard library is a
+    `gap`. If there is no gap, the code wrote nothing, and nothing has changed since, then running
+    it again is pointless. In every other case there is a `reason_to_rerun`.
+
+    Watches nest. One that runs inside another, or is found up to date there, becomes part of it.
+
+    Examples:
+        >>> state = {"calls": 0}
+        >>> with Watch({"state": state}) as watch:
+        ...     state["calls"] += 1
+        >>> watch.reason_to_rerun()
+        "it changes `state['calls']`"
+    """
+
+    def __init__(
+        self, roots: Mapping[str, object], *, is_leaf: Callable[[Any], bool] | None = None
+    ) -> None:
+        super().__init__(roots, is_leaf=is_leaf)
+        self._written: str | None = None
+        #: By the id of each code object that has run: the object, and whether it is a framework's.
+        self._codes: dict[int, tuple[types.CodeType, bool]] = {}
+        self._importing: types.FrameType | None = None
+
+    def __enter__(self) -> Self:
+        # Any code can draw from these without naming them, but other code draws between runs too.
+        generators = global_generators().items()
+        self._draws = Snapshot({f"{name}'s random generator": one for name, one in generators})
+        self._outer = _innermost.get(), sys.getprofile(), gc.isenabled()
+        _innermost.set(self)
+        gc.disable()  # or the finalizers of unrelated objects would pass for the code's own calls
+        sys.setprofile(self._on_event)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        was_interrupted = sys.getprofile() != self._on_event
+        sys.setprofile(None)
+        outer, profiler, collects = self._outer
+        try:
+            _innermost.set(outer)
+            if was_interrupted:
+                self.gap = self.gap or "a profiler took over"
+            self._records[:0] = [record for record, _ in self._draws._changed_records()]
+            self._written = self.changed()
+            del self._draws, self._outer
+            if outer is not None:
+                outer.include(self)
+        finally:
+            if collects:
+                gc.enable()
+            _resume(profiler)
+
+    def reason_to_rerun(self) -> str | None:
+        """Why the code might not do now what it did then. None if it would."""
+        if self.gap or self._written:
+            return self.gap or f"it changes `{self._written}`"
+        with unwatched():
+            if name := self.changed():
+                return f"`{name}` has changed"
+            if (outer := _innermost.get()) is not None:
+                outer.include(self)
+        return None
+
+    def accept(self) -> None:
+        super().accept()
+        self._written = None
+
+    def on_call(self, frame: types.FrameType) -> None:
+        """For subclasses: a Python function is about to run. Raising stops it."""
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self._importing is not None:  # a module's own code runs only once anyway
+            if event == "return" and frame is self._importing:
+                self._importing = None
+        elif event == "call":
+            if id(frame.f_code) not in self._codes:
+                self._meet(frame)
+            self.on_call(frame)
+        elif event == "c_call" and not self._codes.get(id(frame.f_code), (None, True))[1]:
+            self._on_builtin(frame, argument)
+
+    def _meet(self, frame: types.FrameType) -> None:
+        """Code is noted only once, unless what it means depends on who calls it."""
+        code, home = frame.f_code, frame.f_globals.get("__name__")
+        if code.co_name == "_find_and_load":
+            self._importing = frame
+        elif home == "os":
+            if _called_by_user(frame):
+                self.add("os.environ", os.environ)
+        elif home == "importlib":
+            if name := _called_by_user(frame):
+                self.on_gap(f"it calls `{name}`")
+        else:
+            self._codes[id(code)] = code, package_of(home) in FRAMEWORKS
+            if home in _FILE_READERS:
+                self.on_gap(f"it calls `{home}.{code.co_name}`")
+            self._add_globals(code, frame.f_globals, code.co_qualname.partition(".<locals>")[0])
+            self._walk()
+
+    def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
+        home, name = _home_of(function), function.__name__
+        is_pure = package_of(home) in FRAMEWORKS or home.lstrip("_") in _PURE_MODULES
+        if name in _IMPURE_FUNCTIONS or not (is_pure or name == "fspath"):
+            called = _called_by_user(frame, f"{home}.{name}".removeprefix("builtins."))
+            if called:
+                self.on_gap(f"it calls `{called}`")
+
+
+def depends_on(name: str, read: Callable[[], object]) -> None:
+    """Tells the enclosing `Watch`, if any, that the running code depends on a library's setting."""
+    if (watch := _innermost.get()) is not None and read not in watch._seen:
+        watch._seen[read] = watch._record(read, Part(lambda: [read()], None, None), name)
+
+
+def is_watched() -> bool:
+    """Whether this code runs under a `Watch`, and so will run again when that is needed."""
+    return _innermost.get() is not None
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Saves the time of watching, around code that reads nothing of the user's."""
+    profiler = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        _resume(profiler)
+
+
+def _resume(profiler: Any) -> None:
+    """What `cProfile` leaves in `sys.getprofile()` is no function."""
+    if profiler is None or callable(profiler):
+        sys.setprofile(profiler)
+    else:
+        profiler.enable()
+
+
+def _home_of(function: Any) -> str:
+    """The module of a C function, or of the class that defines a C method."""
+    if function.__module__ is not None:
+        return function.__module__
+    kind = owner if isinstance(owner := function.__self__, type) else type(owner)
+    definers = (base for base in kind.__mro__[::-1] if function.__name__ in vars(base))
+    return next(definers, object).__module__
+
+
+def _called_by_user(frame: Any, name: str = "") -> str | None:
+    """The function through which the user's code got here. None if a framework got here."""
+    while frame is not None and is_library(home := frame.f_globals.get("__name__")):
+        if package_of(home) in FRAMEWORKS:
+            return None
+        frame, name = frame.f_back, f"{home}.{frame.f_code.co_name}"
+    return name
