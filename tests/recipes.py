@@ -101,4 +101,5 @@ class TorchGanLoop:
             scheduler.step()
             for key, average in self.average.state_dict().items():
                 value = self.gan.state_dict()[key]
-                average.copy_(0.8 * average + 0.2 * value if value.is_floating_point() else value)
+                is_averaged = value.is_floating_point() and not key.endswith(("_u", "_v"))
+                average.copy_(0.8 * average + 0.2 * value if is_averaged else value)

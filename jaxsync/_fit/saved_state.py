@@ -60,6 +60,8 @@ def mismatches(store: StateStore, stored: ArrayTypes, extras: Mapping[str, Json]
     problems = [f"it lacks `{name}`" for name in own if name not in stored]
     for name, array in stored.items():
         if name not in own:
+            if averages and f"model.{name.removeprefix('ema.')}" in model:
+                continue  # the average of a buffer, which earlier releases kept
             problems.append(f"the trainer has no `{name}`")
         elif (there := _described(array)) != (here := _described(own[name])):
             problems.append(f"`{name}` is {there} there and {here} here")
@@ -78,7 +80,8 @@ def load_state(store: StateStore, state: SavedState) -> None:
         for number, phase in enumerate(store.phases)
     ]
     model, averages = ([whole[name] for name in names] for names in _model_arrays(store))
-    store.load(model, fitted, averages, Counters(**state.counters))
+    by_slot = dict(zip(store.arrays.averages, averages, strict=True))
+    store.load(model, fitted, by_slot, Counters(**state.counters))
 
 
 def _described(array: jax.ShapeDtypeStruct) -> str:
@@ -92,10 +95,9 @@ def _exported(array: StateArray) -> StateArray:
 
 def _model_arrays(store: StateStore) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
     names = _unique(dotted(slot.path) for slot in store.skeleton.slots)
-    averaged = zip(store.update.average.slots, store.arrays.averages, strict=True)
     return (
         {f"model.{name}": array for name, array in zip(names, store.arrays.model, strict=True)},
-        {f"ema.{names[slot]}": array for slot, array in averaged},
+        {f"ema.{names[slot]}": array for slot, array in store.arrays.averages.items()},
     )
 
 

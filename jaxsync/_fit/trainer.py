@@ -49,9 +49,10 @@ class Trainer:
         scheduler: A torch scheduler, or several in a list or a dict. Each is stepped after every
             step, not every epoch, and `ReduceLROnPlateau` with that step's loss.
         clip_grad_norm: Multiplies the gradients by `min(1, clip_grad_norm / (norm + 1e-6))`, where
-            `norm` is the 2-norm of them all, as torch's `clip_grad_norm_` does.
-        ema: After each step, `average = ema * average + (1 - ema) * value`, for parameters and
-            float buffers, starting from the initial weights. See `ema_model`.
+            `norm` is the 2-norm of them all, as torch's `clip_grad_norm_` does. Under
+            `optax.MultiSteps` it clips the accumulated gradient.
+        ema: After each update, `average = ema * average + (1 - ema) * value`, for parameters and
+            batch statistics, starting from the initial weights. See `ema_model`.
         devices: JAX devices or their ids. By default all, on every host.
         seed: Varies what random layers draw.
         micro_batches: Cuts each batch into this many parts, and adds up their gradients for one
@@ -104,7 +105,7 @@ class Trainer:
             shard_optimizer,
         )
         phases, freezing = (
-            read_phases(optimizer, loss_fn, scheduler),
+            read_phases(optimizer, loss_fn, scheduler, options.clip_grad_norm),
             Freezing(freeze, freeze_batch_norm),
         )
         chosen = Devices.choose(devices, "devices")

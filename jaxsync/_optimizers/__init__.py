@@ -2,6 +2,7 @@
 optimizers take the same form in `torch_bridge`.
 """
 
+from jaxsync._optimizers.clipping import clipped
 from jaxsync._optimizers.interface import (
     Arrays,
     ArrayTypes,
@@ -17,3 +18,4 @@ from jaxsync._optimizers.interface import (
     stored_form,
 )
 from jaxsync._optimizers.optax_optimizer import OptaxOptimizer
+from jaxsync._optimizers.optax_rule import OptaxRule

@@ -29,8 +29,12 @@ from jaxsync._optimizers.optax_states import arrays_by_path, named_states
 
 
 class OptaxOptimizer:
-    def __init__(self, transformation: optax.GradientTransformation) -> None:
-        self._probe = functools.lru_cache(8)(functools.partial(probe, transformation))
+    def __init__(
+        self, transformation: optax.GradientTransformation, clip_grad_norm: float | None
+    ) -> None:
+        self._probe = functools.lru_cache(8)(
+            functools.partial(probe, transformation, clip_grad_norm)
+        )
         self._has_stepped = False
 
     def fit(

@@ -14,6 +14,7 @@ from jax.tree_util import PyTreeDef
 from jaxsync._core import AXIS
 from jaxsync._model import Path
 from jaxsync._optimizers import optax_states as states
+from jaxsync._optimizers.clipping import clipping_inside
 from jaxsync._optimizers.interface import Arrays, Gradients, Objective
 
 # A chain hides which keywords its parts need, and some parts refuse those that they do not know.
@@ -29,6 +30,7 @@ _KEYWORD_SETS = (
 
 #: The paths of parameters that joined the run at the same step, after its start.
 Cohort = frozenset[Path]
+Flag = jax.Array | bool
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class OptaxRule:
         names = states.leaf_names(self._abstract_state)
         cohorts = range(len(self.cohorts))
         return names + [f"cohort {n}.{names[i]}" for n in cohorts for i in self.bias_counts]
+
+    @functools.cached_property
+    def accumulates(self) -> bool:
+        return bool(states.accumulators(self._abstract_state))
 
     @property
     def state_types(self) -> list[jax.ShapeDtypeStruct]:
@@ -102,6 +108,24 @@ class OptaxRule:
             new_state += [its_state[i] for i in self.bias_counts]
         return new_params, new_state
 
+    def has_updated(self, before: Sequence[object], after: Sequence[object]) -> list[Flag]:
+        """For each parameter, whether a step between these states did more than accumulate."""
+        paths = states.roles(self.params_tree.unflatten(range(self.params_tree.num_leaves)))
+        flags: list[Flag] = [True] * len(paths)
+        for old, new in zip(
+            *(states.accumulators(self.tree(s)) for s in (before, after)), strict=True
+        ):
+            if isinstance(new, optax.ApplyEvery):
+                sums, emitted = new.grad_acc, new.count == 0
+            else:
+                sums, emitted = new.acc_grads, new.gradient_step != old.gradient_step
+            held = {role.parameter for role in states.roles(sums)}  # None if they are flattened
+            flags = [
+                flag & emitted if held & {role.parameter, None} else flag
+                for flag, role in zip(flags, paths, strict=True)
+            ]
+        return flags
+
     def evaluation_weights(self, params: Arrays, state: Arrays) -> Arrays:
         if self.can_be_sharded:
             return params
@@ -126,6 +150,7 @@ class Probed(NamedTuple):
 
 def probe(
     transformation: optax.GradientTransformation,
+    clip_grad_norm: float | None,
     params_tree: PyTreeDef,
     types: Sequence[jax.ShapeDtypeStruct],
 ) -> Probed:
@@ -135,6 +160,8 @@ def probe(
         transformation = states.with_slow_weights(transformation)
     state = jax.eval_shape(transformation.init, params)
     state_tree = jax.tree.structure(state)
+    if clip_grad_norm is not None and states.accumulators(state):
+        transformation = clipping_inside(transformation, clip_grad_norm)
     errors = []
     for keywords in _KEYWORD_SETS:
         rule = OptaxRule(transformation.update, keywords, params_tree, state_tree, ())

@@ -4,7 +4,7 @@ counts correct a bias, and which weights are meant for evaluation.
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,11 @@ def nodes_in(state: optax.OptState, kind: type[Node]) -> Iterator[Node]:
 
 def named_states(state: optax.OptState) -> Iterator[NamedTuple]:
     return (node for node in nodes_in(state, tuple) if hasattr(node, "_fields"))  # type: ignore[misc]
+
+
+def accumulators(state: optax.OptState) -> list[Any]:
+    """The parts that add up the gradients of several steps for one update."""
+    return [*nodes_in(state, optax.MultiStepsState), *nodes_in(state, optax.ApplyEvery)]
 
 
 def leaf_names(state: optax.OptState) -> list[str]:

@@ -1,48 +1,56 @@
-"""The exponential moving average of a model's floating-point arrays."""
+"""The exponential moving average of a model's parameters and statistics.
+
+`averages` is a dict by slot. They are at least float32: in bfloat16, a step of 0.001 would round to
+nothing.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxsync._core import at_least_float32
-from jaxsync._model import Skeleton
+from jaxsync._model import Skeleton, Slot
 from jaxsync._optimizers import Arrays
 
+Averaged = dict[int, jax.Array]
 
-@dataclass(frozen=True)
-class MovingAverage:
-    """The averages are at least float32: in bfloat16, a step of 0.001 would round to nothing."""
 
-    decay: float = 0.0
-    slots: tuple[int, ...] = ()
+def initial_averages(skeleton: Skeleton, model: Arrays, kept: Averaged) -> Averaged:
+    """The averages in `kept`, and else the model's own values."""
+    return {
+        i: kept.get(i, model[i]).astype(at_least_float32(model[i].dtype))
+        for i, slot in enumerate(skeleton.slots)
+        if _is_averaged(slot)
+    }
 
-    @classmethod
-    def of(cls, decay: float | None, skeleton: Skeleton) -> "MovingAverage":
-        if decay is None:
-            return cls()
-        slots = enumerate(skeleton.slots)
-        return cls(decay, tuple(i for i, s in slots if jnp.issubdtype(s.plain.dtype, jnp.inexact)))
 
-    def initial(self, model: Arrays, kept: Mapping[int, jax.Array]) -> Arrays:
-        """The averages in `kept`, by slot, and else the model's own values."""
-        return [
-            kept.get(slot, model[slot]).astype(at_least_float32(model[slot].dtype))
-            for slot in self.slots
-        ]
+def moved_averages(
+    averages: Averaged, model: Arrays, decay: float, is_updated: Mapping[int, jax.Array | bool]
+) -> Averaged:
+    """`is_updated` says for each trained slot whether its optimizer made an update in this step.
 
-    def updated(self, averages: Arrays, model: Arrays) -> Arrays:
-        pairs = zip(averages, self.slots, strict=True)
-        return [self._blend(average, model[slot].astype(average.dtype)) for average, slot in pairs]
-
-    def in_model(self, averages: Arrays, model: Arrays) -> Arrays:
-        """The model's arrays, with the averages in place of those that have one."""
-        by_slot = dict(zip(self.slots, averages, strict=True))
-        return [by_slot[i].astype(a.dtype) if i in by_slot else a for i, a in enumerate(model)]
-
-    def _blend(self, average: jax.Array, value: jax.Array) -> jax.Array:
+    One that accumulates gradients does so only every few steps. The other slots, such as batch
+    statistics, move whenever any parameter does.
+    """
+    any_is_updated = jnp.array(list({id(x): x for x in is_updated.values()}.values()) or True).any()
+    moved = {}
+    for slot, average in averages.items():
+        value = model[slot].astype(average.dtype)
         # Rounding must not move the average of a constant. And one that began at an infinity, as
         # a running minimum does, would stay there.
         follows = (average == value) | ~jnp.isfinite(average)
-        return jnp.where(follows, value, self.decay * average + (1 - self.decay) * value)
+        blend = jnp.where(follows, value, decay * average + (1 - decay) * value)
+        moved[slot] = jnp.where(is_updated.get(slot, any_is_updated), blend, average)
+    return moved
+
+
+def _is_averaged(slot: Slot) -> bool:
+    """Not the other buffers: an average of masks is no mask, nor of unit vectors a unit vector."""
+    name = str(slot.path[-1]).rpartition("/")[2]
+    # Flax keeps the power iteration of a spectral norm among its batch statistics.
+    is_statistic = slot.is_a(nnx.BatchStat) and name not in ("u", "sigma")
+    is_parameter = slot.is_a(nnx.Param) or hasattr(slot.kind, "is_frozen_parameter")
+    is_averaged = is_parameter or is_statistic or name in ("running_mean", "running_var")
+    return is_averaged and jnp.issubdtype(slot.plain.dtype, jnp.inexact)

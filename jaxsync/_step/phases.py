@@ -1,7 +1,7 @@
 """Reads a trainer's optimizers, losses and schedulers into phases. A plain trainer has one."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flax import nnx
 
@@ -40,7 +40,9 @@ def figure_name(phase: str | None, name: str) -> str:
     return name if phase is None else f"{phase}/{name}"
 
 
-def read_phases(optimizer: object, loss_fn: object, scheduler: object) -> list[Phase]:
+def read_phases(
+    optimizer: object, loss_fn: object, scheduler: object, clip_grad_norm: float | None
+) -> list[Phase]:
     optimizers, losses = _by_phase(optimizer), _by_phase(loss_fn)
     if not optimizers or optimizers.keys() != losses.keys():
         raise ValueError(
@@ -53,12 +55,12 @@ def read_phases(optimizer: object, loss_fn: object, scheduler: object) -> list[P
         raise ValueError("Two phases have the same torch optimizer. Give each its own.")
     schedulers = _schedulers(scheduler, optimizers)
     return [
-        Phase(name, _adapt(one, schedulers[name], name), losses[name])  # type: ignore[arg-type]
+        Phase(name, _adapt(one, schedulers[name], name, clip_grad_norm), losses[name])
         for name, one in optimizers.items()
     ]
 
 
-def _by_phase(argument: object) -> dict[str | None, object]:
+def _by_phase(argument: object) -> dict[str | None, Any]:
     if not isinstance(argument, Mapping):
         return {None: argument}
     for key in argument:
@@ -94,12 +96,14 @@ def _schedulers(
     return found
 
 
-def _adapt(optimizer: object, schedulers: Sequence[object], name: str | None) -> Optimizer:
+def _adapt(
+    optimizer: object, schedulers: Sequence[object], name: str | None, clip_grad_norm: float | None
+) -> Optimizer:
     if is_torch_optimizer(optimizer):
         owner = f"`{name}`, which its phase trains" if name else "the model"
         return bridge().TorchOptimizer(optimizer, schedulers, owner)
     if hasattr(optimizer, "init") and hasattr(optimizer, "update"):
-        return OptaxOptimizer(optimizer)
+        return OptaxOptimizer(optimizer, clip_grad_norm)
     raise TypeError(
         f"`optimizer{'' if name is None else [name]}` must be an Optax transformation, such as "
         "`optax.adamw(1e-3)`, or an optimizer from `torch.optim`, but is "

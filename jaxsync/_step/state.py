@@ -2,10 +2,9 @@
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -16,7 +15,7 @@ from jaxsync._hosts import Hosts
 from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
 from jaxsync._optimizers import Arrays, Fitted, ModelVariable, StateArray
 from jaxsync._parallel import ShardedArray, ShardLayout
-from jaxsync._step.averaging import MovingAverage
+from jaxsync._step.averaging import Averaged, initial_averages
 from jaxsync._step.phases import Phase
 from jaxsync._step.update import (
     Counters,
@@ -54,7 +53,7 @@ class StateStore:
         fitted = self._fit(self.live.state, replicas, [None] * len(phases))
         fitted = [one._replace(state=_from_first(hosts, one.state)) for one in fitted]
         counters = devices.own_copy(np.array(Counters(seed, 0, 0, 0), np.uint32))
-        self.arrays = TrainState([], [], [], counters, Workspace())
+        self.arrays = TrainState([], [], {}, counters, Workspace())
         self._install(self.live.state, replicas, fitted, {})
         for number, phase in enumerate(phases):
             if phase.name is not None and not fitted[number].trained:
@@ -89,7 +88,8 @@ class StateStore:
         if ema:
             if self._options.ema is None:
                 raise ValueError("This trainer keeps no average. Build it with `ema=0.999`, say.")
-            return self.update.average.in_model(self.arrays.averages, model)
+            averages = self.arrays.averages.items()
+            return replaced(model, {i: x.astype(model[i].dtype) for i, x in averages})
         for (_, slots, rule), state in zip(self.update.phases, self.arrays.optimizers, strict=True):
             params = rule.evaluation_weights([model[slot] for slot in slots], cast(Arrays, state))
             model = replaced(model, dict(zip(slots, params, strict=True)))
@@ -120,18 +120,13 @@ class StateStore:
         self,
         model: Sequence[Array],
         fitted: Sequence[Fitted],
-        averages: Sequence[Array],
+        averages: Mapping[int, Array],
         counters: Counters[int],
     ) -> None:
         replicas, placed, counts = self.devices.own_copy(
-            (list(model), list(averages), np.array(counters, np.uint32))
+            (list(model), dict(averages), np.array(counters, np.uint32))
         )
-        self._install(
-            self.live.state,
-            replicas,
-            fitted,
-            dict(zip(self.update.average.slots, placed, strict=True)),
-        )
+        self._install(self.live.state, replicas, fitted, placed)
         self.advance(self.arrays._replace(counters=counts), counters.steps)
 
     def _present(self, phase: int) -> Fitted:
@@ -165,7 +160,7 @@ class StateStore:
         state: ModelState,
         replicas: Arrays,
         fitted: Sequence[Fitted],
-        averages: dict[int, jax.Array],
+        averages: Averaged,
     ) -> None:
         slots = _slots_by_variable(state)
         phases = tuple(
@@ -174,9 +169,8 @@ class StateStore:
             )
             for phase, f in zip(self.phases, fitted, strict=True)
         )
-        average = MovingAverage.of(self._options.ema, state.skeleton)
         is_sharded = self._options.shard_optimizer and _can_be_sharded(fitted, self.devices)
-        update = Update(phases, average, self._options, self.devices if is_sharded else None)
+        update = Update(phases, self._options, self.devices if is_sharded else None)
         # Each donated array needs a buffer of its own.
         placed = {
             id(array) for own in (*self.arrays.optimizers, averages.values()) for array in own
@@ -199,19 +193,18 @@ class StateStore:
             while pending:
                 array = pending.popleft()
                 optimizers[-1].append(place(array, update.layout(array.shape)))
-        placed_averages = [place(array, None) for array in average.initial(replicas, averages)]
-        arrays = self.arrays._replace(
-            model=replicas, optimizers=optimizers, averages=placed_averages
-        )
+        if self._options.ema is not None:
+            averages = initial_averages(state.skeleton, replicas, averages)
+        averages = {slot: place(array, None) for slot, array in averages.items()}
+        arrays = self.arrays._replace(model=replicas, optimizers=optimizers, averages=averages)
         self._fitted, self.update, self.arrays = fitted, self._interned(update), arrays
         self._copies.clear()
 
-    def _kept_averages(self, edited: ModelState) -> dict[int, jax.Array]:
+    def _kept_averages(self, edited: ModelState) -> Averaged:
         """A variable keeps its average wherever it has moved. Until the first step, none does."""
         if not self.steps:
             return {}
-        averages = dict(zip(self.update.average.slots, self.arrays.averages, strict=True))
-        origins = self.live.origins(edited).items()
+        averages, origins = self.arrays.averages, self.live.origins(edited).items()
         return {now: averages[was] for now, was in origins if was in averages}
 
 

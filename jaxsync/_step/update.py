@@ -21,7 +21,7 @@ from jax import lax
 
 from jaxsync._core import AXIS, Devices, at_least_float32
 from jaxsync._grad import Figures, Mean, gradients, replaced, terms_of
-from jaxsync._optimizers import Arrays, Gradients, Objective, UpdateRule
+from jaxsync._optimizers import Arrays, Gradients, Objective, OptaxRule, UpdateRule, clipped
 from jaxsync._parallel import (
     Body,
     Continued,
@@ -31,7 +31,7 @@ from jaxsync._parallel import (
     on_every_device,
     unpadded,
 )
-from jaxsync._step.averaging import MovingAverage
+from jaxsync._step.averaging import Averaged, moved_averages
 from jaxsync._step.gradient_sums import sum_whole
 from jaxsync._step.phases import figure_name
 from jaxsync._step.step_result import StepReport
@@ -56,7 +56,7 @@ class TrainState(NamedTuple):
 
     model: Arrays
     optimizers: list[OptimizerState]  # of each phase
-    averages: Arrays
+    averages: Averaged
     counters: jax.Array  # `Counters`, as one array
     workspace: Workspace
 
@@ -111,7 +111,6 @@ class Update:
     """The step for one set of parameters."""
 
     phases: tuple[PhaseUpdate, ...]
-    average: MovingAverage
     options: StepOptions
     #: The devices among which large gradients and optimizer states are divided, if they are.
     sharded_over: Devices | None
@@ -194,7 +193,7 @@ class Update:
         model, loss = replaced(state.model, staged.model | found.changed), found.means["loss"].value
         params, optimizer_state = rule.apply(
             [model[slot] for slot in slots],
-            self._uphill(found.grads),
+            self._uphill(found.grads, rule),
             list(map(unpadded, state.optimizers[number])),
             inputs.hyperparameters,
             Objective(loss, found.grads, loss_at),
@@ -224,7 +223,9 @@ class Update:
         if self.sharded_over:
             model = replaced(model, dict(zip(slots, map(unpadded, params), strict=True)))
             model = on_every_device(model, self.sharded_over)
-        averages = self.average.updated(state.averages, model)
+        averages = state.averages
+        if (decay := self.options.ema) is not None:
+            averages = moved_averages(averages, model, decay, self._updated_slots(state, staged))
         pairs = zip(found.grads, found.own_grads, strict=False)
         summed = [self._cut(own if grad is None else grad) for grad, own in pairs]
         kept = [*found.own_grads, *summed, *(p for p in params if isinstance(p, ShardedArray))]
@@ -234,7 +235,7 @@ class Update:
         state = TrainState(
             model,
             jax.tree.map(unless_skipped, staged.optimizers, state.optimizers),
-            list(map(unless_skipped, averages, state.averages)),
+            jax.tree.map(unless_skipped, averages, state.averages),
             jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
             state.workspace.returned(kept, is_finite),
         )
@@ -243,15 +244,21 @@ class Update:
     def _cut(self, array: jax.Array) -> jax.Array | ShardedArray:
         return layout.cut(array) if (layout := self.layout(array.shape)) else array
 
-    def _uphill(self, grads: Gradients) -> Gradients:
+    def _uphill(self, grads: Gradients, rule: UpdateRule) -> Gradients:
         # JAX's gradient of a complex value is the conjugate of the direction of steepest ascent.
         grads = jax.tree.map(jnp.conj, grads)
-        if (most := self.options.clip_grad_norm) is None:
-            return grads
-        wide = (grad.astype(at_least_float32(grad.dtype)) for grad in jax.tree.leaves(grads))
-        norm = jnp.sqrt(sum((grad * grad.conj()).real.sum() for grad in wide))
-        factor = jnp.minimum(1, most / (norm + 1e-6))  # as `torch.nn.utils.clip_grad_norm_`
-        return jax.tree.map(lambda grad: (grad * factor).astype(grad.dtype), grads)
+        clips_inside = isinstance(rule, OptaxRule) and rule.accumulates
+        return grads if clips_inside else clipped(grads, self.options.clip_grad_norm)
+
+    def _updated_slots(self, state: TrainState, staged: Staged) -> dict[int, jax.Array | bool]:
+        """For each trained slot, whether this step was a real update of it."""
+        updated: dict[int, jax.Array | bool] = {}
+        for (_, slots, rule), *both in zip(
+            self.phases, state.optimizers, staged.optimizers, strict=True
+        ):
+            flags = rule.has_updated(*both) if isinstance(rule, OptaxRule) else [True] * len(slots)
+            updated.update(zip(slots, flags, strict=True))
+        return updated
 
     def _with_total(self, means: Figures) -> Figures:
         """With phases, `"loss"` is the sum of theirs."""

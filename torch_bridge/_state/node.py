@@ -26,6 +26,9 @@ _OWN = {"_origin", "_rngs", *_MODES}
 class Frozen(nnx.Variable):
     """A parameter with `requires_grad=False`. It is no `nnx.Param`, so optimizers leave it be."""
 
+    #: Tells it from a buffer, which a trainer's moving average leaves alone.
+    is_frozen_parameter = True
+
 
 class Buffer(nnx.Variable):
     """A buffer of any layer but batch norm, whose buffers are `nnx.BatchStat`s."""
