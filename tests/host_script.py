@@ -1,7 +1,9 @@
 """What each of two processes runs in `test_hosts`: `host_script.py PORT RANK JOB DIRECTORY`."""
 
 import json
+import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -77,6 +79,19 @@ def steps_run_ahead(rank):
     return not ready[1]
 
 
+def exit_status_after_sigterm(trainer, rank):
+    def on_step(_, result):
+        if rank == 1 and result.step == first:
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.02)
+
+    first = trainer.steps + 1
+    try:
+        trainer.fit(TRAIN[rank], 200, on_step=on_step, progress=False)
+    except SystemExit as ended:
+        return ended.code
+
+
 def mixing_loss(model, batch):
     y = model(batch["x"]) * batch["scale"]
     return jnp.sort(jax.nn.logsumexp(y @ y.T, 1))[-2:].sum() / len(y) + (y - y[::-1]).std()
@@ -117,6 +132,7 @@ def main(port, rank, job, directory):
     # One host's callback is enough to add a figure, and to stop.
     on_epoch = (lambda _, figures: figures.update(miou=0.5) or True) if rank else None
     report["miou"] = trainer.fit(TRAIN[rank], 5, on_epoch=on_epoch, writer=writer)["miou"]
+    report["exit status"] = exit_status_after_sigterm(trainer, rank)
     Path(directory, f"report {rank}.json").write_text(json.dumps(report))
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from jaxsync._fit.saved_state import SavedState, export_state, load_state, misma
 from jaxsync._hosts import signals_held
 from jaxsync._storage import CheckpointError, Manifest
 
+_LOSS = re.compile(r"(?<![a-z])loss(es)?(?![a-z])", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Checkpoints:
@@ -27,7 +30,8 @@ class Checkpoints:
         keep: How many of the newest to keep. Those made by `Trainer.save` are never removed.
         monitor: The figure of an epoch by which one more, the best, is kept. It may be one that
             `on_epoch` adds. By default `"val_loss"`, or `"loss"` without a validation loader.
-        mode: Whether the best has the `"min"` or the `"max"` of that figure.
+        mode: Whether the best has the `"min"` or the `"max"` of that figure. It must be given
+            unless that is a loss, such as `"val_loss"` or `"kl_loss"`.
     """
 
     directory: str | os.PathLike[str]
@@ -35,15 +39,20 @@ class Checkpoints:
     every_steps: int | None = None
     keep: int = 3
     monitor: str | None = None
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] | None = None
 
     def __post_init__(self) -> None:
         storage.as_directory(self.directory)
         require_int(self.keep, "keep", least=1)
         if self.every_steps is not None:
             require_int(self.every_steps, "every_steps", least=1)
-        if self.mode not in ("min", "max"):
+        if self.mode not in ("min", "max", None):
             raise ValueError(f"`mode` must be 'min' or 'max', but is {self.mode!r}.")
+        if self.mode is None and not _LOSS.search(self.monitor or "loss"):
+            raise ValueError(
+                f"`monitor` is {self.monitor!r}, which is no loss. Say which is better, with "
+                "`mode='max'` or `mode='min'`."
+            )
 
     def best(self) -> Path:
         """The best checkpoint's path, for `Trainer.restore`."""
@@ -71,11 +80,11 @@ def unknown_monitor(monitor: str | None, names: list[str]) -> ValueError:
     )
 
 
-def save(directory: str | os.PathLike[str], run: Run) -> None:
+def save(directory: str | os.PathLike[str], run: Run, by_fit: ByFit | None = None) -> None:
     path = storage.as_directory(directory)
     try:
         with run.hosts.failing_together("to save"):
-            start_save(path, run)
+            start_save(path, run, by_fit)
     finally:
         wait_for_save(run)
     run.hosts.gather(None)
@@ -105,6 +114,7 @@ def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
         def write() -> None:
             storage.write(directory, packed, details)
             if by_fit:
+                run.saved_in, run.owes_save = directory, False
                 _prune(directory, by_fit.checkpoints)
 
         run.saving = storage.start_job(write)
@@ -148,6 +158,7 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
         run.engine.pending.clear()
         if not run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
             run.position, run.restored = position, Restored(path, state.counters["steps"])
+            run.saved_in, run.owes_save = path.parent, False
 
 
 def position_in(manifest: Manifest, host: int) -> Position:
@@ -180,7 +191,7 @@ def _made_by_fit(directory: Path) -> dict[Path, dict[str, float]]:
 def _best(checkpoints: Checkpoints, saved: Mapping[Path, Mapping[str, float]]) -> Path | None:
     is_validated = any("val_loss" in figures for figures in saved.values())
     name = checkpoints.monitor or ("val_loss" if is_validated else "loss")
-    sign = 1 if checkpoints.mode == "min" else -1
+    sign = -1 if checkpoints.mode == "max" else 1
     scores = {
         path: sign * figures[name]
         for path, figures in saved.items()

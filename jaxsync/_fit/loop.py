@@ -33,17 +33,11 @@ class Recipe:
 
 def fit(run: Run, recipe: Recipe, epochs: int) -> History:
     """With checkpoints `epochs` is the length of the whole run, and without, how many more."""
-    if recipe.checkpoints:
-        directory = storage.as_directory(recipe.checkpoints.directory)
-        resuming.resume(directory, run)
-        first, stays = 0, resuming.stays_stopped(run, epochs, recipe.on_epoch)
-        if any(run.hosts.gather(stays)):
-            return run.position.history.since(0)
-    else:
-        first = run.position.history.epochs
-    if run.position.history.epochs >= first + epochs:
-        return run.position.history.since(first)
-    return _Loop(run, recipe, first, epochs).until_done()
+    checkpoints = recipe.checkpoints
+    if checkpoints and not resuming.resume(checkpoints, run, epochs, recipe.on_epoch):
+        return run.position.history.since(0)
+    first = 0 if checkpoints else run.position.history.epochs
+    return _Loop(run, recipe, first, epochs).until_done() if epochs else History()
 
 
 class _Preempted(BaseException):
@@ -55,7 +49,7 @@ class _Loop:
         self._run, self._recipe, self._first, self._epochs = run, recipe, first, epochs
         self._hosts, self._engine, self._position = run.hosts, run.engine, run.position
         self._checkpoints = recipe.checkpoints
-        self._preemption = Preemption(is_wanted=recipe.checkpoints is not None)
+        self._preemption = Preemption(can_save=recipe.checkpoints is not None)
         #: The run is saved, and SIGTERM ends it.
         self._is_ending = False
         is_first = run.hosts.index == 0
@@ -113,6 +107,7 @@ class _Loop:
                 position.batches, position.averages = 0, Averages()
                 reader.begin(position.history.epochs)
             position.reader, position.early_stop = reader, None
+            self._run.saved_in = self._run.saved_in if self._checkpoints else None
             position.was_without_checkpoints = self._checkpoints is None
             try:
                 yield reader
@@ -195,7 +190,7 @@ class _Loop:
             if self._agreed_notice() == Notice.SAVE_AND_END:
                 raise _Preempted
 
-        self._hosts.before_batch = leave_if_preempted if self._checkpoints else None
+        self._hosts.before_batch = leave_if_preempted
         try:
             figures |= {f"val_{n}": x for n, x in self._recipe.evaluate(val_loader).items()}
         except _Preempted:
@@ -229,7 +224,7 @@ class _Loop:
                 if stopper and self._checkpoints:
                     position.early_stop = EarlyStop(stopper, self._epochs)
                 self._reader.begin(position.history.epochs)
-                is_closed = True
+                is_closed, self._run.owes_save = True, self._checkpoints is not None
         finally:
             if not is_closed:  # so the next call ends this epoch, callback and all
                 position.history, position.batches, position.averages = unfinished

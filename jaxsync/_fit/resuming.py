@@ -7,13 +7,21 @@ from pathlib import Path
 
 from jaxsync import _storage as storage
 from jaxsync._fit import checkpoint
+from jaxsync._fit.checkpoint import Checkpoints
+from jaxsync._fit.history import scalars_in
 from jaxsync._fit.run import Run
 
 _log = logging.getLogger("jaxsync")
 
 
-def resume(directory: Path, run: Run) -> None:
-    """Restores the newest checkpoint, if that undoes nothing that the program has done."""
+def resume(
+    checkpoints: Checkpoints, run: Run, epochs: int, on_epoch: Callable[..., object] | None
+) -> bool:
+    """Restores the newest checkpoint, if that undoes nothing that the program has done.
+
+    Returns whether there is more to train.
+    """
+    directory = storage.as_directory(checkpoints.directory)
     is_wanted = run.hosts.together(
         lambda: run.hosts.index == 0 and _is_newest_wanted(directory, run), "to find a checkpoint"
     )
@@ -21,11 +29,15 @@ def resume(directory: Path, run: Run) -> None:
         checkpoint.restore(directory, run)
     elif run.restored and not _is_in(directory, run.restored.path):
         run.position.started_from = run.restored.steps
+    stays = any(run.hosts.gather(_stays_stopped(run, epochs, on_epoch)))
+    if is_over := stays or run.position.history.epochs >= epochs:
+        _end_without_training(checkpoints, run, 0 if stays else epochs)
     run.restored = None
     run.directories.add(directory)
+    return not is_over
 
 
-def stays_stopped(run: Run, epochs: int, on_epoch: Callable[..., object] | None) -> bool:
+def _stays_stopped(run: Run, epochs: int, on_epoch: Callable[..., object] | None) -> bool:
     """Whether the same call was ended by its `on_epoch` before."""
     if (stop := run.position.early_stop) is None or run.position.history.epochs >= epochs:
         return False
@@ -39,6 +51,26 @@ def stays_stopped(run: Run, epochs: int, on_epoch: Callable[..., object] | None)
             else "It goes on, since `fit` now has more epochs or another callback.",
         )
     return stays
+
+
+def _end_without_training(checkpoints: Checkpoints, run: Run, epochs: int) -> None:
+    """Makes up for a save that failed, or says why nothing is left to do.
+
+    `epochs` is what `fit` was asked for, or 0 if the reason has been given.
+    """
+    directory, history = storage.as_directory(checkpoints.directory), run.position.history
+    saved_in, owes_save = run.hosts.gather((run.saved_in, run.owes_save))[0]
+    reason = (
+        f"This run already has {history.epochs} epochs, and with `checkpoints`, `epochs` counts "
+        f"those too. For {epochs} more, pass `epochs={history.epochs + epochs}`."
+    )
+    if owes_save:
+        figures = scalars_in({name: values[-1] for name, values in history.items()})
+        checkpoint.save(directory, run, checkpoint.ByFit(checkpoints, figures))
+    elif epochs and not (saved_in and saved_in.resolve() == directory.resolve()):
+        raise ValueError(f"`fit` would neither train nor save to {str(directory)!r}. {reason}")
+    elif epochs and run.hosts.index == 0:
+        _log.warning("There is nothing left to train. %s", reason)
 
 
 def name_of(callback: Callable[..., object]) -> str:

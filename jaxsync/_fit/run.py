@@ -34,6 +34,10 @@ class Run:
     restored: Restored | None = None
     #: Where `fit` has kept checkpoints.
     directories: set[Path] = field(default_factory=set)
+    #: Where `fit` last saved this run, or it was restored from. Only the first host knows.
+    saved_in: Path | None = None
+    #: Whether `fit` has finished an epoch, and no save since has succeeded.
+    owes_save: bool = False
     is_fitting: bool = False
 
     def __post_init__(self) -> None:

@@ -4,13 +4,14 @@ import functools
 import math
 import numbers
 import os
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 from jax.typing import DTypeLike
 
-from jaxsync._core import DeviceLike, Devices, require_int
+from jaxsync._core import DeviceLike, Devices, in_parallel_call, require_int
 from jaxsync._fit.checkpoint import Checkpoints, restore, save
 from jaxsync._fit.history import EpochFigures, History
 from jaxsync._fit.loop import Recipe, fit
@@ -116,6 +117,8 @@ class Trainer:
         engine = Engine(self._store, self._programs.losses, hosts, micro_batches, max_skipped_steps)
         self._run = Run(engine, hosts, ModelEdits(self._store.live.module, self._store.model))
         self._inference = Inference(self._store, hosts)
+        if not hosts.are_several:  # where a step may wait for a host that has gone
+            weakref.finalize(self, engine.pending.settle)
 
     @property
     def model(self) -> Any:
@@ -123,7 +126,7 @@ class Trainer:
 
         A reference that was read before a step holds the old weights until this is read again.
         """
-        return self._store.model()
+        return self._settled().model()
 
     @property
     def ema_model(self) -> Any:
@@ -131,7 +134,7 @@ class Trainer:
 
         It is the same object until the trainer changes. Edits to it do not reach the trainer.
         """
-        return self._store.copy_for_evaluation(ema=True)
+        return self._settled().copy_for_evaluation(ema=True)
 
     @property
     def eval_model(self) -> Any:
@@ -139,7 +142,7 @@ class Trainer:
 
         They differ from those of `model` only under a schedule-free optimizer, Lookahead or SAM.
         """
-        return self._store.copy_for_evaluation(ema=False)
+        return self._settled().copy_for_evaluation(ema=False)
 
     @property
     def optimizer_state(self) -> Any:
@@ -148,7 +151,7 @@ class Trainer:
         It is Optax's own tree, or the state dict that a torch optimizer's `load_state_dict` takes.
         """
         states = {
-            phase.name: phase.optimizer.readable_state(self._store.fitted(number))
+            phase.name: phase.optimizer.readable_state(self._settled().fitted(number))
             for number, phase in enumerate(self._store.phases)
         }
         return states.get(None, states)
@@ -165,7 +168,7 @@ class Trainer:
     @property
     def skipped_steps(self) -> int:
         """The steps that changed nothing, because a value was not finite."""
-        return self._store.counters().skipped
+        return self._settled().counters().skipped
 
     @property
     def epochs(self) -> int:
@@ -237,6 +240,7 @@ class Trainer:
 
         The trainer stays as it is. With `ema`, the moving averages are the weights.
         """
+        self._settled()
         return self._inference.averages(self._programs.losses, loader, ema)
 
     def predict(
@@ -253,6 +257,7 @@ class Trainer:
                 mapping its keywords if it takes them.
             ema: Whether the moving averages are the weights.
         """
+        self._settled()
         return self._inference.outputs(self._programs.predictions(function), loader, ema)
 
     def save(self, directory: str | os.PathLike[str]) -> None:
@@ -265,6 +270,12 @@ class Trainer:
         `directory` may also be one checkpoint in it. If anything is wrong, nothing is changed.
         """
         restore(directory, self._run)
+
+    def _settled(self) -> StateStore:
+        """Reports the last steps of a loop over `step`, which no later step would report."""
+        if not (self._run.is_fitting or in_parallel_call()):
+            self._run.engine.pending.settle()
+        return self._store
 
     def __repr__(self) -> str:
         slots = {slot for phase in self._store.update.phases for slot in phase.slots}

@@ -33,11 +33,15 @@ class Notice(enum.IntEnum):
 
 
 class Preemption:
-    """Inside this block SIGTERM only leaves a notice, after the user's handler, if any, has run."""
+    """Inside this block SIGTERM only leaves a notice, after the user's handler, if any, has run.
 
-    def __init__(self, is_wanted: bool) -> None:
-        self._is_wanted, self._process = is_wanted, os.getpid()
-        self._asks_service = is_wanted and _has_service()
+    A run that cannot be saved is left to Python's handlers. But JAX's service on several hosts
+    takes the signal in any case, so it is always asked.
+    """
+
+    def __init__(self, can_save: bool) -> None:
+        self._can_save, self._process = can_save, os.getpid()
+        self._asks_service = _has_service()
         self._previous: Handler | int | None = None
         self.notice = Notice.NONE
 
@@ -45,7 +49,7 @@ class Preemption:
         current = signal.getsignal(signal.SIGTERM)
         # Python does not see the handler of JAX's service, and could not put it back.
         is_unhandled = current == signal.SIG_DFL and not self._asks_service
-        if self._is_wanted and is_main_thread() and (callable(current) or is_unhandled):
+        if self._can_save and is_main_thread() and (callable(current) or is_unhandled):
             self._previous = current
             signal.signal(signal.SIGTERM, self._on_signal)
         return self
@@ -67,7 +71,7 @@ class Preemption:
         The user's handler may have raised it. And a scheduler signals a DataLoader's workers too,
         whose death is noticed first.
         """
-        if not self._is_wanted:
+        if not self._can_save:
             return Notice.NONE
         end = time.monotonic() + _SERVICE_DELAY_SECONDS * self._asks_service
         while True:

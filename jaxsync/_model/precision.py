@@ -1,6 +1,7 @@
 """Computes in a narrower dtype, while weights and statistics keep theirs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import flax.linen as nn
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxsync._core import bridge, is_converted
+from jaxsync._core import bridge, is_converted, warn_user
 from jaxsync._model.snapshot import put, walk
 
 
@@ -29,13 +30,20 @@ def computing_in_bfloat16(model: nnx.Module) -> Iterator[None]:
         put(layer, "dtype", jnp.bfloat16)
     has_torch = any(map(is_converted, nodes))
     autocast = bridge().autocast(jnp.bfloat16) if has_torch else contextlib.nullcontext()
-    with autocast, nn.intercept_methods(_set_linen_dtype):
+    seen = list(nodes)
+    with autocast, nn.intercept_methods(functools.partial(_set_linen_dtype, seen)):
         yield
+    if not (has_torch or any(vars(node).get("dtype") == jnp.bfloat16 for node in seen)):
+        warn_user(
+            "`compute_dtype` has no effect, since no layer of this model leaves its `dtype` open. "
+            "Build the layers with `dtype=None` or `dtype=jnp.bfloat16`."
+        )
     for layer in layers:
         put(layer, "dtype", None)
 
 
 def _set_linen_dtype(
+    seen: list[object],
     call: Callable[..., object],
     args: tuple[object, ...],
     kwargs: dict[str, object],
@@ -44,6 +52,7 @@ def _set_linen_dtype(
     # Linen makes its layers anew in each `apply`, so this never touches one that the user holds.
     if _lacks_dtype(context.module):
         object.__setattr__(context.module, "dtype", jnp.bfloat16)
+    seen.append(context.module)
     return call(*args, **kwargs)
 
 

@@ -4,6 +4,7 @@
 nothing.
 """
 
+import re
 from collections.abc import Mapping
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxsync._core import at_least_float32
-from jaxsync._model import Skeleton, Slot
+from jaxsync._model import Skeleton, Slot, dotted
 from jaxsync._optimizers import Arrays
 
 Averaged = dict[int, jax.Array]
@@ -48,7 +49,7 @@ def moved_averages(
 
 def _is_averaged(slot: Slot) -> bool:
     """Not the other buffers: an average of masks is no mask, nor of unit vectors a unit vector."""
-    name = str(slot.path[-1]).rpartition("/")[2]
+    name = re.findall(r"\w+", dotted(slot.path))[-1]
     # Flax keeps the power iteration of a spectral norm among its batch statistics.
     is_statistic = slot.is_a(nnx.BatchStat) and name not in ("u", "sigma")
     is_parameter = slot.is_a(nnx.Param) or hasattr(slot.kind, "is_frozen_parameter")

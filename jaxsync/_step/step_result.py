@@ -123,7 +123,7 @@ class PendingSteps:
                     averages.add(means)
                 continue
             cause = f"the loss was {float(result.loss):.4g}"
-            if jax.numpy.isfinite(result.loss):
+            if np.isfinite(float(result.loss)):
                 cause = "a gradient or a batch statistic was not finite"
             if in_a_row >= self._limit:
                 # Later skipped steps continue this streak, so they must not raise a second time.

@@ -109,7 +109,16 @@ def test_the_last_few_the_best_and_manual_saves_are_kept(tmp_path):
 
 def test_a_misspelt_monitor_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"'val_acc'.*\['loss', 'absolute'\]"):
-        new_trainer([0]).fit(batches(8), checkpoints=Checkpoints(tmp_path, monitor="val_acc"))
+        checkpoints = Checkpoints(tmp_path, monitor="val_acc", mode="max")
+        new_trainer([0]).fit(batches(8), checkpoints=checkpoints)
+
+
+def test_only_a_loss_is_monitored_without_a_mode():
+    for name in [None, "loss", "val_loss", "val_d/loss", "loss_kl"]:
+        assert Checkpoints("run", monitor=name).mode is None
+    for name in ["val_accuracy", "gloss", "lossless_rate"]:
+        with pytest.raises(ValueError, match=f"'{name}', which is no loss.*mode='max'"):
+            Checkpoints("run", monitor=name)
 
 
 def test_format_1_opens_and_continues():

@@ -59,7 +59,7 @@ def test_an_array_cannot_be_monitored_and_text_is_no_figure(tmp_path):
             LABELS,
             5,
             on_epoch=lambda _, figures: figures.update(note="fine"),
-            checkpoints=Checkpoints(tmp_path, monitor="counts"),
+            checkpoints=Checkpoints(tmp_path, monitor="counts", mode="max"),
         )
     assert (tmp_path / "checkpoint-000001").exists()
 

@@ -64,6 +64,7 @@ def test_a_run_that_loses_a_host_fails_then_resumes_and_equals_one_process(tmp_p
         assert_close(report["mixing loss"], mixing_loss, 1e-6)  # the weights are float32
         assert "['scale']` is `Shared`, but has another value" in report["shared error"]
         assert report["steps run ahead"]
+        assert report["exit status"] == 143  # also without checkpoints
         assert report["miou"] == [0.5] and ("miou" in report["written"]) == (rank == 0)
         assert_close(report["loss"], loss)
         for theirs, ours in zip(report["weights"], host_script.weights(trainer), strict=True):

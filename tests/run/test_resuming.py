@@ -253,6 +253,20 @@ def test_a_script_that_starts_from_pretrained_weights_resumes_its_own_run(tmp_pa
     assert run(3, trainer) == [1, 2, 3]  # this trainer has been there, and was sent back
 
 
+@pytest.mark.parametrize("source", ["restored", "saved elsewhere", "not saved"])
+def test_a_fit_with_nothing_to_train_says_how_to_go_on(tmp_path, source, caplog):
+    trainer, loader = level_trainer(), [np.ones(4)]
+    trainer.fit(loader, 2, checkpoints=None if source == "not saved" else tmp_path / "old")
+    if source == "restored":
+        (trainer := level_trainer()).restore(tmp_path / "old")
+    for epochs in (1, 2):
+        with pytest.raises(ValueError, match=f"neither train nor save.*`epochs={2 + epochs}`"):
+            trainer.fit(loader, epochs, checkpoints=tmp_path / "new")
+    trainer.fit(loader, 3, checkpoints=tmp_path / "new")
+    assert level_trainer().fit(loader, 3, checkpoints=tmp_path / "new") == trainer.history
+    assert trainer.steps == 3 and "nothing left to train" in caplog.text
+
+
 def test_a_callback_may_go_back_to_the_best_weights(tmp_path):
     trainer, checkpoints = level_trainer(), Checkpoints(tmp_path, mode="max")
     weights = []

@@ -86,6 +86,17 @@ def test_a_failed_save_is_raised_once_and_loses_nothing(tmp_path):
     assert trainer.fit(loader, 3, checkpoints=tmp_path).epochs == 3
 
 
+@pytest.mark.parametrize("on_epoch", [None, lambda *_: True])
+def test_the_next_fit_makes_up_for_a_last_save_that_failed(tmp_path, on_epoch):
+    trainer, checkpoints = new_trainer([0], width=5000), Checkpoints(tmp_path)
+    options = {"epochs": 2 if on_epoch else 1, "checkpoints": checkpoints, "on_epoch": on_epoch}
+    with full_disk(), pytest.raises(CheckpointError, match="free space"):
+        trainer.fit(batches(4), **options)
+    for _ in range(2):
+        trainer.fit(batches(4), **options)
+        assert (trainer.steps, list(tmp_path.iterdir())) == (1, [checkpoints.best()])
+
+
 def test_ctrl_c_during_a_save_and_another_save_at_once(tmp_path, monkeypatch):
     # Python drops an exception that lands in a finalizer.
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -44,6 +45,27 @@ def test_a_step_with_a_nan_on_one_device_is_skipped(backend, micro_batches):
     assert history == clean.fit([rows(8), rows(8, 1)])
     assert (hit.steps, hit.skipped_steps) == (3, 1)
     assert_identical(hit.model, clean.model)
+
+
+def test_the_last_steps_of_a_loop_are_reported_too():
+    trainer, (batch,) = new_trainer([0]), batches(4)
+    looks = [lambda t: t.model, lambda t: t.optimizer_state, lambda t: t.evaluate([batch])]
+    for look in [*looks, None]:
+        trainer.step(batch)
+        trainer.step(batch * np.nan)
+        with pytest.warns(NonFiniteWarning, match=f"Step {trainer.steps} was skipped"):
+            if look:
+                look(trainer)
+            else:
+                del trainer
+                gc.collect()
+
+
+def test_a_compute_dtype_that_no_layer_takes_is_pointed_out():
+    model = nnx.Linear(4, 1, dtype=jnp.float32, rngs=nnx.Rngs(0))
+    trainer = Trainer(model, sgd(), lambda m, x: m(x), compute_dtype=jnp.bfloat16, devices=[0])
+    with pytest.warns(UserWarning, match="`compute_dtype` has no effect"):
+        trainer.step(batches(4)[0])
 
 
 def test_a_run_of_bad_gradients_raises_within_the_lag():
