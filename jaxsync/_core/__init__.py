@@ -34,11 +34,13 @@ from jaxsync._core.scope import (
     AXIS,
     AxisName,
     MinimumCount,
+    Tracing,
     bound_axis,
+    current_tracing,
     in_parallel_call,
     next_key,
     offering_keys,
-    tracing_parallel_call,
+    trace_parallel_call,
 )
 from jaxsync._core.split import Array, Split, chunk_sizes
 from jaxsync._core.stand_ins import Fixed, Watched, is_stand_in, watched_index

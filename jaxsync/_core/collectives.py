@@ -6,7 +6,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsync._core.scope import AXIS, AxisName, bound_axis, in_parallel_call, traced_batch
+from jaxsync._core.scope import AXIS, AxisName, bound_axis, current_tracing, in_parallel_call
 from jaxsync._core.sums import Peers, row_sum, weights_lead_p, with_rows_of
 
 #: The name that `batch_mask()` has in a trace.
@@ -30,8 +30,7 @@ def batch_mean(
         2.0
     """
     terms = weigh(values, weights)
-    sees_all_rows = in_parallel_call() and not traced_batch().is_per_device
-    if weights is None and sees_all_rows and axis_name == AXIS:  # the count needs no collective
+    if weights is None and _sees_all_rows(axis_name):  # the count needs no collective
         return _batch_totals(terms[:1], axis_name, "batch_mean")[0] / max(terms[0].size, 1)
     return divide_or_zero(*_batch_totals(terms, axis_name, "batch_mean"))
 
@@ -44,15 +43,15 @@ def batch_sum(values: ArrayLike, *, axis_name: AxisName = AXIS) -> jax.Array:
 def batch_mask() -> jax.Array:
     """Which of this device's rows are real, as booleans of shape `(rows,)`.
 
-    Batch norm, `batch_mean` and the trainer apply it themselves. It is for code that calls
-    collectives of its own.
+    It is for code that addresses devices, as `ppermute` does, and so sees one device's padded
+    rows. Any other code sees the whole batch, in which every row is real.
     """
     if not in_parallel_call():
         raise RuntimeError(
             "`batch_mask()` was called outside a parallel call. Call it from a `loss_fn` or a "
             "model that runs under `Trainer`, `DataParallel` or `MultiDevicesTrainStep`."
         )
-    return checkpoint_name(jnp.ones(traced_batch().rows, bool), MASK_NAME)
+    return checkpoint_name(jnp.ones(current_tracing().rows, bool), MASK_NAME)
 
 
 def weigh(values: ArrayLike, weights: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
@@ -93,10 +92,14 @@ def at_least_float32(dtype: DTypeLike) -> jnp.dtype:
     return jnp.result_type(float)
 
 
+def _sees_all_rows(axis_name: AxisName) -> bool:
+    return in_parallel_call() and axis_name == AXIS and lax.axis_size(AXIS) == 1
+
+
 def _batch_totals(terms: tuple[jax.Array, ...], axis_name: AxisName, user: str) -> list[jax.Array]:
     axis_name = bound_axis(axis_name, user)
     if in_parallel_call() and axis_name in (AXIS, None):
-        if axis_name is None or traced_batch().is_per_device:
+        if not _sees_all_rows(axis_name):
             terms = terms[0], *(with_rows_of(terms[0], term) for term in terms[1:])
         return [row_sum(term, tuple(range(term.ndim)), Peers(axis_name)) for term in terms]
     sums = jnp.stack([term.sum() for term in terms])

@@ -2,28 +2,33 @@
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
 import jax
 from jax import lax
+from jax.extend.core import ClosedJaxpr
 
 AXIS = "batch"
 
 AxisName = Hashable | None
 
 # Contexts of JAX's own, so that a jitted function is traced anew when they change.
-_traced_batch = jax.make_user_context()
+_tracing = jax.make_user_context()
 _key_source = jax.make_user_context()
 _keys: ContextVar[Iterator[jax.Array] | None] = ContextVar("keys", default=None)
 _serial_numbers = itertools.count()
 
 
-class TracedBatch(NamedTuple):
+class Tracing(NamedTuple):
+    """What the function of a parallel call is traced for."""
+
     rows: int
-    #: Whether those are one device's rows, because the code calls collectives of its own.
-    is_per_device: bool
+    devices: int
+    #: Whether `rows` are one device's, since the code addresses devices, as `ppermute` does. Any
+    #: other code is traced as the only device, with the whole batch.
+    as_written: bool = False
 
 
 class MinimumCount(NamedTuple):
@@ -41,14 +46,16 @@ class MinimumCount(NamedTuple):
             )
 
 
-@contextlib.contextmanager
-def tracing_parallel_call(rows: int, is_per_device: bool) -> Iterator[None]:
-    with _traced_batch(TracedBatch(rows, is_per_device)):
-        yield
+def trace_parallel_call(
+    tracing: Tracing, function: Callable[..., object], *args: object
+) -> ClosedJaxpr:
+    axis_size = tracing.devices if tracing.as_written else 1
+    with _tracing(tracing):
+        return jax.make_jaxpr(function, axis_env=[(AXIS, axis_size)])(*args)
 
 
-def traced_batch() -> TracedBatch:
-    return _traced_batch.value
+def current_tracing() -> Tracing:
+    return _tracing.value
 
 
 @contextlib.contextmanager
@@ -72,7 +79,7 @@ def in_parallel_call() -> bool:
 
     It then sees the whole batch, and needs to do nothing about devices or padding.
     """
-    return _traced_batch.value is not None
+    return _tracing.value is not None
 
 
 def bound_axis(axis_name: AxisName, user: str) -> AxisName:

@@ -32,7 +32,10 @@ class Split(NamedTuple):
 
     @classmethod
     def of(cls, counts: Sequence[int], hosts: Sequence[int], parts: int = 1) -> "Split":
-        """Cuts each host's rows evenly into parts. `counts` and `hosts` are by device."""
+        """Cuts each host's rows evenly into parts, and drops those that are left without any.
+
+        `counts` and `hosts` are by device.
+        """
         if parts == 1:
             table = np.array([counts], np.int32)
             return cls(table, _starts(table), max(counts))
@@ -43,13 +46,8 @@ class Split(NamedTuple):
             table = np.array([chunk_sizes(size, len(own)) for size in sizes], np.int32)
             starts.append(_starts(table) + sum(map(np.sum, tables)))
             tables.append(table)
-        table = np.hstack(tables)
-        return cls(table, np.hstack(starts).astype(np.int32), int(table.max()))
-
-    def apart(self) -> "Split":
-        """Each part that has rows as a batch of its own."""
-        counts = self.counts[self.counts.any(1)]
-        return Split(counts, counts.cumsum(1, dtype=np.int32) - counts, self.size)
+        table, places = np.hstack(tables), np.hstack(starts).astype(np.int32)
+        return cls(table[table.any(1)], places[table.any(1)], int(table.max()))
 
     def pad(self, array: Array, axis: int, positions: list[int]) -> Array:
         """Stacks the shares of the devices at `positions`, whose rows `array` holds in order.

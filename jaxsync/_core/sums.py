@@ -1,7 +1,7 @@
 """The primitives behind `batch_sum` and `batch_mean`, in the trace of a parallel call.
 
-A plain `sum` in that trace covers the whole batch unless the code is written per device. `row_sum`
-means the same in both cases, and can also keep to a device or to a group of devices.
+A plain `sum` in that trace covers one device's rows in code that addresses devices, and in a scalar
+output of `DataParallel`. `row_sum` always covers the rows of the devices that it is told to.
 """
 
 from typing import Any, NamedTuple

@@ -1,15 +1,15 @@
 """What a loss may return, and its gradient inside a parallel call, whole or in micro-batches."""
 
-from jaxsync._grad.differentiation import differentiate_part, gradients, replaced
+from jaxsync._grad.differentiation import differentiate, gradients, replaced
 from jaxsync._grad.losses import (
-    Figures,
     LossFn,
     Mean,
+    Metrics,
     Sum,
     Summed,
     Weighted,
-    evaluate_figures,
-    own_figures,
+    evaluate_metrics,
+    partial_metrics,
     terms_of,
     with_named_terms,
 )

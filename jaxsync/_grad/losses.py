@@ -20,7 +20,7 @@ from jaxsync._core import (
     is_array,
     weigh,
 )
-from jaxsync._parallel import DeviceCall, DevicePart, Outcome
+from jaxsync._parallel import DeviceCall, Outcome
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -66,7 +66,7 @@ class Sum(NamedTuple):
 
 
 #: The loss and the metrics of a batch, by name. Ordered, since JAX would sort a plain dict.
-Figures = dict[str, Mean | Sum]
+Metrics = dict[str, Mean | Sum]
 
 
 class Term(NamedTuple):
@@ -137,30 +137,30 @@ def terms_of(outcome: Outcome) -> dict[str, Term]:
     return outcome.form.fill(outcome.arrays)
 
 
-def own_figures(part: DevicePart, outcome: Outcome) -> Figures:
-    """This device's addends of the part's figures. Summed over the devices, they are the figures.
+def partial_metrics(call: DeviceCall, outcome: Outcome) -> Metrics:
+    """This device's part of the loss and of each metric. Their sums over devices are the batch's.
 
-    A mean is the same on all devices already, unless the code is written per device.
+    A mean is the same on all devices already, unless the code addresses devices.
     """
-    layouts = outcome.form.fill(part.program.layouts)
-    figures: Figures = OrderedDict()
+    layouts, share = outcome.form.fill(call.program.layouts), call.share
+    metrics: Metrics = OrderedDict()
     for name, term in terms_of(outcome).items():
         if term.summed is None:
-            weight = part.rows.astype(term.mean.real.dtype) if term.weight is None else term.weight
-            figures[name] = Mean(*(part.weighted(x, part.rows) for x in (term.mean, weight)))
+            weight = (
+                share.total.astype(term.mean.real.dtype) if term.weight is None else term.weight
+            )
+            metrics[name] = Mean(call.weighted(term.mean), call.weighted(weight))
         elif layout := layouts[name].summed:
-            figures[name] = Sum(
-                term.summed.sum(layout.axis, where=part.share.mask(layout, term.summed.ndim))
+            metrics[name] = Sum(
+                term.summed.sum(layout.axis, where=share.mask(layout, term.summed.ndim))
             )
         else:
-            figures[name] = Sum(
-                jnp.where(lax.axis_index(AXIS) == jnp.argmax(part.share.counts), term.summed, 0)
-            )
-    return figures
+            metrics[name] = Sum(call.if_first(term.summed))
+    return metrics
 
 
-def evaluate_figures(
+def evaluate_metrics(
     call: DeviceCall, _: None, inputs: tuple[list[jax.Array], list[jax.Array]]
-) -> tuple[Figures, None]:
+) -> tuple[Metrics, None]:
     """The body of a call that wants the loss and the metrics, and no gradient."""
-    return lax.psum(own_figures(call.part(), call.forward(*inputs)), AXIS), None
+    return lax.psum(partial_metrics(call, call.forward(*inputs)), AXIS), None

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxsync._core import AxisName, Peers, divide_or_zero
+from jaxsync._core import AXIS, AxisName, Peers, current_tracing, divide_or_zero, in_parallel_call
 
 Groups = Sequence[Sequence[int]] | None
 _Operands = tuple[jax.Array, jax.Array | None]
@@ -55,7 +55,9 @@ class _Summary(NamedTuple):
 def peers_along(axis_name: AxisName, groups: Groups) -> Peers:
     if axis_name is None or groups is None:
         return Peers(axis_name)
-    return Peers(axis_name, _group_of(groups, lax.axis_size(axis_name)))
+    is_ours = in_parallel_call() and axis_name == AXIS  # traced as the only device
+    devices = current_tracing().devices if is_ours else lax.axis_size(axis_name)
+    return Peers(axis_name, _group_of(groups, devices))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))  # so that layers of one shape share a trace

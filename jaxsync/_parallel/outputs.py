@@ -98,8 +98,11 @@ def _first_rows(array: Array, layout: Layout | None, count: int) -> Array:
     )
 
 
-def gather(outputs: Sequence[object], dim: int) -> Any:
-    """Joins the devices' outputs along their rows, or along `dim` where those are not known."""
+def gather(outputs: Sequence[object], dim: int, scalars: int | None = None) -> Any:
+    """Joins the devices' outputs along their rows, or along `dim` where those are not known.
+
+    A scalar becomes a vector with the values of all devices, or of the first `scalars`.
+    """
     known = outputs if isinstance(outputs, Outputs) else Outputs()
 
     def join(path: str, leaves: list[Any]) -> object:
@@ -109,7 +112,7 @@ def gather(outputs: Sequence[object], dim: int) -> Any:
         if not is_array(first):
             return first
         if first.ndim == 0:
-            return _numpy_of(first).stack(leaves)
+            return _numpy_of(first).stack(leaves[:scalars])
         layout = known.layouts.get(path, Layout(dim % first.ndim))
         if layout is not None and not _fit_together(leaves, layout):
             raise ValueError(
@@ -149,7 +152,7 @@ def join_batches(batches: Sequence[Outputs]) -> object:
             row for array, its in zip(leaves, own, strict=True) for row in _each_row(array, its)
         ]
 
-    return _leaf_by_leaf(join, [gather(outputs, 0) for outputs in batches])
+    return _leaf_by_leaf(join, [gather(outputs, 0, scalars=1) for outputs in batches])
 
 
 def _leaf_by_leaf(join: Callable[[str, list[Any]], object], trees: Sequence[object]) -> Any:

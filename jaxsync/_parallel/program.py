@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsync._batch import Batch
-from jaxsync._core import Devices, Split, chunk_sizes, warn_user
+from jaxsync._core import Devices, Split, chunk_sizes
 from jaxsync._model import Assignments, Skeleton
-from jaxsync._parallel.device_call import DeviceCall, Stretch
+from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.forward import Forward
 from jaxsync._parallel.pmap import (
     collector_paused,
@@ -23,10 +23,10 @@ from jaxsync._parallel.pmap import (
     tracing_context,
 )
 from jaxsync._parallel.recompilation import Compilations
-from jaxsync._parallel.rewriting import Perspective, Variant
+from jaxsync._parallel.rewriting import DeviceProgram, Variant
 from jaxsync._parallel.sharding import Continued
 from jaxsync._parallel.variants import Variants
-from jaxsync._partition import Step
+from jaxsync._partition import Share
 
 #: Runs on each device, on the donated and the shared arguments. Returns a result that is the same
 #: on all devices, and one of the device's own.
@@ -47,7 +47,8 @@ class _Compiled(NamedTuple):
     """What a compiled function is for."""
 
     body: Body
-    stretches: tuple[Stretch, ...]
+    program: DeviceProgram
+    parts: int
     size: int
 
 
@@ -58,20 +59,18 @@ class Launch:
         self,
         program: "Program",
         target: _Compiled,
-        variants: Sequence[Variant],
+        variant: Variant,
         batch: Batch,
         split: Split,
     ) -> None:
-        self._program, self._target, self._variants = program, target, variants
+        self._program, self._target, self.variant = program, target, variant
         self.batch, self.split, self.devices = batch, split, program.devices
-        self.variant = variants[-1]
 
     def run(self, donated: object = (), shared: object = ()) -> Result:
         """`donated` and `shared` must be replicated on all devices."""
-        numbers = [variant.numbers for variant in self._variants]
         serial = np.uint32(next(self._program.family.serial_numbers))
         places = np.stack([self.split.counts, self.split.starts])
-        common = shared, *self.devices.replicate((places, numbers, serial))
+        common = shared, *self.devices.replicate((places, self.variant.numbers, serial))
         operands = donated, (common, self.batch.place(self.split, self.devices))
         with collector_paused():
             replicated, per_device = self._program.compiled(self._target, operands)(*operands)
@@ -86,7 +85,7 @@ class Program:
         self.skeleton, self.signature = forward.skeleton, forward.signature
         #: The plain values that the latest call assigns to the model.
         self.assigned: Assignments = ()
-        self._variants = Variants(forward, len(devices), family.has_own_scalars)
+        self._variants = Variants(forward, family.has_own_scalars)
         self._mapped: dict[_Compiled, Callable[..., Any]] = {}
         #: For each compiled size, how often each smaller one used it since it was last filled.
         self._underfilled: dict[int, collections.Counter[int]] = collections.defaultdict(
@@ -119,75 +118,14 @@ class Program:
         counts = counts or chunk_sizes(batch.rows, len(self.devices))
         split = Split.of(counts, [device.process_index for device in self.devices.all], parts)
         self._variants.drop_if_stale()
-        variant = self._variants.find(batch, sum(counts), Perspective.WHOLE_BATCH)
-        if variant is None and parts == 1 and len(counts) > 1:
-            variant = self._as_written(body, batch, counts)
-        variant = variant or self._variants.for_whole_batch(batch, sum(counts))
-        variants, stretches = [variant], [Stretch(variant.program, range(parts))]
-        if parts > 1 and isinstance(obstacle := variant.program.schedule, Step):
-            self.family.tell_once(
-                "`micro_batches` cannot give the whole batch's gradient for this loss, since "
-                f"{obstacle.op.where()} needs all rows at once. Each part is taken as a batch of "
-                "its own, and their gradients are averaged. For the whole batch's, use "
-                "`micro_batches=1`, with `remat=True` to save memory."
-            )
-            split = split.apart()
-            variants, stretches = self._by_parts(batch, split)
-        for program, numbers, _ in stretches:
-            program.check_counts(split.counts[numbers.start : numbers.stop])
-        if variants[0].program.plan.tracing.is_per_device:
-            size = variants[0].program.plan.tracing.rows
-        else:
-            compiled = [
-                t.size for t in self._mapped if (t.body, t.stretches) == (body, tuple(stretches))
-            ]
-            size = self._size_among(compiled, split.size)
-        self.assigned = variants[-1].form.assigned
-        return Launch(
-            self,
-            _Compiled(body, tuple(stretches), size),
-            variants,
-            batch,
-            split._replace(size=size),
-        )
-
-    def _as_written(self, body: Body, batch: Batch, counts: tuple[int, ...]) -> Variant | None:
-        """Code with collectives, as one device of several runs it, if that is right."""
-        programs = ((t.size, t.stretches[0].program) for t in self._mapped if t.body == body)
-        compiled = [
-            size
-            for size, each in programs
-            if each.plan.tracing.is_per_device and each.tolerates_padding
-        ]
-        size = self._size_among(compiled, max(counts))
-        variant = self._variants.find(batch, size, Perspective.ONE_OF_SEVERAL)
-        if variant is None or min(counts) == size or variant.program.tolerates_padding:
-            return variant
-        if variant.program.needs_several_devices:
-            self.family.tell_once(
-                f"The devices have {list(counts)} rows, so the function's own collectives would "
-                "pass padding between them. It gets the result that it has on a single device. To "
-                "keep it as written, mask with `jaxsync.batch_mask()`, and reduce with "
-                "`jaxsync.batch_mean`."
-            )
-        return None
-
-    def _by_parts(self, batch: Batch, split: Split) -> tuple[list[Variant], list[Stretch]]:
-        """Each part as a batch of its own."""
-        sizes = split.counts.sum(1).tolist()
-        ends = itertools.accumulate(sizes)
-        found = [
-            self._variants.for_whole_batch(batch.with_text_of(end - size, end), size)
-            for size, end in zip(sizes, ends, strict=True)
-        ]
-        variants, stretches = [], []
-        for _, group in itertools.groupby(range(len(found)), lambda part: id(found[part])):
-            parts = list(group)
-            variants.append(found[parts[0]])
-            stretches.append(
-                Stretch(variants[-1].program, range(parts[0], parts[-1] + 1), is_whole_batch=False)
-            )
-        return variants, stretches
+        variant = self._variants.find(batch, counts)
+        variant.program.check_counts(split.counts)
+        target = _Compiled(body, variant.program, len(split.counts), split.size)
+        if not variant.program.plan.tracing.as_written:  # such code would see further padding
+            compiled = [each.size for each in self._mapped if each[:-1] == target[:-1]]
+            target = target._replace(size=self._size_among(compiled, split.size))
+        self.assigned = variant.form.assigned
+        return Launch(self, target, variant, batch, split._replace(size=target.size))
 
     def _size_among(self, compiled: Sequence[int], needed: int) -> int:
         """A short last batch is padded to a compiled size. One that keeps coming is not."""
@@ -217,8 +155,9 @@ class Program:
 def _on_device(target: _Compiled) -> Callable[[Any, Any], tuple[Any, Any]]:
     def on_device(donated: Any, inputs: Any) -> tuple[Any, Any]:
         (shared, (counts, starts), numbers, serial), arrays = inputs
-        call = DeviceCall(target.stretches, target.size, arrays, counts, starts, numbers, serial)
-        return target.body(call, donated, shared)
+        is_alone = target.program.plan.tracing.as_written
+        share = Share(counts, starts, counts.sum(), numbers, target.size, is_alone)
+        return target.body(DeviceCall(target.program, share, arrays, serial), donated, shared)
 
     return on_device
 
@@ -243,7 +182,6 @@ class Programs:
         self.compilations = Compilations()
         self.serial_numbers = itertools.count()
         self._cache: list[tuple[object, Program]] = []  # the most recently used first
-        self._has_told = False
 
     def find(self, skeleton: Skeleton, batch: Batch, devices: Devices) -> Program:
         setting = devices, tracing_context()
@@ -266,8 +204,3 @@ class Programs:
                 break
         self._cache.insert(0, (setting, program))
         return program
-
-    def tell_once(self, message: str) -> None:
-        if not self._has_told:
-            warn_user(message)
-            self._has_told = True

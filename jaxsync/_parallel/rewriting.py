@@ -1,39 +1,19 @@
 """Traces a user's function on a batch of one size, and rewrites it for the devices."""
 
-import enum
+import contextlib
 import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxsync import _partition
 from jaxsync._batch import RowArray
-from jaxsync._core import ALL_DEVICES, AXIS
+from jaxsync._core import ALL_DEVICES, Tracing
 from jaxsync._parallel.forward import Forward, Outcome, OutputForm
-from jaxsync._partition import (
-    Action,
-    JaxprGraph,
-    Layout,
-    Plan,
-    Schedule,
-    Step,
-    Tracing,
-    fingerprint,
-    schedule_parts,
-)
-
-
-class Perspective(enum.Enum):
-    """What the user's function is given. `per_device.py` says when the last two apply."""
-
-    WHOLE_BATCH = "the whole batch"
-    ONE_OF_SEVERAL = "one device's rows, with collectives over all devices"
-    ONLY_DEVICE = "the whole batch, with collectives over a single device"
+from jaxsync._partition import Action, JaxprGraph, Layout, Plan, Step, fingerprint
 
 
 @dataclass(frozen=True)
@@ -47,27 +27,40 @@ class Trace:
     changed_slots: tuple[int, ...]
 
     @classmethod
-    def of(cls, forward: Forward, rows: int, devices: int, view: Perspective) -> "Trace":
+    def of(cls, forward: Forward, counts: Sequence[int]) -> "Trace":
+        """`counts` are the rows of each device. The function is traced on all of them together.
+
+        Only code that addresses devices, and so has no meaning there, is traced again for one.
+        """
+        as_written = Tracing(max(counts), len(counts), as_written=True)
+        try:
+            trace = cls.under(forward, Tracing(sum(counts), len(counts)))
+        except Exception as error:  # `all_to_all` checks shapes against the number of devices
+            with contextlib.suppress(Exception):
+                if (trace := cls.under(forward, as_written))._addresses_devices():
+                    return trace
+            raise error
+        return cls.under(forward, as_written) if trace._addresses_devices() else trace
+
+    @classmethod
+    def under(cls, forward: Forward, tracing: Tracing) -> "Trace":
         outcomes: list[Outcome] = []
 
         def run(state: list[jax.Array], arrays: list[jax.Array], key: jax.Array) -> list[jax.Array]:
             outcomes.append(outcome := forward(state, arrays, key))
             return [*outcome.arrays, *outcome.changed.values()]
 
-        def run_alone(*args: Any) -> list[jax.Array]:
-            mapped = jax.vmap(run, in_axes=None, axis_name=AXIS, axis_size=1)
-            return [array.squeeze(0) for array in mapped(*args)]
-
-        tracing = Tracing(rows, devices, is_per_device=view is Perspective.ONE_OF_SEVERAL)
-        jaxpr = tracing(
-            run_alone if view is Perspective.ONLY_DEVICE else run,
+        graph = _partition.trace_graph(
+            tracing,
+            run,
             [slot.plain for slot in forward.skeleton.slots],
-            forward.signature.abstract_arrays(rows),
+            forward.signature.abstract_arrays(tracing.rows),
             jax.eval_shape(jax.random.key, 0),
         )
-        return cls(
-            forward, tracing, JaxprGraph.of(jaxpr), outcomes[0].form, tuple(outcomes[0].changed)
-        )
+        return cls(forward, tracing, graph, outcomes[0].form, tuple(outcomes[0].changed))
+
+    def _addresses_devices(self) -> bool:
+        return any(op.addresses_devices for op in self.graph.all_ops())
 
     def summary(self) -> Hashable:
         """Equal for traces of the same program."""
@@ -99,7 +92,7 @@ class DeviceProgram:
     @functools.cached_property
     def layouts(self) -> list[Layout | None]:
         """Where each output has its rows."""
-        return [held.layout for held in self.plan.outputs[: len(self.trace.form.array_paths)]]
+        return [sharded.layout for sharded in self.plan.outputs[: len(self.trace.form.array_paths)]]
 
     @functools.cached_property
     def constant_outputs(self) -> list[bool]:
@@ -107,8 +100,8 @@ class DeviceProgram:
         inputs = self.plan.inputs[len(self.trace.forward.skeleton.slots) :]
         reached = self.plan.downstream(lambda step: step.op.uses_batch_size, inputs=inputs)
         return [
-            held not in reached and held.value.ndim > 0
-            for held in self.plan.outputs[: len(self.layouts)]
+            sharded not in reached and sharded.value.ndim > 0
+            for sharded in self.plan.outputs[: len(self.layouts)]
         ]
 
     @functools.cached_property
@@ -133,35 +126,19 @@ class DeviceProgram:
             inputs=self.plan.inputs[len(self.trace.forward.skeleton.slots) :],
         )
         changed = zip(self.trace.changed_slots, self.plan.outputs[len(self.layouts) :], strict=True)
-        return {slot for slot, held in changed if held in unsure or self.plan.tracing.is_per_device}
-
-    @functools.cached_property
-    def schedule(self) -> Schedule | Step:
-        """How a loss runs in micro-batches, or the step that prevents it."""
-        pairs = zip(self.trace.forward.skeleton.slots, self.plan.inputs, strict=False)
-        trained = [held for slot, held in pairs if slot.is_a(nnx.Param)]
-        return schedule_parts(self.plan, trained, self.plan.outputs[0])
-
-    @functools.cached_property
-    def tolerates_padding(self) -> bool:
-        return not self.plan.tracing.is_per_device or _partition.tolerates_padding(self.plan)
-
-    @functools.cached_property
-    def needs_several_devices(self) -> bool:
-        return _partition.needs_several_devices(self.trace.graph)
+        return {slot for slot, sharded in changed if sharded in unsure}
 
     @functools.cached_property
     def _batch_norms(self) -> list[Step]:
         return [step for step in self.plan.all_steps() if step.name == "jaxsync_moments"]
 
     def check_counts(self, counts: np.ndarray) -> None:
-        """Batch norm needs two values. The devices get `counts` as data and cannot raise."""
-        in_a_part, on_a_device = (
-            min(filter(None, counts.sum(1).tolist())),
-            int(counts[counts > 0].min()),
-        )
+        """Raises what the devices cannot, since they get their `counts` of rows as data."""
+        if self.plan.tracing.as_written:
+            _partition.check_rows_fit(self.plan, counts, self.is_scaled)
+        in_a_part, on_a_device = int(counts.sum(1).min()), int(counts[counts > 0].min())
         for step in self._batch_norms:
-            (value, layout, _), params = step.inputs[0], step.op.params
+            (value, layout, *_), params = step.inputs[0], step.op.params
             shape = value.shape
             if step.action is Action.STATISTICS and layout and layout.length is None:
                 shape = layout.resized(
@@ -179,17 +156,11 @@ class Variant:
     numbers: list[np.ndarray]
 
 
-def rewrite(
-    trace: Trace, view: Perspective, known: Sequence[DeviceProgram], has_own_scalars: bool
-) -> Variant | None:
-    """Reuses one of the `known` programs if it is the same. None if `view` does not do."""
-    similar = [
-        each
-        for each in known
-        if each.is_scaled and each.plan.tracing.is_per_device == trace.tracing.is_per_device
-    ]
+def rewrite(trace: Trace, known: Sequence[DeviceProgram], has_own_scalars: bool) -> Variant:
+    """Reuses one of the `known` programs if it is the same."""
+    similar = [each for each in known if each.is_scaled]
     is_scaled = any(_partition.copy_scaling(trace.graph, each.trace.graph) for each in similar)
-    is_scaled = is_scaled or _note_scaling(trace, view)
+    is_scaled = is_scaled or _note_scaling(trace)
     for each in known:
         if each.trace.tracing == trace.tracing and _partition.note_changes(
             trace.graph, each.trace.graph
@@ -197,13 +168,9 @@ def rewrite(
             break
     plan = trace.plan()
     outputs = plan.outputs[: len(trace.form.array_paths)]
-    scalars = [i for i, held in enumerate(outputs) if has_own_scalars and not held.value.ndim]
-    if view is Perspective.WHOLE_BATCH and scalars:
+    scalars = [i for i, sharded in enumerate(outputs) if has_own_scalars and not sharded.value.ndim]
+    if scalars and not trace.tracing.as_written:
         plan = _partition.with_own_scalars(plan, scalars, is_scaled)
-    if view is Perspective.ONE_OF_SEVERAL and not _partition.needs_several_devices(trace.graph):
-        shared = [held for i, held in enumerate(plan.outputs) if i not in scalars]
-        if not (is_scaled and _partition.keeps_rows_apart(plan, shared)):
-            return None
     program = DeviceProgram(trace, plan, is_scaled)
     if any(op.name == "custom_vjp_call" for op in trace.graph.all_ops()):
         _ = program.fingerprint  # now, since a backward rule reads Python values whenever it is run
@@ -211,10 +178,9 @@ def rewrite(
     return Variant(program, trace.form, _partition.numbers_in(trace.graph))
 
 
-def _note_scaling(trace: Trace, view: Perspective) -> bool:
-    rows, devices, _ = trace.tracing
+def _note_scaling(trace: Trace) -> bool:
     try:
-        doubled = Trace.of(trace.forward, 2 * rows, devices, view)
+        doubled = Trace.under(trace.forward, trace.tracing._replace(rows=2 * trace.tracing.rows))
     except Exception:  # it works for one batch size only, which costs speed and no more
         return False
     return _partition.note_scaling(trace.graph, doubled.graph)

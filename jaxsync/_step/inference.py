@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxsync._core import first_copy
-from jaxsync._grad import evaluate_figures
+from jaxsync._grad import evaluate_metrics
 from jaxsync._hosts import Hosts
 from jaxsync._loaders import require_loader
 from jaxsync._model import ModelState, Skeleton
@@ -32,7 +32,7 @@ class Inference:
         """`losses` has the programs of each phase."""
         phases = self._store.phases
         averages = [Averages() for _ in phases]
-        for number, result in self._results(losses, evaluate_figures, loader, ema):
+        for number, result in self._results(losses, evaluate_metrics, loader, ema):
             averages[number].add(result.replicated)
         figures = {
             figure_name(phase.name, name): value

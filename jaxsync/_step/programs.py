@@ -20,9 +20,7 @@ class TrainerPrograms:
     def __init__(self, phases: Sequence[Phase], freezing: Freezing, is_bfloat16: bool) -> None:
         self._freezing, self._is_bfloat16 = freezing, is_bfloat16
         #: Of each phase.
-        self.losses = [
-            self._programs(with_named_terms(p.loss_fn), has_own_scalars=False) for p in phases
-        ]
+        self.losses = [self._programs(with_named_terms(p.loss_fn)) for p in phases]
         self._predictors: list[tuple[LossFn, Programs]] = []  # the most recently used first
 
     def predictions(self, function: LossFn | None) -> Programs:
@@ -32,12 +30,12 @@ class TrainerPrograms:
                 f"`function` must be a function of (model, batch), but is {function!r}."
             )
         known = (entry for entry in self._predictors if _is_same_function(entry[0], function))
-        entry = next(known, None) or (function, self._programs(function, has_own_scalars=True))
+        entry = next(known, None) or (function, self._programs(function))
         others = [other for other in self._predictors if other is not entry]
         self._predictors = [entry, *others][:_MAX_PREDICTORS]
         return entry[1]
 
-    def _programs(self, function: LossFn, has_own_scalars: bool) -> Programs:
+    def _programs(self, function: LossFn) -> Programs:
         freezing, is_bfloat16 = self._freezing, self._is_bfloat16
 
         def prepared(model: nnx.Module, batch: object) -> object:
@@ -45,7 +43,7 @@ class TrainerPrograms:
             with freezing.holding_statistics(model), precision:
                 return function(model, batch)
 
-        return Programs(prepared, has_own_scalars=has_own_scalars, is_outermost=True)
+        return Programs(prepared, is_outermost=True)
 
 
 def _is_same_function(first: LossFn, second: LossFn) -> bool:

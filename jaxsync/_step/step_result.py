@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxsync._core import first_copy, warn_user
-from jaxsync._grad import Figures, Sum
+from jaxsync._grad import Metrics, Sum
 from jaxsync._step.phases import figure_name
 
 #: How many steps may be under way before the oldest is waited for and checked.
@@ -22,7 +22,7 @@ class NonFiniteWarning(RuntimeWarning):
 class StepReport(NamedTuple):
     """What the devices return from a step, beside the new state."""
 
-    means: Figures
+    means: Metrics
     skipped_in_a_row: jax.Array
 
 
@@ -74,7 +74,7 @@ class Averages:
         #: By name, a sum and its weight in float64, or a sum alone as nested lists. Fit for JSON.
         self.totals = dict(totals or {})
 
-    def add(self, figures: Figures) -> None:
+    def add(self, figures: Metrics) -> None:
         for name, figure in figures.items():
             if isinstance(figure, Sum):
                 self.totals[name] = [_added(name, self.totals.get(name), figure.value).tolist()]

@@ -20,7 +20,7 @@ from flax import nnx
 from jax import lax
 
 from jaxsync._core import AXIS, Devices, at_least_float32
-from jaxsync._grad import Figures, Mean, gradients, replaced, terms_of
+from jaxsync._grad import Mean, Metrics, gradients, replaced, terms_of
 from jaxsync._optimizers import Arrays, Gradients, Objective, OptaxRule, UpdateRule, clipped
 from jaxsync._parallel import (
     Body,
@@ -66,7 +66,7 @@ class Staged(NamedTuple):
 
     model: dict[int, jax.Array]  # by slot
     optimizers: list[OptimizerState]
-    means: Figures
+    means: Metrics
     are_finite: list[jax.Array]
 
 
@@ -87,7 +87,7 @@ class Differentiated(NamedTuple):
     #: The whole batch's. None for a parameter that is skipped, or whose gradient comes in parts.
     grads: Gradients
     own_grads: Arrays  # one device's addends, if the workspace keeps them
-    means: Figures
+    means: Metrics
     changed: dict[int, jax.Array]  # by slot
     statistics: Arrays  # those of `changed` that must be finite
 
@@ -173,7 +173,7 @@ class Update:
 
     def _gradients(
         self, call: DeviceCall, state: TrainState, staged: Staged, params: Arrays
-    ) -> tuple[Arrays, Figures, dict[int, jax.Array]]:
+    ) -> tuple[Arrays, Metrics, dict[int, jax.Array]]:
         """At the present parameters, unless `params` are others."""
         number, counters = len(staged.optimizers), Counters(*state.counters)
         slots = self.phases[number].slots
@@ -260,7 +260,7 @@ class Update:
             updated.update(zip(slots, flags, strict=True))
         return updated
 
-    def _with_total(self, means: Figures) -> Figures:
+    def _with_total(self, means: Metrics) -> Metrics:
         """With phases, `"loss"` is the sum of theirs."""
         if self.phases[0].name is None:
             return means

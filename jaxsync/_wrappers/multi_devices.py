@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxsync._batch import count_rows, flatten_batch, read_batch, without_rows
 from jaxsync._core import DeviceLike, Devices, as_nnx, is_torch_module
-from jaxsync._grad import LossFn, differentiate_part, own_figures, terms_of, with_named_terms
+from jaxsync._grad import LossFn, differentiate, partial_metrics, terms_of, with_named_terms
 from jaxsync._model import ModelState, Parameters
 from jaxsync._parallel import DeviceCall, Programs
 from jaxsync._wrappers.apply import run_and_keep_state, state_lock
@@ -189,8 +189,8 @@ class MultiDevicesTrainStep:
 def _device_gradients(
     trained: tuple[int, ...], call: DeviceCall, _: None, inputs: tuple[list[jax.Array], tuple[()]]
 ) -> tuple[dict[int, jax.Array], object]:
-    grads, outcome, _totals = differentiate_part(part := call.part(), *inputs, trained=trained)
-    sums = own_figures(part, outcome)
+    grads, outcome = differentiate(call, inputs[0], trained, inputs[1])
+    sums = partial_metrics(call, outcome)
     terms = terms_of(outcome).items()
     metrics = {
         name: sums[name].value if term.own_mean is None else term.own_mean for name, term in terms

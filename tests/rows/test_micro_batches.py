@@ -1,14 +1,16 @@
-"""Micro-batches give the whole batch's gradient, or say once that they cannot."""
+"""Micro-batches give the whole batch's gradient, for any loss."""
+
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import torch
 import torch.nn.functional as F
 from flax import nnx
-from rows.test_rows import Model, check, with_backward
+from jax import lax
+from rows.test_rows import MIXING, SPLITTABLE, Model, check, with_backward
 from twins import assert_close, assert_same_state, cross_entropy, rows, sgd, torch_steps, twins
 
 import jaxsync
@@ -80,20 +82,93 @@ def test_metrics_and_state_are_the_whole_batchs():
 
 
 OTHERS = {
-    "dot_general": lambda m, x: jax.nn.logsumexp(m(x[:, 0]) @ x[:, 1].T, 1),
-    "reduce_max": lambda m, x: m(x).max(),
-    "sub": lambda m, x: (m(x) - m(x).mean(0)) ** 2,
-    "custom_vjp_call": lambda m, x: x @ with_backward(lambda g: g.clip(-0.1, 0.1))(m.w[...]),
+    "contrastive": lambda m, x: jax.nn.logsumexp(m(x[:, 0]) @ m(x[:, 1]).T, 1),
+    "affine backward": lambda m, x: x @ with_backward(lambda g: g + 1)(m.w[...]),
+    "weight and rows in one rule": lambda m, x: clipping_product(x, m.w[...]) ** 2,
+    "mean in a loop": lambda m, x: lax.fori_loop(0, 2, lambda _, h: m(h - h.mean(0) / 2), x),
+    "added to a weight": lambda m, x: m.w[...].at[x[:, 0].argmax(1)].add(m(x[:, 1])) ** 2,
+    **{name: MIXING[name] for name in ("sorted", "hardest rows again", "scan over rows")},
+    **{
+        name: SPLITTABLE[name]
+        for name in (
+            "tied maxima",
+            "centred by a plain mean",
+            "centred gradient",
+            "clamped weight gradient",
+            "gradient penalty",
+            "noise, time first",
+            "a key for each row",
+            "while",
+        )
+    },
 }
 
 
+@jax.custom_vjp
+def clipping_product(x, w):
+    return x @ w
+
+
+clipping_product.defvjp(
+    lambda x, w: (x @ w, (x, w)),
+    lambda saved, g: (g @ saved[1].T, jnp.einsum("btc,btd->cd", saved[0], g).clip(-0.5, 0.5)),
+)
+
+
 @pytest.mark.parametrize("name", OTHERS)
-def test_any_other_loss_says_so_once_and_averages_its_parts(name):
-    x = np.random.default_rng(1).normal(size=(7, 2, 3))
-    trainer = Trainer(Model(), optax.sgd(1.0), OTHERS[name], devices=range(2), micro_batches=3)
-    with pytest.warns(UserWarning, match=r"cannot give the whole batch's gradient.*batches.py:\d"):
-        trainer.step(x)
-    gradient = nnx.grad(lambda m, part: OTHERS[name](m, jnp.array(part)).mean())
-    parts = [len(p) / 7 * gradient(Model(), p)["w"][...] for p in np.array_split(x, 3)]
-    assert_close(trainer.model.w[...], Model().w[...] - sum(parts))
-    trainer.step(x)
+def test_any_other_loss_is_exact_too(name):
+    check(OTHERS[name], micro_batches=3, devices=2)
+
+
+def test_remat_and_callbacks_go_with_parts():
+    seen = []
+
+    def loss_fn(m, x):
+        losses = OTHERS["contrastive"](m, x)
+        jax.debug.callback(seen.append, losses.mean())
+        return losses
+
+    check(loss_fn, reference=OTHERS["contrastive"], micro_batches=2, remat=True)
+    jax.effects_barrier()
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.remat], ids=["plain", "remat"])
+def test_both_towers_move_the_statistics_with_each_part(wrap):
+    def towers(m, x):
+        return [wrap(lambda m, x: m.bn(m(x)))(m, x[:, view]) for view in range(2)]
+
+    def loss_of(left, right):
+        return jax.nn.logsumexp(left @ right.T, 1)
+
+    def reference(m, x):
+        by_part = [towers(m, part) for part in jnp.array_split(x, 2)]
+        return loss_of(*map(jnp.concatenate, zip(*by_part, strict=True)))
+
+    check(lambda m, x: loss_of(*towers(m, x)), reference=reference, micro_batches=2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "runs"),
+    [
+        (lambda y, x: y**2, 1),
+        (lambda y, x: (y * (x[:, :3] > 0)).sum() / (x > 0).sum(), 1),
+        (lambda y, x: (y / (x > 0).sum()).sum(), 1),
+        (lambda y, x: jax.nn.logsumexp(y @ y.T, 1), 2),
+    ],
+    ids=["mean", "over a count", "rows over a count", "contrastive"],
+)
+def test_the_model_sees_one_part_and_runs_twice_only_if_it_must(loss, runs, monkeypatch):
+    texts = []
+    monkeypatch.setattr(
+        "jaxsync._parallel.program.trace_ahead",
+        lambda mapped, operands: texts.append(mapped.lower(*operands).compile().as_text()),
+    )
+
+    def loss_fn(m, x):
+        return loss(lax.erf(x @ m.kernel[...]) @ np.arange(33.0).reshape(11, 3), x)
+
+    model = nnx.Linear(5, 11, use_bias=False, rngs=nnx.Rngs(0))
+    Trainer(model, sgd(), loss_fn, devices=range(2), micro_batches=4).step(np.ones((16, 5), "f"))
+    products = re.findall(r"f\d+\[(\d+),11\]\S* dot\(.*rhs_contracting_dims=\{0\}", texts[0])
+    assert [rows for rows in products if rows != "5"] == ["2"] * runs

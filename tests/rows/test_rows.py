@@ -10,6 +10,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import io_callback
 from twins import arrays_of, assert_close
 
 import jaxsync
@@ -229,13 +230,99 @@ def test_own_collectives_give_the_result_of_one_device(size, end, is_masked):
     check(contrastive, size, 4, functools.partial(contrastive, gather=jnp.asarray))
 
 
-def test_code_with_collectives_keeps_its_meaning_for_each_device():
-    def call(m, x):
-        shifted = lax.ppermute(x, "batch", [(i, (i + 1) % 3) for i in range(3)])
-        return shifted, x * 0 + lax.psum(x.mean(), "batch")
+def own_rows_of(values):
+    return lax.dynamic_slice_in_dim(values, lax.axis_index("batch") * len(values), len(values))
 
-    shifted, means = jaxsync.extend.ParallelCall(call, range(3))(Model(), np.arange(6.0))
-    assert (shifted.tolist(), means.tolist()) == ([4, 5, 0, 1, 2, 3], [0.5 + 2.5 + 4.5] * 6)
+
+def psum(value):
+    return lax.psum(value, "batch")
+
+
+ON_A_SINGLE_DEVICE = {
+    "ratio": lambda m, x, psum: psum((m(x) * (x > 0.5)).sum() / (x > 0.5).sum()) / psum(1),
+    "count": lambda m, x, psum: m(x).sum() / psum(len(x)),
+    "in a map": lambda m, x, psum: lax.map(lambda row: psum(m(row)), x),
+    "in a rule": lambda m, x, psum: with_backward(psum)(m(x)),
+    "in a solve": lambda m, x, psum: lax.custom_linear_solve(
+        lambda v: 2 * psum(v), m(x), lambda _, b: psum(b) / 2, symmetric=True
+    ),
+    "in a loop for each row": lambda m, x, psum: m(
+        jax.vmap(
+            lambda row: lax.while_loop(lambda h: abs(h).sum() < 9, lambda h: 2 * psum(h), row)
+        )(x)
+    ),
+}
+
+
+@pytest.mark.parametrize("size", [8, 3])
+def test_collectives_mean_what_they_do_on_a_single_device(size):
+    def total(m, x, psum=psum):
+        return sum(loss(m, x, psum).mean() for loss in ON_A_SINGLE_DEVICE.values())
+
+    check(total, size, 4, functools.partial(total, psum=lambda value: value))
+
+
+def test_the_axis_has_one_device_and_callbacks_see_the_whole_batch_once(capsys):
+    seen = []
+
+    def call(m, x):
+        first = lax.axis_index("batch") == 0
+        lax.cond(first, lambda: jax.debug.print("mean {}", x.mean()), lambda: None)
+        lax.cond(first, lambda: None, lambda: jax.debug.print("another device"))
+        jax.debug.callback(lambda rows: seen.append(rows.tolist()), x)
+        count = io_callback(lambda: seen.append("io") or np.int32(5), jax.typeof(np.int32(0)))
+        gathered = lax.psum_scatter(lax.all_gather(x, "batch"), "batch")
+        return own_rows_of(lax.pmax(gathered, "batch")) * lax.axis_size("batch") + count
+
+    result = jaxsync.extend.ParallelCall(call, range(4))(Model(), np.arange(5.0))
+    assert result.tolist() == [5, 6, 7, 8, 9]
+    jax.effects_barrier()
+    assert (capsys.readouterr().out, sorted(seen, key=str)) == (
+        "mean 2.0\n",
+        [[0, 1, 2, 3, 4], "io"],
+    )
+
+
+def from_the_left(x):
+    devices = lax.axis_size("batch")
+    return lax.ppermute(x, "batch", [(i, (i + 1) % devices) for i in range(devices)])
+
+
+def test_code_that_addresses_devices_runs_as_written():
+    def call(m, x):
+        pairs = lax.psum(x, "batch", axis_index_groups=[[0, 1], [2, 3]])
+        swapped = lax.all_to_all(x, "batch", 0, 0)
+        return from_the_left(x), x * 0 + psum(x.mean()), pairs, swapped
+
+    x = np.arange(16.0).reshape(4, 4)
+    found = jaxsync.extend.ParallelCall(call, range(4))(Model(), x.ravel())
+    pairs = x.reshape(2, 2, 4).sum(1).repeat(2, 0)
+    assert_close(np.reshape(found, (4, 4, 4)), [np.roll(x, 1, 0), x * 0 + 30, pairs, x.T])
+
+
+def test_a_ring_gives_the_whole_batchs_loss_and_refuses_padding():
+    def ring(m, x, devices=3):
+        z, others, total = m.bn(m(x[:, 0])), m(x[:, 1]), 0
+        for turn in range(devices):
+            others = from_the_left(others) if turn else others
+            total += jax.nn.softplus(z @ others.T).sum(1)
+        return total
+
+    check(ring, 6, reference=functools.partial(ring, devices=1))
+    with pytest.raises(ValueError, match=r"`ppermute` \(.*test_rows.py.* have \[3, 3, 1\] rows"):
+        check(ring, 7)
+    with pytest.raises(ValueError, match="Use `micro_batches=1`"):
+        check(ring, 6, micro_batches=2)
+
+
+def test_code_that_addresses_devices_may_mask_the_padding():
+    def masked(m, x):
+        return batch_mean((m(x) * from_the_left(m(x))).mean(2), from_the_left(jaxsync.batch_mask()))
+
+    check(
+        masked,
+        reference=lambda m, x: m(x)[jnp.array([0, 3, 4, 5, 6])] * m(x)[jnp.array([6, 0, 1, 2, 3])],
+    )
 
 
 def test_unsynchronized_batch_norm_stays_on_its_device_under_an_inner_gradient():
@@ -286,9 +373,14 @@ def test_state_that_follows_from_a_plain_mean_is_the_whole_batchs():
 
 
 def test_batch_norm_on_noise_is_synchronized():
-    def loss_fn(m, x):
-        return m.bn(jnp.zeros((len(x), 3)) + lax.axis_index("batch"))
+    check(lambda m, x: m.bn(jax.random.normal(jax.random.key(0), (len(x), 3))) ** 3)
 
-    trainer = Trainer(Model(), optax.sgd(1.0), loss_fn, devices=[0, 1])
-    trainer.step(np.ones(5))
-    assert_close(trainer.model.bn.running_mean[...], [0.1 * 2 / 5] * 3)
+
+def test_batch_norm_in_groups_keeps_to_its_group():
+    def grouped(m, x):
+        return jaxsync.batch_norm(m(x), axis_index_groups=[[0, 1], [2, 3]])[0] ** 3
+
+    def reference(m, x):
+        return jnp.concatenate([jaxsync.batch_norm(m(half))[0] ** 3 for half in (x[:4], x[4:])])
+
+    check(grouped, 7, 4, reference)

@@ -107,3 +107,11 @@ def test_a_plain_value_compiles_again_only_if_it_changes_the_program(compilation
     assert trainer.step(ONES).loss == loss and len(compilations) == 1
     trainer.model.factor = 2.0
     assert trainer.step(ONES).loss == 2 * loss and len(compilations) == 2
+
+
+def test_a_scalar_is_predicted_once_for_each_batch():
+    trainer = Trainer(
+        nnx.Linear(1, 1, rngs=nnx.Rngs(0)), optax.sgd(1), lambda m, x: m(x), devices=range(3)
+    )
+    means = trainer.predict([np.arange(7.0), np.arange(2.0)], lambda _, x: x.mean())
+    assert means.tolist() == pytest.approx([3, 0.5])

@@ -226,9 +226,9 @@ def test_mixed_rows_give_the_result_of_one_device(backend):
 
 
 def test_devices_and_the_output_device_are_those_asked_for():
-    function = FlaxFunction(lambda x: x + jax.lax.axis_index("batch"))
+    function = FlaxFunction(lambda x: (x + 1).sum())
     y = DataParallel(function, [jax.devices()[5], 2], output_device=7)(np.zeros(3))
-    assert (y.tolist(), y.devices()) == ([0, 0, 1], {jax.devices()[7]})
+    assert (y.tolist(), y.devices()) == ([2, 1], {jax.devices()[7]})
     assert DataParallel(function, [5, 2])(np.zeros(3)).devices() == {jax.devices()[5]}
 
 

@@ -6,17 +6,12 @@ computes on arrays: `_partition.running` runs the plan. docs/rows.md follows an 
 """
 
 from jaxsync._partition.planning.control_flow import solve_operands
-from jaxsync._partition.planning.graph import JaxprGraph, Op, SymbolicArray
-from jaxsync._partition.planning.indexing import indexed_axes
+from jaxsync._partition.planning.device_code import check_rows_fit
+from jaxsync._partition.planning.graph import JaxprGraph, Op, SymbolicArray, trace_graph
+from jaxsync._partition.planning.indexing import indexed_axes, is_zero
 from jaxsync._partition.planning.layout import Layout
-from jaxsync._partition.planning.per_device import (
-    calls_collectives,
-    keeps_rows_apart,
-    needs_several_devices,
-    tolerates_padding,
-)
 from jaxsync._partition.planning.placement import resized_params
-from jaxsync._partition.planning.plan import Action, Held, Plan, Step, Tracing
+from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 from jaxsync._partition.planning.planner import BY_ROWS, make_plan
 from jaxsync._partition.planning.rules import CONVOLUTIONS, ELEMENTWISE, scan_counts
 from jaxsync._partition.planning.scalars import with_own_scalars

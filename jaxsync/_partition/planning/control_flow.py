@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from jaxsync._partition.planning.graph import JaxprGraph, Op
 from jaxsync._partition.planning.layout import Layout
 from jaxsync._partition.planning.placement import Placement
-from jaxsync._partition.planning.plan import Plan
+from jaxsync._partition.planning.plan import Action, Plan
 from jaxsync._partition.planning.rules import scan_counts
 
 _Layouts = Sequence[Layout | None]
@@ -19,7 +19,7 @@ def place_with_bodies(op: Op, layouts: _Layouts, plan: _MakePlan) -> _Placed:
 
 
 def _results(plan: Plan) -> list[Layout | None]:
-    return [held.layout for held in plan.outputs]
+    return [sharded.layout for sharded in plan.outputs]
 
 
 def _place_call(op: Op, layouts: list[Layout | None], plan: _MakePlan) -> _Placed:
@@ -64,8 +64,6 @@ def _place_scan(op: Op, layouts: list[Layout | None], plan: _MakePlan) -> _Place
 
 def _place_while(op: Op, layouts: list[Layout | None], plan: _MakePlan) -> _Placed:
     test, body = op.bodies
-    if test.outputs[0].ndim:  # under `vmap` each row has a condition of its own
-        return (None,) * (len(op.inputs) + len(op.outputs)), []
     split, start = op.params["cond_nconsts"], len(layouts) - len(op.outputs)
     carry, planned = _plan_loop(body, layouts[split:start], layouts[start:], [], plan)
     return (*layouts[:start], *carry, *carry), [
@@ -84,13 +82,17 @@ def solve_operands(op: Op) -> tuple[list[slice], slice]:
 
 
 def _place_solve(op: Op, layouts: list[Layout | None], plan: _MakePlan) -> _Placed:
+    """Only independent systems are cut, since JAX transposes the bodies as if each were whole."""
     spans, rhs = solve_operands(op)
     results = [*layouts[rhs], *[None] * (len(op.outputs) - len(layouts[rhs]))]
     pairs = zip(op.bodies, spans, strict=True)
     bodies = [
         plan(body, layouts[span] + layouts[rhs], dict(enumerate(results))) for body, span in pairs
     ]
-    return (*layouts, *results), bodies
+    steps = (step for body in bodies for step in body.all_steps())
+    if all(layouts[rhs]) and all(step.action is Action.LOCAL for step in steps):
+        return (*layouts, *results), bodies
+    return (None,) * (len(op.inputs) + len(op.outputs)), []
 
 
 _PLACE = {

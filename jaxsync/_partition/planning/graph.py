@@ -1,6 +1,10 @@
-"""A traced program as a graph, with jitted calls inlined and dead code removed."""
+"""A traced program as a graph, with jitted calls inlined and dead code removed.
 
-from collections.abc import Iterator, Sequence
+Collectives are replaced by what they compute on a single device, where `psum` changes nothing and
+`axis_index` is 0. They stay only in code that addresses devices: see `device_code.py`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,14 +13,18 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
-from jaxsync._core import AXIS, is_library_file
+from jaxsync._core import AXIS, Tracing, is_library_file, trace_parallel_call
 from jaxsync._partition.planning.layout import Shape
 
 _CALLS = {"jit", "closed_call", "call"}
 #: The primitives whose inner programs are split too, and how to find those among their parameters.
 _BODIES = {
     "scan": lambda params: [params["jaxpr"]],
-    "while": lambda params: [params["cond_jaxpr"], params["body_jaxpr"]],
+    "while": lambda params: (  # under `vmap` each row has a condition of its own
+        []
+        if params["cond_jaxpr"].out_avals[0].ndim
+        else [params["cond_jaxpr"], params["body_jaxpr"]]
+    ),
     "cond": lambda params: params["branches"],
     "remat2": lambda params: [params["jaxpr"]],
     "custom_jvp_call": lambda params: [params["call_jaxpr"]],
@@ -34,7 +42,7 @@ class SymbolicArray:
     """An array of the traced program."""
 
     aval: Any
-    producer: "Op | None" = None
+    producer: "Op | None" = field(default=None, repr=False)
     #: The axes that grow with the batch. A hint, from `scaling`.
     growing_axes: tuple[int, ...] = ()
 
@@ -70,13 +78,21 @@ class Op:
     @property
     def has_effects(self) -> bool:
         # Using a mapped axis counts as an effect in JAX, but does nothing that could be missed.
-        effects = self.eqn.effects if self.eqn else ()
-        return any(type(effect).__name__ != "NamedAxisEffect" for effect in effects)
+        return any(not _is_axis_effect(effect) for effect in (self.eqn.effects if self.eqn else ()))
 
     @property
     def is_collective(self) -> bool:
         names = self.params.get("axis_name", self.params.get("axes"))
         return bool(self.inputs) and AXIS in (names if isinstance(names, tuple) else (names,))
+
+    @property
+    def addresses_devices(self) -> bool:
+        is_directed = self.name in ("ppermute", "all_to_all", "ragged_all_to_all", "pbroadcast")
+        return (is_directed or bool(self.params.get("axis_index_groups"))) and self.is_collective
+
+    def bind(self, args: Sequence[Any], params: Mapping[str, Any] | None = None) -> list[jax.Array]:
+        results = self.primitive.bind(*args, **(self.params if params is None else params))
+        return list(results) if self.primitive.multiple_results else [results]
 
     def where(self) -> str:
         """The primitive, and the line of the user's that it came from."""
@@ -97,19 +113,25 @@ class JaxprGraph:
     ops: list[Op]
     outputs: list[SymbolicArray]
 
-    @classmethod
-    def of(cls, program: ClosedJaxpr | Jaxpr) -> "JaxprGraph":
-        inputs = [SymbolicArray(var.aval) for var in getattr(program, "jaxpr", program).invars]
-        ops: list[Op] = []
-        outputs = _inline(program, inputs, ops)
-        return cls(inputs, _live(ops, outputs), outputs)
-
     def all_ops(self) -> Iterator[Op]:
         for op in self.ops:
             yield from op.with_nested()
 
 
-def _inline(program: Any, arguments: Sequence[SymbolicArray], ops: list[Op]) -> list[SymbolicArray]:
+def trace_graph(tracing: Tracing, function: Callable[..., object], *args: object) -> JaxprGraph:
+    return _graph(trace_parallel_call(tracing, function, *args), tracing.as_written)
+
+
+def _graph(program: ClosedJaxpr | Jaxpr, keeps_collectives: bool) -> JaxprGraph:
+    inputs = [SymbolicArray(var.aval) for var in getattr(program, "jaxpr", program).invars]
+    ops: list[Op] = []
+    outputs = _inline(program, inputs, ops, keeps_collectives)
+    return JaxprGraph(inputs, _live(ops, outputs), outputs)
+
+
+def _inline(
+    program: Any, arguments: Sequence[SymbolicArray], ops: list[Op], keeps_collectives: bool = True
+) -> list[SymbolicArray]:
     """Adds the program's equations to `ops`, and returns its results."""
     jaxpr = getattr(program, "jaxpr", program)
     known = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -120,15 +142,36 @@ def _inline(program: Any, arguments: Sequence[SymbolicArray], ops: list[Op]) -> 
         return _constant(atom.val, atom.aval, ops) if isinstance(atom, Literal) else known[atom]
 
     for eqn in jaxpr.eqns:
-        inputs, name = list(map(read, eqn.invars)), eqn.primitive.name
-        if name in _CALLS:
-            results = _inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs, ops)
+        op = Op(eqn.primitive, eqn.params, list(map(read, eqn.invars)), eqn=eqn)
+        bodies = _BODIES[op.name](op.params) if op.name in _BODIES else []
+        if op.name in _CALLS:
+            called = op.params.get("jaxpr") or op.params["call_jaxpr"]
+            results = _inline(called, op.inputs, ops, keeps_collectives)
+        elif not keeps_collectives and _hides_collective(op, eqn, bool(bodies)):
+            results = _inline(_on_a_single_device(op), op.inputs, ops)
         else:
-            bodies = list(map(JaxprGraph.of, _BODIES[name](eqn.params))) if name in _BODIES else []
-            op = Op(eqn.primitive, eqn.params, inputs, bodies=bodies, eqn=eqn)
+            op.bodies = [_graph(body, keeps_collectives) for body in bodies]
             results = _add(op, [var.aval for var in eqn.outvars], ops)
         known.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _is_axis_effect(effect: object) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def _hides_collective(op: Op, eqn: JaxprEqn, has_bodies: bool) -> bool:
+    """Whether `op` uses our axis, other than in bodies that are sure to be run by their plans."""
+    uses_axis = any(_is_axis_effect(e) and e.name == AXIS for e in eqn.effects)  # type: ignore[attr-defined]
+    is_opaque = not has_bodies or op.name == "custom_linear_solve"
+    return uses_axis and is_opaque and not op.addresses_devices
+
+
+def _on_a_single_device(op: Op) -> ClosedJaxpr:
+    """A `vmap` of length 1 stands for that device, and leaves no collective in the trace."""
+    mapped = jax.vmap(op.bind, in_axes=None, axis_name=AXIS, axis_size=1)
+    types = [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in op.inputs]
+    return jax.make_jaxpr(lambda *args: [x.squeeze(0) for x in mapped(args)])(*types)
 
 
 def _add(op: Op, avals: Sequence[Any], ops: list[Op]) -> list[SymbolicArray]:

@@ -72,7 +72,7 @@ def _counts_along(value: SymbolicArray, axis: int) -> bool:
         return op.params["dimension"] == axis and _can_count(value, axis)
     if op.name == "select_n":  # `where(i < 0, i + n, i)`, as JAX and the bridge wrap indices
         test = op.inputs[0].producer
-        is_wrap = test is not None and test.name == "lt" and _is_zero(test.inputs[1])
+        is_wrap = test is not None and test.name == "lt" and is_zero(test.inputs[1])
         return is_wrap and all(_counts_along(v, axis) for v in (test.inputs[0], op.inputs[1]))  # type: ignore[union-attr]
     if op.name not in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze"):
         return False
@@ -97,8 +97,11 @@ def _can_count(value: SymbolicArray, axis: int) -> bool:
     return np.issubdtype(dtype, np.integer) and value.shape[axis] <= np.iinfo(dtype).max
 
 
-def _is_zero(value: SymbolicArray) -> bool:
+def is_zero(value: SymbolicArray) -> bool:
+    """Whether every entry is known to be zero, at every batch size."""
     op = value.producer
+    if op is not None and op.name == "broadcast_in_dim":
+        return is_zero(op.inputs[0])
     if op is None or op.name != "constant" or isinstance(op.params["value"], jax.core.Tracer):
         return False
-    return not np.any(op.params["value"])
+    return op.number is None and not np.any(op.params["value"])

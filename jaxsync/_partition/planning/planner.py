@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from jaxsync._core import Tracing
 from jaxsync._partition.planning.control_flow import place_with_bodies
 from jaxsync._partition.planning.graph import CONSTANT, RETURN, JaxprGraph, Op, SymbolicArray
 from jaxsync._partition.planning.layout import Layout
 from jaxsync._partition.planning.placement import Placement, placements
-from jaxsync._partition.planning.plan import Action, Held, Plan, Step, Tracing
+from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 from jaxsync._partition.planning.rules import CONVOLUTIONS, ELEMENTWISE, links
 
 #: Without rows among their operands, these wait until a reader says which layout it needs.
@@ -35,7 +36,9 @@ def make_plan(
     wanted: Mapping[int, Layout | None],
 ) -> Plan:
     """`layouts` are those of the inputs, and `wanted` those that outputs must have, by position."""
-    inputs = [Held(value, layout) for value, layout in zip(graph.inputs, layouts, strict=True)]
+    inputs = [
+        ShardedValue(value, layout) for value, layout in zip(graph.inputs, layouts, strict=True)
+    ]
     planner = _Planner(tracing, inputs)
     for op in graph.ops:
         planner.add(op)
@@ -49,12 +52,12 @@ def make_plan(
 
 
 class _Planner:
-    def __init__(self, tracing: Tracing, inputs: Sequence[Held]) -> None:
+    def __init__(self, tracing: Tracing, inputs: Sequence[ShardedValue]) -> None:
         self.steps: list[Step] = []
         self._tracing = tracing
-        self._held = set(inputs)
+        self._available = set(inputs)
         #: The layout in which each value was first computed.
-        self._home = {held.value: held.layout for held in inputs}
+        self._home = {sharded.value: sharded.layout for sharded in inputs}
         #: The values not computed yet, with the length of the chain of such values behind each.
         self._deferred: dict[SymbolicArray, int] = {}
         #: The whole values that were computed from gathered rows.
@@ -81,25 +84,29 @@ class _Planner:
         if op.is_collective or (reads_gathered and not any(placement)):
             self._gathered.update(op.outputs)
 
-    def place(self, value: SymbolicArray, layout: Layout | None, reader: Op) -> Held:
+    def place(self, value: SymbolicArray, layout: Layout | None, reader: Op) -> ShardedValue:
         """Adds the steps that make `value` available in `layout`."""
-        held = Held(value, layout)
-        if held in self._held:
-            return held
+        sharded = ShardedValue(value, layout)
+        if sharded in self._available:
+            return sharded
         if (op := value.producer) is not None and value in self._deferred:
             whole = (None,) * (len(op.inputs) + 1)
             if placement := next(placements(op, len(op.inputs), layout), ()) if layout else whole:
                 self._emit(op, placement)
-                return held
+                return sharded
         if layout is None:
-            self.steps.append(Step(Action.GATHER, reader, [Held(value, self._home[value])], [held]))
+            self.steps.append(
+                Step(Action.ALL_GATHER, reader, [ShardedValue(value, self._home[value])], [sharded])
+            )
         else:
-            self.steps.append(Step(Action.TAKE, reader, [self.place(value, None, reader)], [held]))
-        self._held.add(held)
-        return held
+            self.steps.append(
+                Step(Action.SLICE, reader, [self.place(value, None, reader)], [sharded])
+            )
+        self._available.add(sharded)
+        return sharded
 
     def likely_layout(self, value: SymbolicArray) -> Layout | None:
-        if value in self._gathered and not self._tracing.is_per_device:
+        if value in self._gathered:
             return self._home.get(value)
         return self._home.get(value) or next(self._growing_layouts(value), None)
 
@@ -127,7 +134,7 @@ class _Planner:
             plan = functools.partial(make_plan, self._tracing)
             return place_with_bodies(op, self._as_they_are(op.inputs), plan)
         whole = (None,) * (len(op.inputs) + len(op.outputs))
-        if op.is_collective or op.name.startswith("debug_"):  # each device passes its own rows
+        if op.is_collective:  # each device passes its own rows
             return (*self._as_they_are(op.inputs), *whole[len(op.inputs) :]), ()
         return next(self._fresh_cuts(op), whole), ()
 
@@ -146,7 +153,7 @@ class _Planner:
             if value not in self._gathered:
                 for layout in self._growing_layouts(value):
                     yield from placements(op, position, layout)
-            elif op.name in _COSTLY and not self._tracing.is_per_device:
+            elif op.name in _COSTLY and not self._tracing.as_written:
                 layouts = [*self._growing_layouts(value)]
                 if position == 0 and op.name != "jaxsync_row_sum":
                     axes = (link[0] for link in links(op) if link[0] is not None)
@@ -170,15 +177,19 @@ class _Planner:
         inputs = [
             self.place(v, layout, op) for v, layout in zip(op.inputs, placement, strict=False)
         ]
-        outputs = list(map(Held, op.outputs, placement[len(inputs) :]))
-        self._held.update(outputs)
-        self.steps.append(Step(_action(op, placement), op, inputs, outputs, bodies))
+        outputs = list(map(ShardedValue, op.outputs, placement[len(inputs) :]))
+        self._available.update(outputs)
+        if (action := _action(op, placement)) is Action.PARTIAL:
+            partial = [outputs[0]._replace(is_partial=True)]
+            self.steps.append(Step(action, op, inputs, partial))
+            action, inputs = Action.ALL_REDUCE, partial
+        self.steps.append(Step(action, op, inputs, outputs, bodies))
 
 
 def _action(op: Op, placement: Placement) -> Action:
     first = next((layout for layout in placement if layout), None)
-    if first is None or op.bodies or op.is_collective or not op.outputs:
+    if first is None or op.bodies or op.is_collective:
         return Action.LOCAL
     if op.name == "jaxsync_moments" or op.params.get("spread"):
         return Action.STATISTICS if first.axis in op.params["axes"] else Action.LOCAL
-    return Action.LOCAL if placement[-1] else Action.TOTAL
+    return Action.LOCAL if placement[-1] else Action.PARTIAL

@@ -149,7 +149,8 @@ def scan_counts(op: Op) -> tuple[int, int, int]:
 def _map(op: Op) -> Iterator[Link]:
     """`lax.map` over rows: a scan that hands nothing from one row to the next."""
     fixed, carried, scanned = scan_counts(op)
-    if not carried and all(inner.name != "custom_vjp_call" for inner in op.with_nested()):
+    is_plain = all(inner.name != "custom_vjp_call" for inner in op.with_nested())
+    if not carried and is_plain and not (op.eqn and op.eqn.effects):
         yield (None,) * fixed + (0,) * (scanned + len(op.outputs))
 
 
@@ -169,7 +170,8 @@ _RULES: dict[str, Callable[[Op], Iterable[Link]]] = {
         ("scan", _map),
         # For these, equal sizes show that an axis is left alone.
         ("dynamic_slice dynamic_update_slice split concatenate tile", _all_axes_but(_last(0))),
-        ("bitcast_convert_type random_unwrap ppermute", _all_axes_but(_last(0))),
+        ("bitcast_convert_type random_unwrap", _all_axes_but(_last(0))),
+        ("ppermute all_to_all psum pmax pmin", _all_axes_but(_last(0))),
         ("slice", _all_axes_but(_where("strides", 1))),
         ("pad", _all_axes_but(_where("padding_config", (0, 0, 0)))),
         ("rev", _all_axes_but(lambda op: op.params["dimensions"])),

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from jaxsync._partition.planning.plan import Action, Held, Plan, Step
+from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 
 
 def with_own_scalars(plan: Plan, positions: Iterable[int], knows_numbers: bool) -> Plan:
@@ -16,13 +16,13 @@ def with_own_scalars(plan: Plan, positions: Iterable[int], knows_numbers: bool) 
     mixed = plan.downstream(lambda step: any(map(_mixes, step.with_nested())))
     steps, outputs, done = list(plan.steps), list(plan.outputs), set[Step]()
 
-    def own(held: Held) -> Held:
-        return held._replace(is_own=held in reduced)
+    def own(sharded: ShardedValue) -> ShardedValue:
+        return sharded._replace(is_own=sharded in reduced)
 
     def can_be_own(step: Step) -> bool:
-        if step.action is Action.TOTAL:
+        if step.action is Action.PARTIAL:
             is_batch = all(
-                held.layout is None or held.layout.length is None for held in step.inputs
+                sharded.layout is None or sharded.layout.length is None for sharded in step.inputs
             )
             return _mixes(step) and is_batch and mixed.isdisjoint(step.inputs)
         if _is_number(step):
@@ -56,10 +56,10 @@ def _is_number(step: Step) -> bool:
 
 
 def _joins_rows(step: Step) -> bool:
-    is_joined = any(held.layout is None for held in step.outputs)
+    is_joined = any(sharded.layout is None for sharded in step.outputs)
     return step.has_rows and is_joined and step.action is not Action.STATISTICS
 
 
 def _mixes(step: Step) -> bool:
-    is_plain_total = step.action is Action.TOTAL and step.name != "jaxsync_row_sum"
-    return is_plain_total or step.action is Action.GATHER
+    is_plain_total = step.action is Action.PARTIAL and step.name != "jaxsync_row_sum"
+    return is_plain_total or step.action is Action.ALL_GATHER

@@ -15,22 +15,35 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
 from jaxsync._core import evaluate
-from jaxsync._partition.planning import Held, JaxprGraph, Op, Plan, Step, SymbolicArray, make_plan
+from jaxsync._partition.planning import (
+    Action,
+    Op,
+    Plan,
+    ShardedValue,
+    Step,
+    SymbolicArray,
+    is_zero,
+    make_plan,
+    trace_graph,
+)
+from jaxsync._partition.running.reductions import EXTREMES
 from jaxsync._partition.running.share import Arrays, Share
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_LINEAR = {"ALL_REDUCE", "add", "add_any", "sub", "neg", "convert_element_type", "reduce_sum"}
+_LINEAR |= {"broadcast_in_dim", "reshape", "squeeze", "slice", "concatenate", "stack", "transpose"}
 
 Pass = Literal["jvp", "forward", "backward"]
 _Replay = Callable[[Plan, Arrays, Share], Arrays]
 
 
-def is_float(held: Held) -> bool:
-    return jax.dtypes.issubdtype(held.value.aval.dtype, jnp.inexact)
+def is_float(sharded: ShardedValue) -> bool:
+    return jax.dtypes.issubdtype(sharded.value.aval.dtype, jnp.inexact)
 
 
 def differentiable_inputs(step: Step) -> list[int]:
     first = step.op.params.get("num_consts", 0)  # the rule knows nothing of closed-over values
-    return [i for i, held in enumerate(step.inputs) if i >= first and is_float(held)]
+    return [i for i, sharded in enumerate(step.inputs) if i >= first and is_float(sharded)]
 
 
 def rule_function(step: Step, varied: Sequence[int], which: Pass) -> Callable[..., Arrays]:
@@ -38,7 +51,7 @@ def rule_function(step: Step, varied: Sequence[int], which: Pass) -> Callable[..
 
     It takes the operands, and then the tangents or the cotangents, if the pass has any.
     """
-    floats = [i for i, held in enumerate(step.outputs) if is_float(held)]
+    floats = [i for i, sharded in enumerate(step.outputs) if is_float(sharded)]
 
     def run(args: Arrays, given: Arrays) -> Arrays:
         def function(changed: Arrays) -> tuple[Arrays, Arrays]:
@@ -64,10 +77,52 @@ def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
         "backward": (floats, changing),
     }[which]
     tracing = step.bodies[0].tracing
-    types = ([abstract(held.value) for held in group] for group in (step.inputs, given))
-    graph = JaxprGraph.of(tracing(rule_function(step, varied, which), *types))
-    wanted = {position: held.layout for position, held in enumerate(results)}
-    return make_plan(tracing, graph, [held.layout for held in (*step.inputs, *given)], wanted)
+    types = ([abstract(sharded.value) for sharded in group] for group in (step.inputs, given))
+    graph = trace_graph(tracing, rule_function(step, varied, which), *types)
+    wanted = {position: sharded.layout for position, sharded in enumerate(results)}
+    return make_plan(tracing, graph, [sharded.layout for sharded in (*step.inputs, *given)], wanted)
+
+
+def plan_derivative(step: Step) -> Plan | None:
+    """The plan of the rule, in all operands. None if the rule raises."""
+    which: Pass = "jvp" if step.name == "custom_jvp_call" else "backward"
+    try:
+        return plan_rule(step, differentiable_inputs(step), which)
+    except Exception:  # it is raised again if a derivative is ever asked for
+        return None
+
+
+def has_additive_gradient(step: Step) -> bool:
+    """Whether the gradients that `step` gives for parts of the batch add up to the whole batch's.
+
+    JAX's own rules do. A custom one does not if it mixes rows, or clips the gradient of a weight.
+    """
+    if step.name not in CUSTOM_RULES:
+        return True
+    if (rule := plan_derivative(step)) is None:
+        return False
+    if step.name == "custom_jvp_call":  # linear by contract
+        return not any(map(_mixes_rows, rule.steps))
+    sums = {cotangent for cotangent in rule.inputs[len(step.inputs) :] if not cotangent.layout}
+    for inner in rule.steps:
+        reads_sum = [value in sums for value in inner.inputs]
+        if (
+            inner.action is Action.PARTIAL and inner.name not in EXTREMES and not any(reads_sum)
+        ) or (any(reads_sum) and not inner.has_rows and _is_linear(inner.name, reads_sum)):
+            sums.update(inner.outputs)
+        elif any(reads_sum) or _mixes_rows(inner):
+            return False
+    return all(out.layout or out in sums or is_zero(out.value) for out in rule.outputs)
+
+
+def _mixes_rows(step: Step) -> bool:
+    return any(inner.action not in (Action.LOCAL, Action.SLICE) for inner in step.with_nested())
+
+
+def _is_linear(name: str, is_variable: list[bool]) -> bool:
+    if name in ("mul", "div"):
+        return is_variable == [True, False] or (name, is_variable) == ("mul", [False, True])
+    return name in _LINEAR and all(is_variable)
 
 
 def abstract(value: SymbolicArray) -> jax.ShapeDtypeStruct:
@@ -102,8 +157,8 @@ def _jvp(step: Step, replay: _Replay, primals: Any, tangents: Any) -> tuple[Arra
     found = replay(plan_rule(step, varied, "jvp"), args + [changes[i] for i in varied], share)
     results, of_floats = found[: len(step.outputs)], iter(found[len(step.outputs) :])
     return results, [
-        next(of_floats) if is_float(held) else np.zeros(result.shape, jax.dtypes.float0)
-        for held, result in zip(step.outputs, results, strict=True)
+        next(of_floats) if is_float(sharded) else np.zeros(result.shape, jax.dtypes.float0)
+        for sharded, result in zip(step.outputs, results, strict=True)
     ]
 
 
@@ -117,16 +172,16 @@ def _backward(step: Step, replay: _Replay, saved: Any, cotangents: Any) -> tuple
     """The rule gets true cotangents, and its results go back to the convention of `Share`."""
     args, share, varied = saved
     given = []
-    for held, cotangent in zip(step.outputs, cotangents, strict=True):
-        if is_float(held) and type(cotangent) is SymbolicZero:
+    for sharded, cotangent in zip(step.outputs, cotangents, strict=True):
+        if is_float(sharded) and type(cotangent) is SymbolicZero:
             given.append(jnp.zeros(cotangent.shape, cotangent.dtype))
-        elif is_float(held):
-            given.append(cotangent if held.layout else share.sum(cotangent))
+        elif is_float(sharded):
+            given.append(cotangent if sharded.layout else share.psum(cotangent))
     gradients: list[jax.Array | None] = [None] * len(args)
     found = replay(plan_rule(step, list(varied), "backward"), args + given, share)
     for i, gradient in zip(varied, found, strict=True):
         if layout := step.inputs[i].layout:
             gradients[i] = jnp.where(share.mask(layout, gradient.ndim), gradient, 0)
         else:
-            gradients[i] = share.as_part(gradient)
+            gradients[i] = share.as_partial(gradient)
     return gradients, None

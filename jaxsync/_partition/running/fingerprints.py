@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxsync._partition.planning import Action, Held, Op, Plan, Step, resized_params
-from jaxsync._partition.running.custom_rules import CUSTOM_RULES, differentiable_inputs, plan_rule
+from jaxsync._partition.planning import Action, Op, Plan, ShardedValue, Step, resized_params
+from jaxsync._partition.running.custom_rules import CUSTOM_RULES, plan_derivative
 
 # Sizes are proportional to the rows, so any one number of rows shows them all.
 _ROWS = 2
@@ -19,24 +19,27 @@ _LOOP_OPTIONS = ("length", "reverse", "unroll", "policy", "prevent_cse", "cond_n
 
 def fingerprint(plan: Plan, inside: Sequence[str] = ()) -> Hashable:
     """Covers the derivative rules too. `inside` names those whose plan this is a part of."""
-    places = {held: place for place, held in enumerate(plan.inputs)}
+    places = {sharded: place for place, sharded in enumerate(plan.inputs)}
     steps: list[Hashable] = [tuple(map(_type, plan.inputs))]
     for step in plan.steps:
-        inputs, types = tuple(places[held] for held in step.inputs), tuple(map(_type, step.outputs))
+        inputs, types = (
+            tuple(places[sharded] for sharded in step.inputs),
+            tuple(map(_type, step.outputs)),
+        )
         steps.append((step.action, step.name, inputs, types, _details(step, inside)))
-        places.update((held, place) for place, held in enumerate(step.outputs, len(places)))
-    return plan.tracing.is_per_device, tuple(steps), tuple(places[held] for held in plan.outputs)
+        places.update((sharded, place) for place, sharded in enumerate(step.outputs, len(places)))
+    return plan.tracing.as_written, tuple(steps), tuple(places[sharded] for sharded in plan.outputs)
 
 
-def _type(held: Held) -> Hashable:
-    value, layout, is_own = held
+def _type(sharded: ShardedValue) -> Hashable:
+    value, layout, *flags = sharded
     shape = layout.resized(value.shape, _ROWS) if layout else value.shape
-    return shape, getattr(value.aval, "dtype", None), layout, is_own
+    return shape, getattr(value.aval, "dtype", None), layout, *flags
 
 
 def _details(step: Step, inside: Sequence[str]) -> Hashable:
     op = step.op
-    if step.action in (Action.GATHER, Action.TAKE):
+    if step.action in (Action.ALL_REDUCE, Action.ALL_GATHER, Action.SLICE):
         return None
     if op.name == "constant":
         return _digest(op.params["value"]) if op.number is None else op.number
@@ -44,8 +47,7 @@ def _details(step: Step, inside: Sequence[str]) -> Hashable:
         options = tuple(op.params.get(name) for name in _LOOP_OPTIONS)
         rule = _rule(step, inside) if op.name in CUSTOM_RULES else None
         return tuple(fingerprint(body, inside) for body in step.bodies), options, rule
-    placement = tuple(held.layout for held in (*step.inputs, *step.outputs))
-    params = resized_params(op, placement, _ROWS) if step.has_rows else op.params
+    params = resized_params(op, step.layouts, _ROWS) if step.has_rows else op.params
     return tuple((name, _comparable(value, op)) for name, value in sorted(params.items()))
 
 
@@ -54,11 +56,8 @@ def _rule(step: Step, inside: Sequence[str]) -> Hashable:
     name = str(getattr(body, "jaxpr", body).debug_info.func_src_info)
     if name in inside:  # a rule usually calls its own function
         return name
-    which = "jvp" if step.name == "custom_jvp_call" else "backward"
-    try:
-        return fingerprint(plan_rule(step, differentiable_inputs(step), which), [*inside, name])  # type: ignore[arg-type]
-    except Exception as error:  # it is raised again if a derivative is ever asked for
-        return type(error).__name__
+    rule = plan_derivative(step)
+    return rule and fingerprint(rule, [*inside, name])
 
 
 def _comparable(value: object, op: Op) -> Hashable:

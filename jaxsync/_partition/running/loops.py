@@ -4,14 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jaxsync._partition.planning import Op, Plan, Step, scan_counts, solve_operands
-from jaxsync._partition.running.share import Arrays
+from jaxsync._partition.planning import Step, scan_counts, solve_operands
+from jaxsync._partition.running.share import Arrays, Share
 
 
-def run_with_bodies(step: Step, args: Arrays, replay: Callable[[Plan, Arrays], Arrays]) -> Arrays:
-    op, bodies = step.op, [functools.partial(replay, body) for body in step.bodies]
+def run_with_bodies(
+    step: Step, args: Arrays, share: Share, replay: Callable[..., Arrays]
+) -> Arrays:
+    op, bodies = step.op, [functools.partial(replay, body, share=share) for body in step.bodies]
     params = op.params
     if op.name == "cond":
         return lax.switch(args[0], bodies, args[1:])
@@ -35,21 +38,29 @@ def run_with_bodies(step: Step, args: Arrays, replay: Callable[[Plan, Arrays], A
             args[start:],
         )
     if op.name == "custom_linear_solve":
-        return _run_solve(op, args, bodies)
+        return _run_solve(step, args, share, bodies)
     prevents_cse = params["prevent_cse"] is not False
     return jax.checkpoint(
         lambda args: bodies[0](args), prevent_cse=prevents_cse, policy=params["policy"]
     )(args)
 
 
-def _run_solve(op: Op, args: Arrays, bodies: Sequence[Callable[[Arrays], Arrays]]) -> Arrays:
-    spans, rhs = solve_operands(op)
+def _run_solve(
+    step: Step, args: Arrays, share: Share, bodies: Sequence[Callable[[Arrays], Arrays]]
+) -> Arrays:
+    spans, rhs = solve_operands(step.op)
     unknowns = len(args[rhs])
 
     def solver(index: int) -> Callable[[object, Arrays], tuple[Arrays, Arrays]]:
         def solve(_: object, b: Arrays) -> tuple[Arrays, Arrays]:
             results = bodies[index](args[spans[index]] + b)
-            return results[:unknowns], results[unknowns:]
+            # The cotangent of padding is zero, for which an iterative solver may divide 0 by 0.
+            return [
+                jnp.where(share.mask(layout, x.ndim) | jnp.isfinite(x), x, 0)
+                for layout, x in zip(
+                    filter(None, step.layouts[rhs][:unknowns]), results, strict=False
+                )
+            ], results[unknowns:]
 
         return solve
 

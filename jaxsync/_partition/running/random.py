@@ -15,11 +15,11 @@ from jaxsync._partition.running.share import Share
 
 def random_rows(key: jax.Array, value: SymbolicArray, layout: Layout, share: Share) -> jax.Array:
     """This device's part of `value`, which is what `jax.random.bits` or `split` made of `key`."""
-    shape = layout.resized(value.shape, share.size_of(layout))
+    shape = layout.resized(value.shape, share.padded_rows(layout))
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         if axis == layout.axis:
-            length = layout.repeats * layout.run * jnp.uint32(share.cut(layout).total)
+            length = layout.repeats * layout.run * jnp.uint32(share.along(layout).total)
             index = index * length + share.positions(layout, len(shape)).astype(jnp.uint32)
         else:
             index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)

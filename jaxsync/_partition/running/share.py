@@ -1,12 +1,11 @@
 """One device's share of the batch, and the moves between its rows and whole arrays.
 
 Gradients follow one convention. The cotangent of an array with rows is complete, and zero on the
-padding. That of a whole array is a part: its sum over the devices is the true one.
+padding. That of a whole array is partial: its sum over the devices is the true one.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,108 +17,110 @@ from jaxsync._partition.planning import Layout
 Arrays = list[jax.Array]
 
 
-class Cut(NamedTuple):
-    """How rows are dealt to the devices, each of which pads its own to `size`."""
-
-    counts: jax.Array
-    #: The place of each device's first row in the whole batch.
-    starts: jax.Array
-    #: The rows of the whole batch.
-    total: jax.Array | int
-    size: int
-
-    @property
-    def is_real(self) -> jax.Array:
-        return jnp.arange(self.size) < _own(self.counts)
-
-    @property
-    def row_numbers(self) -> jax.Array:
-        """The place of each of this device's rows. Padding repeats rows, as in `Split.pad`."""
-        count, start = _own(self.counts), _own(self.starts)
-        return jnp.where(count > 0, start + jnp.arange(self.size) % jnp.maximum(count, 1), 0)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """All but the last two fields are data, so batches of many sizes run through one program."""
+    """All but the last two fields are data, so batches of many sizes run through one program.
 
+    For 7 rows on 3 devices, `counts` is `[[3, 3, 1]]`, `starts` is `[[0, 3, 6]]` and `size` is 3.
+    The last device holds the rows 6, 6, 6, of which only the first is real. With micro-batches the
+    two tables have a line for each part, and a device holds its rows of all parts in turn.
+    """
+
+    #: The real rows, by part and device.
     counts: jax.Array
+    #: The place of the first of them in the whole batch.
     starts: jax.Array
+    #: The rows of the whole batch.
     total: jax.Array
     #: The program's constants that change with the batch size.
     numbers: Sequence[jax.Array]
+    #: The rows of every device in every part, padding included.
     size: int = dataclasses.field(metadata={"static": True})
     #: Whether this device's rows count as the whole batch.
     is_alone: bool = dataclasses.field(metadata={"static": True})
 
     @property
     def count(self) -> jax.Array:
-        return _own(self.counts)
+        """This device's real rows."""
+        return _own(self.counts).sum()
+
+    def part(self, number: jax.Array) -> "Share":
+        counts, starts = self.counts[number][None], self.starts[number][None]
+        return dataclasses.replace(self, counts=counts, starts=starts)
 
     def alone(self) -> "Share":
         """For a result of this device's own. Without rows it uses padding, to stay finite."""
         return dataclasses.replace(self, counts=jnp.maximum(self.counts, 1), is_alone=True)
 
-    def cut(self, layout: Layout) -> Cut:
+    def along(self, layout: Layout) -> "Share":
+        """The share of whichever axis `layout` cuts, which need not be that of the batch."""
         if layout.length is None:
-            return Cut(self.counts, self.starts, self.total, self.size)
-        counts = jnp.array(chunk_sizes(layout.length, len(self.counts)))
-        return Cut(counts, counts.cumsum() - counts, layout.length, self.size_of(layout))
+            return self
+        sizes = chunk_sizes(layout.length, self.counts.shape[1])
+        counts = jnp.array([sizes])
+        return Share(counts, counts.cumsum() - counts, counts.sum(), (), max(sizes), self.is_alone)
 
-    def size_of(self, layout: Layout) -> int:
-        return self.size if layout.length is None else -(-layout.length // len(self.counts))
+    def padded_rows(self, layout: Layout) -> int:
+        share = self.along(layout)
+        return len(share.counts) * share.size
 
     def mask(self, layout: Layout, rank: int) -> jax.Array:
         """Which entries are real, in a shape that broadcasts against an array of this rank."""
-        is_real = self.cut(layout).is_real[:, None]
-        return _along(
-            jnp.broadcast_to(is_real, (layout.repeats, len(is_real), layout.run)), layout, rank
-        )
+        share = self.along(layout)
+        is_real = (jnp.arange(share.size) < _own(share.counts)).reshape(-1, 1)
+        shape = layout.repeats, len(is_real), layout.run
+        return _on_axis(jnp.broadcast_to(is_real, shape), layout, rank)
 
     def positions(self, layout: Layout, rank: int) -> jax.Array:
         """The index that each entry has along the whole array's axis, shaped like `mask`."""
-        cut = self.cut(layout)
-        rows = jnp.arange(layout.repeats)[:, None] * cut.total + cut.row_numbers
-        return _along(rows[..., None] * layout.run + jnp.arange(layout.run), layout, rank)
+        share = self.along(layout)
+        rows = jnp.arange(layout.repeats)[:, None] * share.total + share._row_numbers()
+        return _on_axis(rows[..., None] * layout.run + jnp.arange(layout.run), layout, rank)
 
-    def take(self, whole: jax.Array, layout: Layout) -> jax.Array:
+    def slice(self, whole: jax.Array, layout: Layout) -> jax.Array:
         if self.is_alone:
             return whole
-        cut = self.cut(layout)
-        return _on_rows(
-            whole, layout, lambda x, axis: jnp.take(x, cut.row_numbers, axis, mode="clip")
-        )
+        rows = self.along(layout)._row_numbers()
+        return _on_rows(whole, layout, lambda x, axis: jnp.take(x, rows, axis, mode="clip"))
 
-    def gather(self, part: jax.Array, layout: Layout, rows: int) -> jax.Array:
+    def all_gather(self, part: jax.Array, layout: Layout, rows: int) -> jax.Array:
         if self.is_alone:
             return part
-        cut = self.cut(layout)
+        share = self.along(layout)
 
         def collect(x: jax.Array, axis: int) -> jax.Array:
             padded = lax.all_gather(x, AXIS, axis=axis, tiled=True)
-            if padded.shape[axis] == rows:
+            if len(share.counts) == 1 and padded.shape[axis] == rows:
                 return padded
-            is_real = jnp.arange(cut.size) < cut.counts[:, None]
-            return padded.take(jnp.flatnonzero(is_real, size=rows), axis, mode="clip")
+            offsets = jnp.arange(share.size)
+            is_real = offsets < share.counts.T[..., None]
+            places = jnp.where(is_real, share.starts.T[..., None] + offsets, rows)
+            return padded.take(places.ravel().argsort()[:rows], axis, mode="clip")
 
         return _on_rows(part, layout, collect)
 
-    def sum(self, part: jax.Array) -> jax.Array:
-        return part if self.is_alone else lax.psum(part, AXIS)
+    def psum(self, partial: jax.Array) -> jax.Array:
+        return partial if self.is_alone else lax.psum(partial, AXIS)
 
-    def as_part(self, whole: jax.Array) -> jax.Array:
-        """The inverse of `sum`: the first device keeps all of it."""
+    def as_partial(self, whole: jax.Array) -> jax.Array:
+        """The inverse of `psum`: the first device keeps all of it."""
         return whole if self.is_alone else jnp.where(lax.axis_index(AXIS) == 0, whole, 0)
+
+    def _row_numbers(self) -> jax.Array:
+        """The place of each of this device's rows. Padding repeats rows, as in `Split.pad`."""
+        count, start = _own(self.counts), _own(self.starts)
+        places = start + jnp.arange(self.size) % jnp.maximum(count, 1)
+        return jnp.where(count > 0, places, 0).ravel()
 
 
 @jax.jit
-def _own(by_device: jax.Array) -> jax.Array:
-    """This device's entry. XLA takes a sum once, and would repeat an index in each kernel."""
-    return by_device.sum(where=jnp.arange(len(by_device)) == lax.axis_index(AXIS))
+def _own(table: jax.Array) -> jax.Array:
+    """This device's column. XLA takes a sum once, and would repeat an index in each kernel."""
+    return table.sum(1, where=jnp.arange(table.shape[1]) == lax.axis_index(AXIS), keepdims=True)
 
 
-def _along(values: jax.Array, layout: Layout, rank: int) -> jax.Array:
+def _on_axis(values: jax.Array, layout: Layout, rank: int) -> jax.Array:
     return values.reshape([-1 if axis == layout.axis else 1 for axis in range(rank)])
 
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from bridge.op_harness import Call, Calls
 
 import torch_bridge
-from jaxsync._partition import Action, JaxprGraph, Layout, Tracing, make_plan, note_scaling
+from jaxsync._core import Tracing
+from jaxsync._partition import Action, Layout, make_plan, note_scaling, trace_graph
 
 
 def assigned(x, where, value):
@@ -21,7 +22,7 @@ def actions(function):
 
     def graph(rows):
         x, labels = jnp.zeros((rows, 4, 4)), jnp.zeros(rows, int)
-        return JaxprGraph.of(Tracing(rows, 2)(lambda *args: model([list(args)]), x, labels))
+        return trace_graph(Tracing(rows, 2), lambda *args: model([list(args)]), x, labels)
 
     traced = graph(5)
     assert note_scaling(traced, graph(10))
@@ -69,7 +70,7 @@ def test_rows_stay_apart(name):
 
 def test_means_over_the_batch_gather_nothing():
     found = actions(lambda x, i: [x.mean(), x.mean() / 3, x.sum() / len(x), x - x.mean(0)])
-    assert found == {Action.LOCAL, Action.TOTAL}
+    assert found == {Action.LOCAL, Action.PARTIAL, Action.ALL_REDUCE}
 
 
 @pytest.mark.parametrize(
@@ -84,4 +85,4 @@ def test_means_over_the_batch_gather_nothing():
     ],
 )
 def test_mixing_rows_gathers_them(mixing):
-    assert Action.GATHER in actions(mixing)
+    assert Action.ALL_GATHER in actions(mixing)
