@@ -384,3 +384,22 @@ def test_batch_norm_in_groups_keeps_to_its_group():
         return jnp.concatenate([jaxsync.batch_norm(m(half))[0] ** 3 for half in (x[:4], x[4:])])
 
     check(grouped, 7, 4, reference)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_64_bit_integers_stay_whole_while_x64_is_off(micro_batches):
+    def loss_fn(m, ids):
+        with jax.enable_x64(True):
+            wide = ids.astype(jnp.int64) * 2**20 + jnp.arange(len(ids))
+            looped = lax.fori_loop(0, 2, lambda _, h: h + wide, wide[::-1])
+            mixed = looped + wide.sum() + wide.max() + jnp.arange(3) @ jnp.stack([wide] * 3)
+            hashed = ((mixed + 7 * 2**33) % 1009).astype(jnp.int32)
+        return m(jnp.ones((len(ids), 3))), {"hash": jaxsync.Summed(hashed)}
+
+    ids = np.arange(70_000, 70_007)
+    wide = ids * 2**20 + np.arange(7)
+    expected = (wide[::-1] + 5 * wide + wide.sum() + wide.max() + 7 * 2**33) % 1009
+    with jax.enable_x64(False):
+        options = {"devices": range(3), "micro_batches": micro_batches}
+        result = Trainer(Model(), optax.sgd(1.0), loss_fn, **options).step(ids.astype(np.int32))
+        assert result.metrics["hash"] == expected.sum()

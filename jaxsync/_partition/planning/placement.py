@@ -85,7 +85,7 @@ def resized_params(op: Op, placement: Placement, local_rows: int) -> dict[str, A
         params[key] = tuple(scaled(n) if i == axis else n for i, n in enumerate(params[key]))
 
     first, last = placement[0], placement[-1]
-    if last and name in ("broadcast_in_dim", "iota", "empty", "empty2", "reshape"):
+    if last and name in ("broadcast_in_dim", "iota", "empty", "reshape"):
         scale("new_sizes" if name == "reshape" else "shape", last.axis)
     elif last and not first and name in ("random_bits", "random_split"):
         scale("shape", last.axis)

@@ -19,8 +19,8 @@ from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 from jaxsync._partition.planning.rules import CONVOLUTIONS, ELEMENTWISE, links
 
 #: Without rows among their operands, these wait until a reader says which layout it needs.
-_DEFERRED = ELEMENTWISE | {"broadcast_in_dim", "iota", "random_bits", "random_split"}
-_DEFERRED |= {"bitcast_convert_type", "reshape", "transpose"}
+_DEFERRED = ELEMENTWISE | {"broadcast_in_dim", "iota", "empty", "random_bits", "random_split"}
+_DEFERRED |= {"random_seed", "random_fold_in", "bitcast_convert_type", "reshape", "transpose"}
 _LONGEST_DEFERRED_CHAIN = 50
 #: These are worth cutting a gathered array again.
 _COSTLY = CONVOLUTIONS | {"dot_general", "jaxsync_moments", "jaxsync_row_sum"}

@@ -8,8 +8,9 @@ primitive that is not listed here has no links, and gets its operands whole.
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
+import jax.numpy as jnp
 
-from jaxsync._partition.planning.graph import Op
+from jaxsync._partition.planning.graph import Op, SymbolicArray
 from jaxsync._partition.planning.indexing import gather_links, scatter_links
 
 Link = tuple[int | None, ...]
@@ -19,7 +20,7 @@ ELEMENTWISE = frozenset(
     clamp clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc
     exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
     lgamma log log1p logistic lt lt_to max min mul mulhi name ne neg nextafter not or polygamma
-    population_count pow random_clone random_fold_in random_gamma random_seed real
+    population_count pow random_clone real
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage stop_gradient sub
     tan tanh threefry2x32 xor zeta""".split()  # noqa: SIM905
@@ -39,8 +40,16 @@ def links(op: Op) -> Iterator[Link]:
     values = [*op.inputs, *op.outputs]
     for link in rule(op) if rule else ():
         sizes = {v.shape[axis] for v, axis in zip(values, link, strict=True) if axis is not None}
-        if len(sizes) == 1 and (link[-1] is not None or op.name in _COMPLETED):
+        if len(sizes) == 1 and (link[-1] is not None or _can_all_reduce(op)):
             yield link
+
+
+def _can_all_reduce(op: Op) -> bool:
+    """Padding is masked out of a maximum with `-inf`, which not every type has."""
+    dtype = op.inputs[0].aval.dtype
+    if op.name in ("reduce_max", "reduce_min") and jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+    return op.name in _COMPLETED
 
 
 def _elementwise(op: Op) -> Iterator[Link]:
@@ -99,11 +108,18 @@ def _stacking(op: Op) -> Iterator[Link]:
         yield tuple(axis + (v.ndim > rank and axis >= op.params["axis"]) for v in values)
 
 
+def _is_threefry(keys: SymbolicArray) -> bool:
+    """Other generators, such as `rbg`, draw for a whole array of keys from its first."""
+    return str(keys.aval.dtype) == "key<fry>"
+
+
 def _random(op: Op) -> Iterator[Link]:
-    """A key for each row, or one key whose counters are cut: see `_partition/running/random.py`."""
-    (keys,), (result,) = op.inputs, op.outputs
-    yield from ((axis, axis) for axis in range(keys.ndim))
-    is_counted = str(keys.aval.dtype) == "key<fry>" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    """A key for each row, or one key whose counters are cut: see `running/random.py`."""
+    keys, (result,) = op.inputs[0], op.outputs
+    if not _is_threefry(keys):
+        return
+    yield from ((axis,) * (len(op.inputs) + 1) for axis in range(keys.ndim))
+    is_counted = op.name != "random_gamma" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
     if is_counted and not keys.ndim and result.aval.size < 2**32:
         yield from ((None, axis) for axis in range(result.ndim))
 
@@ -162,9 +178,13 @@ _RULES: dict[str, Callable[[Op], Iterable[Link]]] = {
         ("dot_general", _dot),
         ("broadcast_in_dim", _broadcast),
         ("transpose", lambda op: ((a, i) for i, a in enumerate(op.params["permutation"]))),
-        ("iota empty empty2", lambda op: ((axis,) for axis in range(op.outputs[0].ndim))),
+        ("iota empty", lambda op: ((axis,) for axis in range(op.outputs[0].ndim))),
         ("stack unstack", _stacking),
-        ("random_bits random_split", _random),
+        ("random_bits random_split random_gamma", _random),
+        (
+            "random_seed random_fold_in",
+            lambda op: _elementwise(op) if _is_threefry(op.outputs[0]) else (),
+        ),
         ("gather", gather_links),
         ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", scatter_links),
         ("scan", _map),

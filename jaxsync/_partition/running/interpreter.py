@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,16 @@ from jax.extend import source_info_util
 
 from jaxsync._core import AXIS, MASK_NAME
 from jaxsync._norm import moments, sum_over_peers
-from jaxsync._partition.planning import Action, Layout, Op, Plan, Step, indexed_axes, resized_params
+from jaxsync._partition.planning import (
+    Action,
+    Layout,
+    Op,
+    Plan,
+    ShardedValue,
+    Step,
+    indexed_axes,
+    resized_params,
+)
 from jaxsync._partition.running.custom_rules import CUSTOM_RULES, run_with_rule
 from jaxsync._partition.running.loops import run_with_bodies
 from jaxsync._partition.running.random import random_rows
@@ -19,15 +28,23 @@ from jaxsync._partition.running.reductions import all_reduce, partial_result
 from jaxsync._partition.running.share import Arrays, Share
 
 _CALLBACKS = ("debug_print", "debug_callback", "io_callback")
+_WIDE_TYPES = set(map(jnp.dtype, ("int64", "uint64", "float64", "complex128")))
 
 
 def replay(plan: Plan, args: Sequence[jax.Array], share: Share) -> Arrays:
     known = dict(zip(plan.inputs, args, strict=True))
     for step in plan.steps:
-        with _source_of(step.op):
+        with _source_of(step.op), _keeping_types([*step.inputs, *step.outputs]):
             results = _run(step, [known[sharded] for sharded in step.inputs], share)
         known.update(zip(step.outputs, results, strict=True))
-    return [jnp.asarray(known[sharded], sharded.value.aval.dtype) for sharded in plan.outputs]
+    with _keeping_types(plan.outputs):
+        return [jnp.asarray(known[sharded], sharded.value.aval.dtype) for sharded in plan.outputs]
+
+
+def _keeping_types(values: Iterable[ShardedValue]) -> contextlib.AbstractContextManager[object]:
+    """A trace may hold 64-bit values while `jax_enable_x64` is off. `jnp` would cut them to 32."""
+    is_wide = any(getattr(v.value.aval, "dtype", None) in _WIDE_TYPES for v in values)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def _source_of(op: Op) -> contextlib.AbstractContextManager[object]:

@@ -16,6 +16,10 @@ def run_with_bodies(
 ) -> Arrays:
     op, bodies = step.op, [functools.partial(replay, body, share=share) for body in step.bodies]
     params = op.params
+    if platforms := params.get("branches_platforms"):  # a branch may compile on its own only
+        pairs = zip(platforms, bodies, strict=True)
+        branches = {name: body for names, body in pairs for name in names or ["default"]}
+        return lax.platform_dependent(args[1:], **branches)
     if op.name == "cond":
         return lax.switch(args[0], bodies, args[1:])
     if op.name == "scan":
