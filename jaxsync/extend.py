@@ -30,7 +30,7 @@ from jaxsync._optimizers import (
     StateArray,
     UpdateRule,
 )
-from jaxsync._parallel import cpu_compiler_options
+from jaxsync._parallel import Check, Checked, cpu_compiler_options, enforce
 from jaxsync._watch import (
     MISSING,
     Place,
@@ -48,6 +48,8 @@ from jaxsync._wrappers import ParallelCall
 __all__ = [
     "LRU",
     "MISSING",
+    "Check",
+    "Checked",
     "Fitted",
     "Flat",
     "Gradients",
@@ -65,6 +67,7 @@ __all__ = [
     "Watch",
     "cpu_compiler_options",
     "depends_on",
+    "enforce",
     "fingerprint",
     "flatten",
     "in_parallel_call",

@@ -4,6 +4,7 @@ A name stays here for good, also when its class is renamed.
 """
 
 from jaxsync.extend import publish
+from torch_bridge._base import OutOfRangeError
 from torch_bridge._module import TorchContainer
 from torch_bridge._state import Boxed, Buffer, CallThrough, Frozen, Origin
 from torch_bridge._verify import Difference, VerificationReport
@@ -20,6 +21,7 @@ __all__ = [
     "Frozen",
     "IncompatibleKeys",
     "Origin",
+    "OutOfRangeError",
     "Router",
     "TorchContainer",
     "VerificationReport",

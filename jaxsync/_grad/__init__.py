@@ -10,6 +10,7 @@ from jaxsync._grad.losses import (
     Weighted,
     evaluate_metrics,
     partial_metrics,
+    take_checks,
     terms_of,
     with_named_terms,
 )

@@ -20,9 +20,10 @@ from jaxsync._core import (
     is_array,
     weigh,
 )
-from jaxsync._parallel import DeviceCall, Outcome
+from jaxsync._parallel import Checked, DeviceCall, Outcome
 
 LossFn = Callable[[Any, Any], Any]
+_CHECKS = "(checks)"
 
 
 class Weighted(NamedTuple):
@@ -156,7 +157,14 @@ def partial_metrics(call: DeviceCall, outcome: Outcome) -> Metrics:
             )
         else:
             metrics[name] = Sum(call.if_first(term.summed))
+    if checks := outcome.form.checks:
+        metrics[_CHECKS] = Checked(checks, call.if_first(outcome.arrays[-1]))  # type: ignore[assignment]
     return metrics
+
+
+def take_checks(metrics: dict[str, Any]) -> list[Checked]:
+    """Removes the outcome of the loss's checks, which travels with the metrics if it has any."""
+    return [metrics.pop(_CHECKS)] if _CHECKS in metrics else []
 
 
 def evaluate_metrics(

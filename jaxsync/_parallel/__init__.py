@@ -2,6 +2,7 @@
 one device. The wrappers and the trainer are all built on it.
 """
 
+from jaxsync._parallel.checks import Check, Checked, enforce
 from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.forward import Outcome
 from jaxsync._parallel.outputs import (

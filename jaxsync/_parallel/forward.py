@@ -11,6 +11,7 @@ from jaxsync._batch import Signature, is_text
 from jaxsync._core import Fixed, Structure, flatten, is_array, offering_keys, watched_index
 from jaxsync._model import Assignments, Skeleton, TracedModel
 from jaxsync._norm import refuse_plain_batch_norm, refusing_plain_linen_batch_norm
+from jaxsync._parallel.checks import Check, Checked, collecting_checks
 
 
 @jax.tree_util.register_static
@@ -23,6 +24,8 @@ class OutputForm:
     leaves: tuple[Fixed | int | None, ...]
     paths: tuple[str, ...]
     assigned: Assignments
+    #: If there are any, the last leaf is their `Checked.failure`, which is no part of the result.
+    checks: tuple[Check, ...] = ()
 
     @property
     def array_paths(self) -> list[str]:
@@ -63,7 +66,7 @@ class Forward:
     ) -> Outcome:
         """`key` is for code that draws random numbers and has no generator in the model."""
         traced = TracedModel(self.skeleton, state)
-        with refusing_plain_linen_batch_norm(), offering_keys(key):
+        with refusing_plain_linen_batch_norm(), offering_keys(key), collecting_checks() as found:
             result = self.function(traced.model, *self.signature.unflatten(arrays, self.others))
         changed, assigned = traced.changes()
         refuse_plain_batch_norm(traced.model, {self.skeleton.slots[i].path for i in changed})
@@ -74,6 +77,9 @@ class Forward:
             lambda leaf: watched_index(leaf) is not None or is_text(leaf),
             objects=True,
         )
+        if checked := found and Checked.joined(found):
+            flat.leaves.append(checked.failure)
+            flat.paths.append("(checks)")
         outputs, leaves = [], list[Fixed | int | None]()
         for leaf, path in zip(flat.leaves, flat.paths, strict=True):
             if (index := watched_index(leaf)) is not None:
@@ -84,7 +90,13 @@ class Forward:
             else:
                 _refuse_hidden_arrays(leaf, path)
                 leaves.append(Fixed(leaf))
-        form = OutputForm(flat.structure, tuple(leaves), tuple(flat.paths), assigned)
+        form = OutputForm(
+            flat.structure,
+            tuple(leaves),
+            tuple(flat.paths),
+            assigned,
+            checked.checks if checked else (),
+        )
         return Outcome(outputs, changed, form)
 
 

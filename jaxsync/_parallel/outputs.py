@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxsync._batch import is_row_text, is_text, join_text
 from jaxsync._core import Array, Fixed, flatten, is_array
+from jaxsync._parallel.checks import Checked, enforce
 from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.program import Result
 from jaxsync._partition import Layout
@@ -39,7 +40,7 @@ def run_forward(
 
 def unpad(result: Result, fetch: Callable[[list[jax.Array]], Sequence[Array]]) -> Outputs:
     """Reads the result of `run_forward`. `fetch` brings its arrays to one place."""
-    launch, stacked = result.launch, fetch(result.per_device)
+    launch, stacked = result.launch, _checked_arrays(result, fetch)
     program, form, batch = launch.variant.program, launch.variant.form, launch.batch
     outputs, start = Outputs(), 0
     outputs.layouts = dict(zip(form.array_paths, program.layouts, strict=True))
@@ -85,8 +86,13 @@ def whole_outputs(result: Result, fetch: Callable[[list[jax.Array]], list[jax.Ar
         )
         return rows.reshape(layout.resized(shape, len(real)))
 
-    arrays = map(whole, fetch(result.per_device), launch.variant.program.layouts)
+    arrays = map(whole, _checked_arrays(result, fetch), launch.variant.program.layouts)
     return launch.variant.form.fill(arrays, functools.partial(launch.batch.value_on, 0))
+
+
+def _checked_arrays(result: Result, fetch: Callable[[list[jax.Array]], Any]) -> Any:
+    arrays, checks = fetch(result.per_device), result.launch.variant.form.checks
+    return enforce(Checked(checks, arrays[-1][0]), arrays) if checks else arrays
 
 
 def _first_rows(array: Array, layout: Layout | None, count: int) -> Array:

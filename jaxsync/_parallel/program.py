@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxsync._batch import Batch
@@ -70,7 +71,8 @@ class Launch:
         """`donated` and `shared` must be replicated on all devices."""
         serial = np.uint32(next(self._program.family.serial_numbers))
         places = np.stack([self.split.counts, self.split.starts])
-        common = shared, *self.devices.replicate((places, self.variant.numbers, serial))
+        with jax.enable_x64(True):  # so that an int64 among the numbers stays whole
+            common = shared, *self.devices.replicate((places, self.variant.numbers, serial))
         operands = donated, (common, self.batch.place(self.split, self.devices))
         with collector_paused():
             replicated, per_device = self._program.compiled(self._target, operands)(*operands)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxsync._core import first_copy
-from jaxsync._grad import evaluate_metrics
+from jaxsync._grad import evaluate_metrics, take_checks
 from jaxsync._hosts import Hosts
 from jaxsync._loaders import require_loader
 from jaxsync._model import ModelState, Skeleton
@@ -33,6 +33,9 @@ class Inference:
         phases = self._store.phases
         averages = [Averages() for _ in phases]
         for number, result in self._results(losses, evaluate_metrics, loader, ema):
+            for checked in take_checks(result.replicated):
+                if error := checked.error(float(result.replicated["loss"].value)):
+                    raise error
             averages[number].add(result.replicated)
         figures = {
             figure_name(phase.name, name): value

@@ -1,7 +1,7 @@
 """The results of training steps, read a few steps late so that no step waits for the device."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsync._core import first_copy, warn_user
 from jaxsync._grad import Metrics, Sum
+from jaxsync._parallel import Checked
 from jaxsync._step.phases import figure_name
 
 #: How many steps may be under way before the oldest is waited for and checked.
@@ -24,6 +25,7 @@ class StepReport(NamedTuple):
 
     means: Metrics
     skipped_in_a_row: jax.Array
+    checked: Sequence[Checked] = ()
 
 
 class StepResult:
@@ -101,7 +103,7 @@ def _added(name: str, earlier: list[Any] | None, value: jax.Array) -> np.ndarray
 
 
 class PendingSteps:
-    """Reports skipped steps, and raises after `limit` of them in a row."""
+    """Reports skipped steps. Raises for a failed check, and after `limit` of them in a row."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -125,10 +127,12 @@ class PendingSteps:
             cause = f"the loss was {float(result.loss):.4g}"
             if np.isfinite(float(result.loss)):
                 cause = "a gradient or a batch statistic was not finite"
-            if in_a_row >= self._limit:
-                # Later skipped steps continue this streak, so they must not raise a second time.
+            context = f" That was in step {result.step}, which changed nothing."
+            errors = (one.error(float(result.loss), context) for one in result._report.checked)
+            if (error := next(filter(None, errors), None)) or in_a_row >= self._limit:
+                # Later skipped steps have the same cause, so they must not raise a second time.
                 self._pending = deque(entry for entry in self._pending if not entry[0].skipped)
-                raise FloatingPointError(
+                raise error or FloatingPointError(
                     f"{in_a_row} steps in a row were skipped, up to step {result.step}, where "
                     f"{cause}. The weights are those of the last good step. Check the data, or "
                     "lower the learning rate."

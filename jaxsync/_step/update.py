@@ -20,10 +20,11 @@ from flax import nnx
 from jax import lax
 
 from jaxsync._core import AXIS, Devices, at_least_float32
-from jaxsync._grad import Mean, Metrics, gradients, replaced, terms_of
+from jaxsync._grad import Mean, Metrics, gradients, replaced, take_checks, terms_of
 from jaxsync._optimizers import Arrays, Gradients, Objective, OptaxRule, UpdateRule, clipped
 from jaxsync._parallel import (
     Body,
+    Checked,
     Continued,
     DeviceCall,
     ShardedArray,
@@ -68,10 +69,11 @@ class Staged(NamedTuple):
     optimizers: list[OptimizerState]
     means: Metrics
     are_finite: list[jax.Array]
+    checked: list[Checked]
 
 
 def nothing_staged() -> Staged:
-    return Staged({}, [], OrderedDict(), [])  # JAX would sort a plain dict
+    return Staged({}, [], OrderedDict(), [], [])  # JAX would sort a plain dict
 
 
 class PhaseInputs(NamedTuple):
@@ -199,13 +201,15 @@ class Update:
             Objective(loss, found.grads, loss_at),
         )
         trained = {s: p for s, p in zip(slots, params, strict=True) if p is not model[s]}
+        checked = take_checks(found.means)
         figures = ((figure_name(name, figure), mean) for figure, mean in found.means.items())
-        checked = [loss, *(grad for grad in found.grads if grad is not None), *found.statistics]
+        floats = [loss, *(grad for grad in found.grads if grad is not None), *found.statistics]
         staged = Staged(
             staged.model | found.changed | {s: unpadded(self._cut(p)) for s, p in trained.items()},
             [*staged.optimizers, list(map(self._cut, optimizer_state))],
             OrderedDict([*staged.means.items(), *figures]),
-            [*staged.are_finite, _are_finite(checked)],
+            [*staged.are_finite, _are_finite(floats), *(~one.failed for one in checked)],
+            [*staged.checked, *checked],
         )
         return self._end_step(state, staged, found) if number == len(self.phases) - 1 else staged
 
@@ -239,7 +243,7 @@ class Update:
             jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
             state.workspace.returned(kept, is_finite),
         )
-        return state, StepReport(self._with_total(staged.means), in_a_row)
+        return state, StepReport(self._with_total(staged.means), in_a_row, staged.checked)
 
     def _cut(self, array: jax.Array) -> jax.Array | ShardedArray:
         return layout.cut(array) if (layout := self.layout(array.shape)) else array

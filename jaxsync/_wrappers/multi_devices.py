@@ -11,9 +11,16 @@ from flax import nnx
 
 from jaxsync._batch import count_rows, flatten_batch, read_batch, without_rows
 from jaxsync._core import DeviceLike, Devices, as_nnx, is_torch_module
-from jaxsync._grad import LossFn, differentiate, partial_metrics, terms_of, with_named_terms
+from jaxsync._grad import (
+    LossFn,
+    differentiate,
+    partial_metrics,
+    take_checks,
+    terms_of,
+    with_named_terms,
+)
 from jaxsync._model import ModelState, Parameters
-from jaxsync._parallel import DeviceCall, Programs
+from jaxsync._parallel import Checked, DeviceCall, Programs
 from jaxsync._wrappers.apply import run_and_keep_state, state_lock
 from jaxsync._wrappers.mirror import TorchMirror
 
@@ -168,7 +175,10 @@ class MultiDevicesTrainStep:
         )
 
         # All on one device, so that they can be added as they are.
-        grads, losses, metrics = jax.device_put(result.per_device, self._devices.all[0])
+        grads, losses, metrics, checked = jax.device_put(result.per_device, self._devices.all[0])
+        for one in checked:
+            if error := Checked(one.checks, one.failure.sum(0)).error(float(losses.sum())):
+                raise error
         if idle := [i for i, source in enumerate(sources) if not source.rows]:
             # They have no output, but did a part of any work on gathered rows or on weights.
             first = next(i for i, source in enumerate(sources) if source.rows)
@@ -195,7 +205,7 @@ def _device_gradients(
     metrics = {
         name: sums[name].value if term.own_mean is None else term.own_mean for name, term in terms
     }
-    return call.agreed(outcome.changed), (grads, metrics.pop("loss"), metrics)
+    return call.agreed(outcome.changed), (grads, metrics.pop("loss"), metrics, take_checks(sums))
 
 
 def _dataset_rows(sources: list[_Loader]) -> int | None:

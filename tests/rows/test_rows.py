@@ -393,12 +393,12 @@ def test_64_bit_integers_stay_whole_while_x64_is_off(micro_batches):
             wide = ids.astype(jnp.int64) * 2**20 + jnp.arange(len(ids))
             looped = lax.fori_loop(0, 2, lambda _, h: h + wide, wide[::-1])
             mixed = looped + wide.sum() + wide.max() + jnp.arange(3) @ jnp.stack([wide] * 3)
-            hashed = ((mixed + 7 * 2**33) % 1009).astype(jnp.int32)
+            hashed = ((mixed + len(ids) * 2**33) % 1009).astype(jnp.int32)
         return m(jnp.ones((len(ids), 3))), {"hash": jaxsync.Summed(hashed)}
 
     ids = np.arange(70_000, 70_007)
     wide = ids * 2**20 + np.arange(7)
-    expected = (wide[::-1] + 5 * wide + wide.sum() + wide.max() + 7 * 2**33) % 1009
+    expected = (wide[::-1] + 5 * wide + wide.sum() + wide.max() + len(ids) * 2**33) % 1009
     with jax.enable_x64(False):
         options = {"devices": range(3), "micro_batches": micro_batches}
         result = Trainer(Model(), optax.sgd(1.0), loss_fn, **options).step(ids.astype(np.int32))

@@ -7,6 +7,7 @@ from torch_bridge._base.context import OpContext, current_op
 from torch_bridge._base.errors import (
     CallSite,
     CaptureError,
+    OutOfRangeError,
     UnsupportedOpError,
     data_dependent,
     unsupported,

@@ -29,6 +29,10 @@ class CaptureError(RuntimeError):
         return text + _WAY_OUT
 
 
+class OutOfRangeError(IndexError, RuntimeError):
+    """An index or a label is out of range. Torch raises one or the other, by operator."""
+
+
 class UnsupportedOpError(NotImplementedError):
     """The module calls operators that have no JAX lowering.
 

@@ -1,5 +1,6 @@
 """The captured graph of torch operators, without mutation, and the JAX function that replays it."""
 
+from torch_bridge._graph.checks import CHECKED, DIVISIONS, Range, index_range, ranges_of
 from torch_bridge._graph.constants import evaluate
 from torch_bridge._graph.graph import (
     Args,

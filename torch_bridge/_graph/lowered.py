@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from jaxsync.extend import Checked
 from torch_bridge._base import (
     OpContext,
     UnsupportedOpError,
@@ -19,10 +20,10 @@ from torch_bridge._base import (
     find_lowering,
     jax_dtype,
     registry_revision,
-    to_numpy,
     unsupported,
 )
 from torch_bridge._graph.channels_last import ChannelsLast
+from torch_bridge._graph.checks import Range, check, fits_32_bits
 from torch_bridge._graph.graph import (
     Call,
     Source,
@@ -34,45 +35,61 @@ from torch_bridge._graph.graph import (
     gradient,
     map_nested,
 )
-from torch_bridge._graph.overflow import OverflowCheck
+from torch_bridge._graph.integers import (
+    as_array,
+    as_wide_as,
+    is_wide,
+    narrowed,
+    wide_dtype,
+    with_widths,
+)
 
 #: The arrays of the values that have been computed, some of them channels-last.
 Known = dict[Value, jax.Array]
 
 
 class LoweredGraph:
-    """The JAX function that computes `outputs` from `inputs`."""
+    """The JAX function that computes `outputs` from `inputs`, and checks the values in `ranges`."""
 
     def __init__(
-        self, inputs: Sequence[Value], outputs: Sequence[Value], axis_name: str | None
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        axis_name: str | None,
+        ranges: Iterable[Range] = (),
     ) -> None:
         self.inputs, self.outputs, self.axis_name = list(inputs), list(outputs), axis_name
-        self._calls = calls_behind(outputs, set(inputs).__contains__)
+        self.ranges = list(ranges)
+        self._wanted = [*outputs, *(allowed.x for allowed in self.ranges)]
+        self._calls = calls_behind(self._wanted, set(inputs).__contains__)
         self._lowerings = {call: _lowering_of(call) for call in self._calls}
         if missing := [call for call in self._calls if self._lowerings[call] is None]:
             raise unsupported((str(call.origin), call.place) for call in missing)
         self._layouts = ChannelsLast(self._calls)
-        self._overflow = OverflowCheck(self._calls, self.inputs)
-        self.used = {*outputs, *(value for call in self._calls for value in call.inputs)}
-        self.is_random = any(value.sources & Source.RANDOM for value in self.outputs)
-        self._constants = {
-            value: to_numpy(value.constant, "A constant in the module")
-            for value in self.used
-            if value.constant is not None
-        }
+        self.used = {*self._wanted, *(value for call in self._calls for value in call.inputs)}
+        self.is_random = any(value.sources & Source.RANDOM for value in self._wanted)
+        self._constants = {x: as_array(x.constant) for x in self.used if x.constant is not None}
 
     def __call__(
         self, arrays: Sequence[jax.Array | None], key: jax.Array | None = None
     ) -> list[jax.Array]:
-        known: Known = {value: jnp.asarray(x) for value, x in self._constants.items()}
+        """The outputs alone."""
+        return self.run(arrays, key)[0]
+
+    def run(
+        self, arrays: Sequence[jax.Array | None], key: jax.Array | None = None
+    ) -> tuple[list[jax.Array], Checked | None]:
+        """The outputs, and how the checks came out, if there are any."""
+        with as_wide_as(*self._constants.values()):
+            known: Known = {value: jnp.asarray(x) for value, x in self._constants.items()}
         known.update(
             (value, x) for value, x in zip(self.inputs, arrays, strict=True) if x is not None
         )
         _Execution(self, key).run(self._calls, known)
-        return [self._layouts.read(value, known[value]) for value in self.outputs]
-
-    def warn_of_overflow(self, arrays: Sequence[jax.Array | None]) -> None:
-        self._overflow.run(arrays)
+        ranges = self.ranges + [fits_32_bits(x) for x in self.outputs if is_wide(known[x])]
+        checks = [check(allowed, known[allowed.x]) for allowed in ranges]
+        outputs = [self._layouts.read(value, narrowed(known[value])) for value in self.outputs]
+        return outputs, Checked.joined(checks) if checks else None
 
     def signature(self, sites: bool = True) -> Hashable:
         """Equal for two graphs that compute the same, and with `sites` at the same places."""
@@ -94,23 +111,21 @@ class LoweredGraph:
             )
             for call in self._calls
         ]
-        named = map_nested(Value, names.__getitem__, [steps, values, self.outputs])
+        ranges = [x if sites else x._replace(place=None) for x in self.ranges]
+        named = map_nested(Value, names.__getitem__, [steps, values, self.outputs, ranges])
         return as_key(named), self.axis_name, registry_revision()
 
     @functools.cached_property
     def compiled(self) -> Any:
-        return jax.jit(self.__call__)
+        return jax.jit(self.run)
 
 
 class _Execution:
     """One pass over the calls of a graph. Some are run again, for a gradient within the graph."""
 
     def __init__(self, graph: LoweredGraph, key: jax.Array | None) -> None:
-        self._lowerings, self._layouts, self._outputs = (
-            graph._lowerings,
-            graph._layouts,
-            graph.outputs,
-        )
+        self._lowerings, self._layouts = graph._lowerings, graph._layouts
+        self._outputs = graph._wanted
         self._axis_name, self._key = graph.axis_name, key
         #: A number for each key that each call has drawn, so that it draws the same again.
         self._draws: dict[tuple[Call, int], int] = {}
@@ -161,12 +176,15 @@ class _Execution:
             number = self._draws.setdefault((call, next(draws)), len(self._draws))
             return jax.random.fold_in(self._key, number)
 
-        def abstract(value: Value) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(layouts.shape(value, call), jax_dtype(value.dtype))
+        def read(value: Value) -> jax.Array:
+            with as_wide_as(known[value]):
+                return layouts.read(value, known[value], call)
 
-        args, kwargs = map_nested(
-            Value, lambda value: layouts.read(value, known[value], call), (call.args, call.kwargs)
-        )
+        def abstract(value: Value) -> jax.ShapeDtypeStruct:
+            dtype = wide_dtype(value) if is_64_bits else jax_dtype(value.dtype)
+            return jax.ShapeDtypeStruct(layouts.shape(value, call), dtype)
+
+        args, kwargs, is_64_bits = with_widths(call, read)
         if call.stops_gradient:
             args, kwargs = map_nested(jax.Array, lax.stop_gradient, (args, kwargs))
         result = map_nested(Value, abstract, call.results)
@@ -174,11 +192,12 @@ class _Execution:
         path = call.place.module_path
         token = current_op.set(OpContext(result, next_key, self._axis_name, path, call.strides))
         try:
-            with jax.named_scope(path):
+            with jax.named_scope(path), jax.enable_x64(is_64_bits or jax.enable_x64.value):
                 if call.op is gradient:
-                    _store(call, self._gradient(call, known, args[2]), known, layouts)
+                    arrays = self._gradient(call, known, args[2])
                 else:
-                    _store(call, self._lowerings[call](*args, **kwargs), known, layouts)
+                    arrays = self._lowerings[call](*args, **kwargs)
+                _store(call, arrays, result, known, layouts)
         except UnsupportedOpError:
             raise
         except NotImplementedError as error:
@@ -225,9 +244,12 @@ def _checkpointed(
         return piece(*arrays)
     shapes = jax.eval_shape(piece, *arrays)
     is_always_true = lax.optimization_barrier(jnp.asarray(True))
-    return lax.cond(
-        is_always_true, piece, lambda *_: [jnp.zeros(x.shape, x.dtype) for x in shapes], *arrays
-    )
+
+    def zeros(*_: jax.Array) -> list[jax.Array]:
+        with as_wide_as(*shapes):
+            return [jnp.zeros(x.shape, x.dtype) for x in shapes]
+
+    return lax.cond(is_always_true, piece, zeros, *arrays)
 
 
 def _lowering_of(call: Call) -> Any:
@@ -238,22 +260,22 @@ def _name(call: Call) -> str:
     return str(call.op) if isinstance(call.op, torch._ops.OpOverload) else call.op.__name__
 
 
-def _store(call: Call, arrays: Any, known: Known, layouts: ChannelsLast) -> None:
-    """Checks a lowering's results against torch's shapes, and casts them to torch's dtypes."""
-    values = call.results
-    if isinstance(values, Value):
-        values, arrays = [values], [arrays]
-    if not isinstance(arrays, list | tuple) or len(arrays) != len(values):
-        raise TypeError(f"The lowering of {_name(call)} must return {len(values)} arrays.")
+def _store(call: Call, arrays: Any, types: Any, known: Known, layouts: ChannelsLast) -> None:
+    """Checks a lowering's results against the shapes in `types`, and casts them to its dtypes."""
+    if isinstance(call.results, Value):
+        arrays = [arrays]
+    elif not isinstance(arrays, list | tuple) or len(arrays) != len(call.results):
+        raise TypeError(f"The lowering of {_name(call)} must return {len(call.results)} arrays.")
+    values = [call.results] if isinstance(call.results, Value) else call.results
+    likes = find_nested(jax.ShapeDtypeStruct, types)
     for value, array in zip(values, arrays, strict=True):
-        for one, result in zip(
-            find_nested(Value, value), array if isinstance(value, list) else [array], strict=False
-        ):
-            shape = layouts.shape(one, call)
-            if result is None or isinstance(result, list | tuple) or jnp.shape(result) != shape:
+        results = array if isinstance(value, list) else [array]
+        for one, like, result in zip(find_nested(Value, value), likes, results, strict=False):
+            is_array = result is not None and not isinstance(result, list | tuple)
+            if not is_array or jnp.shape(result) != like.shape:
                 got = f"shape {result.shape}" if hasattr(result, "shape") else type(result).__name__
                 raise TypeError(
                     f"The lowering of {_name(call)} returned {got} where torch gives an array of "
                     f"shape {one.shape}."
                 )
-            known[one] = layouts.hold(one, jnp.asarray(result, jax_dtype(one.dtype)), call)
+            known[one] = layouts.hold(one, jnp.asarray(result, like.dtype), call)

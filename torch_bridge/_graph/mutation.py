@@ -67,13 +67,13 @@ def with_defaults_for(
 _FACTORY_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
 
 
-@jax.custom_jvp
 def overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
     """A write under `no_grad`: it has the value of `new`, and passes its gradient to `old`."""
-    return new
+    return _overwrite(old, new) if jnp.issubdtype(new.dtype, jnp.inexact) else new
 
 
-overwrite.defjvp(lambda primals, tangents: (overwrite(*primals), tangents[0]))
+_overwrite = jax.custom_jvp(lambda old, new: new)
+_overwrite.defjvp(lambda primals, tangents: (_overwrite(*primals), tangents[0]))
 
 
 def cast(x: jax.Array) -> jax.Array:

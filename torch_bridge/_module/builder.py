@@ -14,6 +14,7 @@ from torch_bridge._base import jax_dtype, to_jax
 from torch_bridge._state import (
     DERIVATION,
     OBSTACLE,
+    Boxed,
     Buffer,
     CallThrough,
     Copier,
@@ -107,13 +108,16 @@ class Builder:
 
     def _variable(
         self, module: nn.Module, name: str, tensor: torch.Tensor, path: str
-    ) -> nnx.Variable:
+    ) -> nnx.Variable | Boxed:
         kind: type[nnx.Variable] = nnx.BatchStat if isinstance(module, _BatchNorm) else Buffer
         if name in module._parameters:
             kind = nnx.Param if tensor.requires_grad else Frozen
         key = kind, tie_key(tensor)
         if key not in self._variables:
-            self._variables[key] = kind(to_jax(tensor, f"`{join(path, name)}`"))
+            try:
+                self._variables[key] = kind(to_jax(tensor, f"`{join(path, name)}`"))
+            except OverflowError:  # such as a hash's primes, which stay whole as a constant
+                return Boxed(tensor.detach().to("cpu", copy=True))
         return self._variables[key]
 
 

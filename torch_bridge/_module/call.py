@@ -11,7 +11,16 @@ import torch
 from flax import nnx
 from jax import lax
 
-from jaxsync.extend import Flat, Structure, in_parallel_call, is_array, is_stand_in, next_key
+from jaxsync.extend import (
+    Checked,
+    Flat,
+    Structure,
+    enforce,
+    in_parallel_call,
+    is_array,
+    is_stand_in,
+    next_key,
+)
 from jaxsync.extend import StaticWatch as Watch
 from torch_bridge._base import (
     CaptureError,
@@ -90,7 +99,11 @@ def replay(
 ) -> Any:
     """Runs the graph on the model's weights and `arrays`, and keeps the state that it changes."""
     draw = draw or functools.partial(draw_key, flat)
-    results = iter(_run(captured, [*(weight.array for weight in flat.weights), *arrays], draw))
+    outputs, checked = _run(captured, [*(weight.array for weight in flat.weights), *arrays], draw)
+    if checked:
+        returned = len(outputs) - len(captured.updated)
+        outputs[:returned] = enforce(checked, outputs[:returned])
+    results = iter(outputs)
     result = captured.structure.unflatten(
         next(results)
         if isinstance(leaf, Value)
@@ -155,10 +168,12 @@ def _capture_method(
         ) from None
 
 
-def _run(captured: Capture, arrays: list[Any], draw: Callable[[], jax.Array]) -> list[jax.Array]:
+def _run(
+    captured: Capture, arrays: list[Any], draw: Callable[[], jax.Array]
+) -> tuple[list[jax.Array], Checked | None]:
     lowered = captured.lowered
-    if not lowered.outputs:
-        return []
+    if not lowered.used:
+        return [], None
     arrays = [
         x if value in lowered.used else None
         for value, x in zip(lowered.inputs, arrays, strict=True)
@@ -170,9 +185,7 @@ def _run(captured: Capture, arrays: list[Any], draw: Callable[[], jax.Array]) ->
         key = key if device is None else jax.random.fold_in(key, device)
     # Inside someone else's trace, batch norm has to see the enclosing map or parallel call.
     is_eager = device is None and not in_parallel_call() and all(map(_is_concrete, [*arrays, key]))
-    results = (lowered.compiled if is_eager else lowered)(arrays, key)
-    lowered.warn_of_overflow(arrays)
-    return results
+    return (lowered.compiled if is_eager else lowered.run)(arrays, key)
 
 
 def draw_key(flat: FlatModel) -> jax.Array:

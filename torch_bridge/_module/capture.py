@@ -95,7 +95,7 @@ def capture(flat: FlatModel, method: Callee, leaves: list[object], structure: St
         if has_arrays:
             watch = tracer.check_repeatable(run, watch)
     run.structure.register_with_jax()
-    lowered = LoweredGraph(tracer.inputs, run.values(), flat.axis_name)
+    lowered = LoweredGraph(tracer.inputs, run.values(), flat.axis_name, tracer.recorder.ranges)
     return Capture(
         lowered, run.leaves, run.structure, list(run.updates), flipped, assigned, has_arrays, watch
     )
@@ -127,7 +127,7 @@ class _Tracer:
         return self._run_once() if self.recorder.graph.must_run_again else traced_run
 
     def _run_once(self) -> _TracedRun:
-        self.recorder.draws = itertools.count()
+        self.recorder.draws, self.recorder.ranges = itertools.count(), {}
         self.recorder.graph.begin_run()
         arrays = map(traced, self.inputs[len(self.state) :])
         copier = Copier(self.recorder.adopt)

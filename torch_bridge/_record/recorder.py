@@ -14,10 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_bridge._base import CallSite, CaptureError, data_dependent, find_lowering, unsupported
 from torch_bridge._graph import (
+    CHECKED,
     Args,
     Cell,
     Graph,
     Kwargs,
+    Range,
     SameAs,
     ShapeDependsOnData,
     Source,
@@ -35,6 +37,7 @@ from torch_bridge._graph import (
     meta_like,
     overwrite,
     pure_variant,
+    ranges_of,
     with_defaults_for,
     written_arguments,
 )
@@ -58,6 +61,8 @@ class Recorder(TorchDispatchMode):
         self.graph = Graph()
         self.locate = locate
         self.draws = itertools.count()
+        #: What torch's kernels would have checked, in order.
+        self.ranges: dict[Range, None] = {}
         self._decomposing: list[OpOverload] = []
 
     @classmethod
@@ -84,6 +89,8 @@ class Recorder(TorchDispatchMode):
             self.cuda_autocast = narrow
 
     def dispatch(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        if (name := op.overloadpacket.__name__) in CHECKED and op.namespace == "aten":
+            self.require(*ranges_of(name, map_nested(Traced, _read, bind(op, args, kwargs))))
         if special := SPECIAL_OPS.get(op.overloadpacket):
             return special(self, bind(op, args, kwargs))
         if op in (aten.lift_fresh.default, aten.lift.default):
@@ -102,6 +109,10 @@ class Recorder(TorchDispatchMode):
             if results is not NotImplemented:
                 return results
         return self._record(op, args, kwargs)
+
+    def require(self, *ranges: Range) -> None:
+        placed = (one._replace(place=self.locate()) for one in ranges if one.may_fail())
+        self.ranges.update(dict.fromkeys(placed))
 
     def check_writable(self, tensors: object, writer: object) -> None:
         if not all(isinstance(x, Traced) for x in find_nested(torch.Tensor, tensors)):

@@ -6,7 +6,7 @@ import torch
 from jax import lax
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_bridge._graph import Cell, Traced, Value, View
+from torch_bridge._graph import Cell, Traced, Value, View, index_range
 from torch_bridge._record.recorder import Recorder
 
 
@@ -38,6 +38,7 @@ def _axes_taken(item: Any) -> int:
 
 def _narrow(recorder: Recorder, tensor: Traced, index: Traced, dim: int) -> Traced:
     meta, position, parent = tensor.meta.narrow(dim, 0, 1), index.cell.read(), tensor.cell.read()
+    recorder.require(index_range(position, parent, dim, may_be_negative=True))
 
     def take(parent: Value, _: Value | None = None) -> Value:
         return recorder.apply(lax.dynamic_index_in_dim, (parent, position, dim), meta)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_bridge._graph import Args, Kwargs, Traced, bind, find_nested, map_nested
+from torch_bridge._graph import DIVISIONS, Args, Kwargs, Traced, bind, find_nested, map_nested
 from torch_bridge._record.recorder import Recorder, is_composite, is_view
 from torch_bridge._record.selection import Mask, Selection, with_filler
 from torch_bridge.ops import MEAN, NONE, batch_sum
@@ -206,7 +206,9 @@ class _SelectionCall:
             raise self.x.refusal(f"{self.op} combines it with a tensor of another length")
         if self.name in ("type_as", "isin") and self.args[0] is not self.x:
             return self._on_padded() if self.name == "type_as" else NotImplemented
-        results = self._on_padded()
+        divisor = self.given.get("other") if self.name in DIVISIONS else None
+        changed = {"other": divisor.filled(1)} if isinstance(divisor, Selection) else {}
+        results = self._on_padded(**changed)
         return self._selected(results, next(find_nested(Traced, results)).dim() + from_end)
 
     def _along_other_axes(self) -> Any:
@@ -349,5 +351,5 @@ def _nearest(value: float, dtype: torch.dtype) -> bool | float:
         return value > 0
     if dtype.is_floating_point or dtype.is_complex:
         return value
-    limits = torch.iinfo(torch.int32 if dtype == torch.int64 else dtype)  # which JAX may hold it in
+    limits = torch.iinfo(dtype)
     return int(min(max(value, limits.min), limits.max))

@@ -198,7 +198,8 @@ class Node(nnx.Module):
         ):
             nnx.Module.__setattr__(self, name, value)
         else:
-            nnx.Module.__setattr__(self, _BOXED + name, Boxed(value))
+            boxed = value if isinstance(value, Boxed) else Boxed(value)
+            nnx.Module.__setattr__(self, _BOXED + name, boxed)
 
 
 def contents(node: Node) -> dict[str, Any]:

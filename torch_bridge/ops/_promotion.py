@@ -92,13 +92,12 @@ def is_inexact(x: jax.Array) -> bool:
 
 
 def check_fits(value: Number, dtype: np.dtype) -> None:
-    """Refuses an integer constant that narrowing int64 to int32 would wrap."""
+    """Refuses an integer constant that int32 would wrap."""
     if dtype != np.int32 or isinstance(value, complex) or -(2**31) <= value < 2**31:
         return
     raise OverflowError(
         f"The constant {value} in {current_op.get().module_path or 'the model'} does not fit "
-        "int32. If torch computes this in int64, turn on 64-bit types with "
-        "jax.config.update('jax_enable_x64', True)."
+        "int32. Call `.long()` on the tensor first."
     )
 
 

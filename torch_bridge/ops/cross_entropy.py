@@ -20,7 +20,6 @@ def _label_loss(
     ignore_index: int,
     smoothing: float = 0,
 ) -> jax.Array:
-    """A label that is not a class gives NaN, since compiled code cannot raise as torch does."""
     target = target.reshape(log_probs.shape[:-1])
     target = target.astype(jnp.promote_types(target.dtype, jnp.int32))
     counted = target != ignore_index

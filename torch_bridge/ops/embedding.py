@@ -1,7 +1,4 @@
-"""Embedding tables.
-
-Compiled code cannot raise on an index outside the table, as torch does. It gives a row of NaN.
-"""
+"""Embedding tables. An index outside the table reads NaN, and `_graph/checks.py` reports it."""
 
 import jax
 import jax.numpy as jnp

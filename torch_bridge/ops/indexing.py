@@ -1,8 +1,4 @@
-"""Reading by index.
-
-Compiled code cannot raise, so an index out of range reads NaN (an extreme value, for integers)
-and never a neighbouring element.
-"""
+"""Reading by index. An index out of range reads NaN, and `_graph/checks.py` reports it."""
 
 from collections.abc import Sequence
 

@@ -192,17 +192,14 @@ def dirichlet(concentration: jax.Array, generator: object = None) -> jax.Array:
 
 
 def _integers(low: int, high: int | jax.Array) -> jax.Array:
-    dtype = jax.dtypes.canonicalize_dtype(jnp.int64)
-    limits = jnp.iinfo(dtype)
-    if low < limits.min or (isinstance(high, int) and high > limits.max + 1):
-        raise OverflowError(
-            f"Random integers in [{low}, {high}) do not fit {dtype}, in "
-            f"{current_op.get().module_path or 'the model'}. Narrow the range, or set "
-            "jax.config.update('jax_enable_x64', True)."
-        )
-    if isinstance(high, int):
-        high = min(high, limits.max)
-    return jax.random.randint(_key(), current_op.get().result.shape, low, high, dtype)
+    """From draws of 32 bits, since JAX compiles them later, perhaps with its 64-bit types off."""
+    shape, limits = current_op.get().result.shape, jnp.iinfo(jnp.int32)
+    if isinstance(high, int) and limits.min <= low and high <= limits.max + 1:
+        return jax.random.randint(_key(), shape, low, min(high, limits.max), jnp.int32)
+    if not jax.enable_x64.value:
+        return jax.random.randint(_key(), shape, low, high, jnp.int32)
+    upper, lower = (jax.random.bits(_key(), shape, jnp.uint32).astype(jnp.uint64) for _ in "ul")
+    return low + ((upper << 32 | lower) % jnp.uint64(high - low)).astype(jnp.int64)
 
 
 @register_op("aten.randint")

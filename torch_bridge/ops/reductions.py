@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import torch
-from jax import Array
+from jax import Array, lax
 
 from torch_bridge._base import register_op
 from torch_bridge.ops._axes import Dims, reduced_axes
@@ -40,12 +40,23 @@ def amin(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
 
 @register_op("aten.argmax")
 def argmax(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
-    return jnp.argmax(x, dim if x.ndim else None, keepdims=keepdim)
+    return _position(lax.argmax, x, dim, keepdim)
 
 
 @register_op("aten.argmin")
 def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
-    return jnp.argmin(x, dim if x.ndim else None, keepdims=keepdim)
+    return _position(lax.argmin, x, dim, keepdim)
+
+
+def _position(find: Callable[..., Array], x: Array, dim: int | None, keepdim: bool) -> Array:
+    """Without int64, since JAX compiles this later, perhaps with its 64-bit types off."""
+    if x.dtype == jnp.int64:
+        best = (amax if find is lax.argmax else amin)(x, dim, keepdim=True)
+        return _position(lax.argmax, x == best, dim, keepdim)
+    if dim is None or not x.ndim:
+        return find(x.ravel(), 0, jnp.int32).reshape((1,) * x.ndim * keepdim)
+    found = find(x, dim % x.ndim, jnp.int32)
+    return jnp.expand_dims(found, dim) if keepdim else found
 
 
 def selected(x: Array, dim: int, indices: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Writing by index. Compiled code cannot raise, so a write out of range is dropped."""
+"""Writing by index. A write out of range is dropped, and `_graph/checks.py` reports it."""
 
 import math
 

@@ -3,14 +3,11 @@
 import operator
 import sys
 
-import jax.numpy as jnp
 import pytest
 import torch
 from bridge.op_harness import assert_like_torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-import torch_bridge
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int64]
 DTYPES += [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -142,21 +139,6 @@ class Apply(torch.nn.Module):
 
     def forward(self, x):
         return self.function(x)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x + 2**32,
-        lambda x: x == 2**32,
-        lambda x: torch.full_like(x, 2**32),
-        lambda x: x.masked_fill(x > 0, 2**32),
-        lambda x: x + torch.arange(0, 2**32 + 1, 2**32),
-    ],
-)
-def test_a_constant_beyond_int32_is_an_error(function):
-    with pytest.raises(OverflowError, match=r"(?s)4294967296.*jax_enable_x64"):
-        torch_bridge.convert(Apply(function))(jnp.arange(2))
 
 
 def test_large_constants_that_need_no_int64():

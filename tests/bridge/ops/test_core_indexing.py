@@ -1,5 +1,4 @@
 import jax.numpy as jnp
-import numpy as np
 import pytest
 import torch
 from bridge.op_harness import Call, Calls, assert_like_torch
@@ -97,11 +96,6 @@ def test_as_strided_follows_torchs_memory(x64):
         "offset": lambda x: x[1].as_strided((3, 3), (2, 4)),
     }
     assert_like_torch(functions, X)
-
-
-def test_an_index_out_of_range_reads_nan():
-    result = run_converted(lambda x: x[x.long()], torch.tensor([1.0, 5.0]))
-    np.testing.assert_array_equal(result, [5.0, np.nan])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from bridge.op_harness import Call, Calls
 
 import torch_bridge
 from jaxsync._core import Tracing
+from jaxsync._parallel.checks import collecting_checks
 from jaxsync._partition import Action, Layout, make_plan, note_scaling, trace_graph
 
 
@@ -20,9 +21,13 @@ def actions(function):
     """What the devices do, for a batch of 4x4 matrices and a label each."""
     model = torch_bridge.convert(Calls([Call(function, (torch.zeros(1), torch.zeros(1).long()))]))
 
+    def without_checks(*args):
+        with collecting_checks():  # each is one maximum over all rows
+            return model([list(args)])
+
     def graph(rows):
         x, labels = jnp.zeros((rows, 4, 4)), jnp.zeros(rows, int)
-        return trace_graph(Tracing(rows, 2), lambda *args: model([list(args)]), x, labels)
+        return trace_graph(Tracing(rows, 2), without_checks, x, labels)
 
     traced = graph(5)
     assert note_scaling(traced, graph(10))

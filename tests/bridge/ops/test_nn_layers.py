@@ -107,11 +107,6 @@ def test_embedding(options):
     assert_matches_torch(randomized(nn.Embedding(9, 4, **options)), randint(6, 3, 5))
 
 
-def test_an_index_outside_the_table_gives_nan():
-    rows = run_converted(F.embedding, torch.tensor([-1, 2, 3]), randn(3, 2))
-    assert np.isnan(rows).all(axis=1).tolist() == [True, False, True]
-
-
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 def test_embedding_bag(mode):
     def bags(table, indices, offsets, weights):

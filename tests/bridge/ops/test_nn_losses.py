@@ -123,16 +123,12 @@ def test_ctc_with_concatenated_targets_and_its_own_gradient():
     assert_matches_torch(loss, randn(6, 3, 4).log_softmax(-1), torch.tensor([1, 1, 2, 0, 2, 0]))
 
 
-def test_what_torch_refuses_by_value_gives_nan():
-    def losses(x, labels):
-        return (
-            F.cross_entropy(x, labels, reduction="none"),
-            F.gaussian_nll_loss(x[0], x[1], labels.double(), reduction="none"),
-        )
+def test_a_negative_variance_gives_nan():
+    def loss(x, variance):
+        return F.gaussian_nll_loss(x[0], x[1], variance.double(), reduction="none")
 
-    bad_labels, bad_variance = run_converted(losses, randn(3, 3), torch.tensor([-1, 2, 3]))
-    assert np.isnan(bad_labels).tolist() == [True, False, True]
-    assert np.isnan(bad_variance).tolist() == [True, False, False]
+    losses = run_converted(loss, randn(3, 3), torch.tensor([-1, 2, 3]))
+    assert np.isnan(losses).tolist() == [True, False, False]
 
 
 class WithLosses(nn.Module):

@@ -88,7 +88,8 @@ def test_recurrent_dropout_acts_between_layers_only():
     assert (output != 0).all()
 
 
-def test_integers_that_do_not_fit_are_refused():
-    model = torch_bridge.convert(Call(lambda x: torch.randint(2**40, x.shape)))
-    with pytest.raises(OverflowError, match="jax_enable_x64"):
-        model(np.ones(2, np.float32))
+def test_integers_beyond_32_bits():
+    model = torch_bridge.convert(Call(lambda x: torch.randint(-(2**40), 2**40, x.shape) / 2**40))
+    draws = model(np.ones(4000, np.float32))
+    assert -1 <= draws.min() < -0.99 < 0.99 < draws.max() <= 1
+    assert abs(draws.mean()) < 0.05

@@ -5,8 +5,6 @@ import io
 import pickle
 import tarfile
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -143,42 +141,6 @@ def test_attributes_of_a_parameter_are_kept(x64):
     net = with_weight(lambda self, x: x @ (self.w * self.w.mask) * self.w.gain)
     net.w.mask, net.w.gain = torch.eye(3), 3
     assert_trains_like_torch(net, X, reference=net)
-
-
-@pytest.mark.parametrize(
-    ("function", "name", "when_traced"),
-    [
-        (lambda x: x * 100003 % 1000, "mul", True),
-        (lambda x: x * x // 7, "mul", True),
-        (lambda x: x**2, "pow", True),
-        (lambda x: x << 20, "lshift", True),
-        (lambda x: x + 2147480000, "add", True),
-        (lambda x: x * x.flip(0), "mul", False),
-        (lambda x: x.prod(), "prod", False),
-        (lambda x: (x * 30000).cumsum(0), "cumsum", False),
-        (lambda x: x @ x, "matmul", True),
-        (lambda x: (x.float() * 1e5).long(), "to", False),
-    ],
-)
-def test_integers_that_may_wrap_give_a_warning(function, name, when_traced):
-    net, x = Lambda(lambda _, x: function(x)), torch.tensor([50000, 50001])
-    assert np.array_equal(convert(net)(x // 50000), net(x // 50000))
-    with pytest.warns(RuntimeWarning, match=f"aten.*{name}.*test_dropped.py.*jax_enable_x64"):
-        convert(net)(x)
-    if when_traced:
-        with pytest.warns(RuntimeWarning, match=name):
-            jax.eval_shape(convert(net), jnp.asarray(x))
-    with jax.enable_x64(True):
-        assert np.array_equal(convert(net)(x), net(x))
-
-
-def test_usual_integer_arithmetic_gives_none():
-    def forward(self, ids, mask):
-        positions = (mask.cumsum(1) - 1) * mask
-        return ids * mask, ids * 21 + ids.argmax(1, True) * 4096, positions.sum(), ids % 7 * 100003
-
-    ids = jax.ShapeDtypeStruct((64, 2048), np.int32)
-    assert len(jax.eval_shape(convert(Lambda(forward)), ids, ids)) == 4
 
 
 def test_sync_batch_norm_in_a_process_group(x64, tmp_path, monkeypatch):

@@ -156,20 +156,6 @@ def test_a_backward_pass_that_cannot_be_captured_fails_only_when_needed():
         jax.grad(lambda x: model(x).sum())(jnp.ones(3))
 
 
-def test_large_integers_raise_instead_of_wrapping():
-    big = torch.tensor([2**32])
-    with pytest.raises(OverflowError, match=r"`ids` holds the int64 value 4294967296.*x64"):
-        convert(Lambda(None, {"ids": big}))
-    for value in (big, big.numpy()):
-        with pytest.raises(OverflowError, match=r"args\[0\]"):
-            convert(nn.Identity())(value)
-    for function in (lambda _, x: x + big, lambda _, x: x + 2**32):
-        with pytest.raises(OverflowError, match="4294967296"):
-            convert(Lambda(function))(torch.tensor([1]))
-    with jax.enable_x64(True):
-        assert convert(Lambda(lambda _, x: x + big))(big).tolist() == [2**33]
-
-
 def test_float64_weights_without_x64_warn_and_run():
     net = nn.Linear(3, 2).double()
     with pytest.warns(UserWarning, match="rounded to float32"):

@@ -16,6 +16,7 @@ import torch
 
 from torch_bridge._base import CallSite, CaptureError, UnsupportedOpError
 from torch_bridge._graph import (
+    CHECKED,
     Args,
     Call,
     Cell,
@@ -30,7 +31,7 @@ from torch_bridge._graph import (
     meta_like,
 )
 from torch_bridge._record import CustomBackward, Recorder, is_random
-from torch_bridge.nn._capture.checks import CHECKED, check_batch_norm, check_dtypes, checks_of
+from torch_bridge.nn._capture.checks import check_batch_norm, check_dtypes
 from torch_bridge.nn._capture.signature import CallKey, NotCapturable
 from torch_bridge.nn._capture.watch import resume_profiler
 
@@ -42,7 +43,6 @@ _FILLS = {
     *("bernoulli_", "cauchy_", "exponential_", "geometric_"),
     *("log_normal_", "normal_", "random_", "uniform_"),
 }
-_FLAG = torch.empty((), dtype=torch.bool, device="meta")
 
 
 class Draw(NamedTuple):
@@ -100,7 +100,7 @@ class PartRecorder(Recorder):
         self.traced: dict[int, Traced] = {}
         self.input_cells: dict[Cell, int] = {}
         self.random_draws: list[Draw] = []
-        self.checks: dict[Value, None] = {}
+        self.ranges = {}
         self.draws = itertools.count()
 
     def position_of(self, tensor: torch.Tensor) -> int | None:
@@ -166,8 +166,8 @@ class PartRecorder(Recorder):
         check_dtypes(op, args, kwargs)
         if is_random(op, args, kwargs):
             return self._random(op, args, kwargs)
-        if (name := op.overloadpacket.__name__) in CHECKED and op.namespace == "aten":
-            self._check(name, bind(op, args, kwargs))
+        if op.overloadpacket.__name__ in CHECKED and op.namespace == "aten":
+            self._refuse_sparse(bind(op, args, kwargs))
         results = super().dispatch(op, args, kwargs)
         for index, result in enumerate(find_nested(Traced, results)):
             view, parent = result.cell.view, args[0] if args else None
@@ -179,12 +179,9 @@ class PartRecorder(Recorder):
                 self.parents.setdefault(args[0].cell, args[0].meta)
         return results
 
-    def _check(self, name: str, given: Kwargs) -> None:
+    def _refuse_sparse(self, given: Kwargs) -> None:
         if torch.is_grad_enabled() and (given.get("sparse") or given.get("sparse_grad")):
             raise NotCapturable(f"{self.locate()} has sparse gradients")
-        for function, (x, *bounds) in checks_of(name, given):
-            if isinstance(x, Traced):
-                self.checks[self.apply(function, (x, *bounds), _FLAG)] = None
 
     def _random(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         given, name = bind(op, args, kwargs), op.overloadpacket.__name__

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_bridge._base import jax_dtype
-from torch_bridge._graph import LoweredGraph, Value
+from torch_bridge._graph import LoweredGraph, Range, Value
 from torch_bridge.nn._execute.devices import Placement, to_torch
 from torch_bridge.nn._execute.division import RowAxis, best_division
 from torch_bridge.nn._execute.program import Arrays, RecyclingProgram, launch
@@ -40,8 +40,8 @@ class Blueprint(NamedTuple):
     inputs: list[Value]
     weights: int
     outputs: list[Value]
-    #: Flags that are true where torch would have raised.
-    checks: list[Value]
+    #: What torch's kernels would have checked.
+    checks: list[Range]
     stages: Stages
     #: The inputs that will be unchanged at the backward pass, so that it needs no copy of them.
     stable: int
@@ -53,8 +53,8 @@ class Blueprint(NamedTuple):
 def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
     """The executable, and whether it had to be compiled. Modules with equal graphs share one."""
     inputs, weights, outputs, checks, *settings = blueprint
-    graph = LoweredGraph(inputs, [*outputs, *checks], "batch")
-    key = graph.signature(sites=False), weights, len(checks), *settings
+    graph = LoweredGraph(inputs, outputs, "batch", checks)
+    key = graph.signature(sites=False), weights, *settings
     if (known := _executables.get(key)) is not None:
         return known, False
     made = _executables[key] = Executable(blueprint, graph)
@@ -66,13 +66,13 @@ class Executable:
 
     def __init__(self, blueprint: Blueprint, graph: LoweredGraph) -> None:
         self.stages, self.weights = blueprint.stages, blueprint.weights
-        self._stable, self._outputs = blueprint.stable, len(blueprint.outputs)
+        self._stable = blueprint.stable
         self._is_real = not any(value.dtype.is_complex for value in graph.used)
         self._trained = bits(union(self.stages.sources))
 
         def on_whole_batch(arrays: Arrays) -> tuple[Arrays, jax.Array]:
-            results = graph(arrays)
-            return results[: self._outputs], jnp.any(jnp.array(results[self._outputs :], bool))
+            results, checked = graph.run(arrays)
+            return results, checked.failed if checked else jnp.zeros((), bool)
 
         types = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in blueprint.inputs]
         self._apply = best_division(

@@ -60,9 +60,10 @@ class Replay:
         given = self._recorder.inputs | dict(
             enumerate((d.value for d in self._draws), len(tensors))
         )
-        checks = list(self._recorder.checks)
-        calls = calls_behind([*values, *checks], set(given.values()).__contains__)
-        used = dict.fromkeys([*(value for call in calls for value in call.inputs), *values])
+        checks = list(self._recorder.ranges)
+        wanted = [*values, *(allowed.x for allowed in checks)]
+        calls = calls_behind(wanted, set(given.values()).__contains__)
+        used = dict.fromkeys([*(value for call in calls for value in call.inputs), *wanted])
         positions = {value: position for position, value in given.items()}
         order = [positions[value] for value in used if value in positions]
         batch = [p for p in order if p in self._arguments or p >= len(tensors)]
