@@ -20,4 +20,11 @@ from torch_bridge._base.registry import (
     register_op,
     registry_revision,
 )
-from torch_bridge._base.tensors import jax_dtype, to_jax, to_numpy, to_torch, torch_dtype
+from torch_bridge._base.tensors import (
+    has_jax_dtype,
+    jax_dtype,
+    to_jax,
+    to_numpy,
+    to_torch,
+    torch_dtype,
+)

@@ -26,6 +26,10 @@ def jax_dtype(dtype: torch.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(_numpy_dtype(dtype))
 
 
+def has_jax_dtype(dtype: torch.dtype) -> bool:
+    return dtype in _NUMPY_DTYPES
+
+
 def torch_dtype(dtype: DTypeLike) -> torch.dtype:
     if (found := _TORCH_DTYPES.get(jnp.dtype(dtype))) is None:
         raise TypeError(f"torch has no dtype for {dtype}. Cast the array to another one first.")

@@ -3,6 +3,7 @@
 from torch_bridge._graph.checks import CHECKED, DIVISIONS, Range, index_range, ranges_of
 from torch_bridge._graph.constants import evaluate
 from torch_bridge._graph.graph import (
+    CPU,
     Args,
     Call,
     Graph,

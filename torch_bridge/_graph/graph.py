@@ -19,6 +19,7 @@ T = TypeVar("T")
 #: An operator's arguments, whose types only its schema knows.
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+CPU = torch.device("cpu")
 
 
 class Source(enum.IntFlag):
@@ -41,6 +42,8 @@ class Value:
     constant: torch.Tensor | None = None
     #: The path of the weight or attribute that this is.
     name: str = ""
+    #: Where torch would have it. JAX decides where the array lives.
+    device: torch.device = CPU
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -127,14 +130,19 @@ class Graph:
         if value.call is not None and self._uses[value.call] > 1:
             value.call.stays_apart = self.must_run_again = True
 
-    def placeholder(self, key: Hashable, like: torch.Tensor, source: Source) -> Value:
-        return self._leaves.setdefault(key, Value(tuple(like.shape), like.dtype, source))
+    def placeholder(
+        self, key: Hashable, like: torch.Tensor, source: Source, device: torch.device
+    ) -> Value:
+        value = Value(tuple(like.shape), like.dtype, source, device=device)
+        return self._leaves.setdefault(key, value)
 
     def constant(self, tensor: torch.Tensor) -> Value:
-        key = digest(tensor)
+        key = digest(tensor), tensor.device
         if key not in self._leaves:
             copy = tensor.detach().to("cpu", copy=True)
-            self._leaves[key] = Value(tuple(tensor.shape), tensor.dtype, constant=copy)
+            self._leaves[key] = Value(
+                tuple(tensor.shape), tensor.dtype, constant=copy, device=tensor.device
+            )
         return self._leaves[key]
 
     def call(
@@ -149,12 +157,15 @@ class Graph:
         stops_gradient: bool = False,
         strides: tuple[tuple[int, ...], int] | None = None,
         draw: int | None = None,
+        device: torch.device | None = None,
     ) -> Any:
         """Adds a call whose results have the shapes and dtypes in `like`, and returns them.
 
         `draw` numbers the calls that are random, which differ even if their arguments do not.
+        Without a `device`, the results are on their inputs' GPU, if any is on one.
         """
-        key: Hashable = op, as_key((args, kwargs)), stops_gradient, strides, draw, self.checkpoints
+        settings = stops_gradient, strides, draw, device, self.checkpoints
+        key: Hashable = op, as_key((args, kwargs)), settings
         while (known := self._calls.get(key)) and known.stays_apart and self._uses[known]:
             key = known
         if known is not None:
@@ -171,8 +182,11 @@ class Graph:
             sources |= int(value.sources)
         if stops_gradient:
             sources &= ~int(Source.PARAMETER)
+        home = device or next((x.device for x in call.inputs if x.device != CPU), CPU)
         call.results = map_nested(
-            (torch.Tensor, Value), lambda x: Value(tuple(x.shape), x.dtype, sources, call), like
+            (torch.Tensor, Value),
+            lambda x: Value(tuple(x.shape), x.dtype, sources, call, device=home),
+            like,
         )
         self._calls[key] = call
         return call.results

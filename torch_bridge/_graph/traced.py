@@ -43,7 +43,7 @@ class Cell:
 
 
 class Traced(torch.Tensor):
-    """What a module computes with during capture. It passes for a CPU tensor."""
+    """What a module computes with during capture. It says that it is where its value would be."""
 
     cell: Cell
     meta: torch.Tensor
@@ -59,8 +59,9 @@ class Traced(torch.Tensor):
             strides=meta.stride(),
             storage_offset=meta.storage_offset(),
             dtype=meta.dtype,
-            device=torch.device("cpu"),
+            device=cell.value.device,
         )
+        torch._C._set_throw_on_mutable_data_ptr(traced)  # an extension's kernel would read at 0
         traced.cell, traced.meta = cell, meta
         return traced
 

@@ -13,6 +13,7 @@ from jaxsync.extend import warn_user
 from torch_bridge._base import jax_dtype, to_jax
 from torch_bridge._state import (
     DERIVATION,
+    GPU,
     OBSTACLE,
     Boxed,
     Buffer,
@@ -78,6 +79,8 @@ class Builder:
         else:
             made = tensor.detach().to("cpu", copy=True)
         self._copier.memo[id(tensor)] = made
+        if tensor.is_cuda:
+            setattr(made, GPU, tensor.device)
         if is_weight:
             self._sources[id(made)] = tensor
             vars(made).update(self._copier(vars(tensor)))

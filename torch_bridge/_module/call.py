@@ -28,12 +28,11 @@ from torch_bridge._base import (
     autocast_policy,
     flatten_call,
     jax_dtype,
-    registry_revision,
     to_jax,
 )
 from torch_bridge._graph import Value
 from torch_bridge._module.capture import ArraySpec, Capture, Submodule, capture
-from torch_bridge._record import recording_lock
+from torch_bridge._record import recording_lock, torch_settings
 from torch_bridge._state import (
     Fingerprints,
     FlatModel,
@@ -71,7 +70,7 @@ def read_arguments(
     given: Flat, flat: FlatModel, takes_modules: bool = False
 ) -> tuple[list[jax.Array], list[object]]:
     """The arrays, and all leaves with a stand-in for each array and each converted module."""
-    arrays, leaves = [], []
+    arrays, leaves, device = [], [], flat.device(given.leaves)
     for path, leaf in zip(given.paths, given.leaves, strict=True):
         if isinstance(leaf, nnx.Variable):
             leaf = leaf[...]
@@ -86,7 +85,7 @@ def read_arguments(
             )
         elif is_array(leaf):
             arrays.append(leaf if isinstance(leaf, jax.Array) else to_jax(leaf, f"`{path}`"))
-            leaf = ArraySpec(tuple(leaf.shape), _dtype_in_torch(arrays[-1], flat))
+            leaf = ArraySpec(tuple(leaf.shape), _dtype_in_torch(arrays[-1], flat), device)
         leaves.append(leaf)
     return arrays, leaves
 
@@ -135,8 +134,7 @@ def _find_or_capture(
             return _capture_method(flat, method, leaves, structure)
     captures = flat.nodes[0]._origin.captures
     settings = (
-        registry_revision(),
-        torch.get_default_dtype(),
+        torch_settings(),
         jax_dtype(torch.int64),
         autocast_dtype(),
         autocast_policy(),

@@ -41,6 +41,7 @@ Callee = str | Callable[..., object]
 class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
 
 
 class Submodule(NamedTuple):
@@ -110,11 +111,11 @@ class _Tracer:
         if callable(method):
             self.recorder.check_outsider = self._check_outsider
         self._numbers: dict[int, int] = {}
-        self.weights = TracedWeights(flat, self.recorder)
+        specs = [leaf for leaf in leaves if isinstance(leaf, ArraySpec)]
+        self.device = specs[0].device if specs else flat.device()
+        self.weights = TracedWeights(flat, self.recorder, self.device)
         self.state, self.replica = self.weights.inputs, self.weights.replica
-        arguments = [
-            Value(*leaf, Source.ARGUMENT) for leaf in leaves if isinstance(leaf, ArraySpec)
-        ]
+        arguments = [Value(x.shape, x.dtype, Source.ARGUMENT, device=x.device) for x in specs]
         self.inputs = self.state + arguments
         self._numbers = {id(module): i for i, module in enumerate(self.replica.modules)}
         self.closed_over = ClosedOverModules(self._numbers)
@@ -142,7 +143,7 @@ class _Tracer:
         args, kwargs = self.structure.unflatten(map(argument, self.leaves))
         token = captured_replica.set(self.replica)
         try:
-            with recording(self.recorder, takes_gradients=True, replicas=self.flat.replicas()):
+            with recording(self.recorder, self.device, replicas=self.flat.replicas()):
                 callee = self.method
                 callee = getattr(self.replica.root, callee) if isinstance(callee, str) else callee
                 result = callee(*args, **kwargs)

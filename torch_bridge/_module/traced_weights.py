@@ -3,9 +3,9 @@
 import torch
 
 from torch_bridge._base import CaptureError, leaves_in
-from torch_bridge._graph import Cell, Source, Traced, Value
+from torch_bridge._graph import CPU, Cell, Source, Traced, Value
 from torch_bridge._record import Recorder, recording, refuse_gradient
-from torch_bridge._state import OBSTACLE, Derivation, FlatModel, Replica, Weight
+from torch_bridge._state import OBSTACLE, Derivation, FlatModel, Replica, Weight, device_of
 
 _COMPUTED_ONCE = (
     "A tensor of shape {shape} in the module was computed from `{path}` before `convert`. It is a "
@@ -18,15 +18,17 @@ def traced(value: Value) -> Traced:
 
 
 class TracedWeights:
-    def __init__(self, flat: FlatModel, recorder: Recorder) -> None:
-        self._flat, self._recorder = flat, recorder
+    def __init__(self, flat: FlatModel, recorder: Recorder, device: torch.device = CPU) -> None:
+        self._flat, self._recorder, self._device = flat, recorder, device
         #: The graph's input for each weight.
         self.inputs = [
-            Value(weight.array.shape, weight.dtype, _source(weight), name=weight.path)
+            Value(
+                weight.array.shape, weight.dtype, _source(weight), name=weight.path, device=device
+            )
             for weight in flat.weights
         ]
         self._tensors = list(map(traced, self.inputs))
-        self.replica = Replica(flat, self._tensors, recorder.adopt, self._derive)
+        self.replica = Replica(flat, self._tensors, self._constant, self._derive)
         for tensor, value in zip(self._tensors, self.inputs, strict=True):
             if tensor.is_trained and (obstacle := getattr(tensor, OBSTACLE, None)):
                 tensor.cell.value = refuse_gradient(recorder, value, [value], obstacle.message)
@@ -34,9 +36,12 @@ class TracedWeights:
         self._named = {position for held in flat.positions for position in held.values()}
         self._initial = [(x.cell, x.cell.value, x.meta, dict(vars(x))) for x in self._tensors]
 
+    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._recorder.adopt(tensor if self._device == CPU else tensor.to(device_of(tensor)))
+
     def _derive(self, tensor: torch.Tensor, derivation: Derivation) -> torch.Tensor:
         if derivation.view is not None:
-            with recording(self._recorder):
+            with recording(self._recorder, self._device):
                 return derivation.view_of(*derivation.weights)
         constant = self._recorder.adopt(tensor).cell.value
         weights = [self._recorder.adopt(weight).cell.value for weight in derivation.weights]

@@ -2,7 +2,8 @@
 
 from torch_bridge._record.autograd import CustomBackward, refuse_gradient
 from torch_bridge._record.batch_norm import CumulativeMomentum
-from torch_bridge._record.modes import recording
+from torch_bridge._record.mixed_precision import autocast_state
+from torch_bridge._record.modes import is_our_fault, recording, torch_settings
 from torch_bridge._record.on_cpu import OnCpu, without_gpus
 from torch_bridge._record.patches import recording_lock
 from torch_bridge._record.recorder import Recorder, is_random

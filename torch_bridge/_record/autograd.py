@@ -3,15 +3,13 @@
 import contextlib
 import functools
 import itertools
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
-from torch.autograd.function import FunctionMeta
 from torch.utils.checkpoint import CheckpointFunction
 
 from torch_bridge._base import CaptureError, current_op
@@ -27,6 +25,7 @@ from torch_bridge._graph import (
     map_nested,
 )
 from torch_bridge._record.gradients import recomputed
+from torch_bridge._record.patches import patched
 from torch_bridge._record.recorder import Recorder
 
 
@@ -101,20 +100,16 @@ def refuse_gradient(recorder: Recorder, value: Value, inputs: list[Value], reaso
     return recorder.apply(rule, ([value], inputs, []), [value])[0]
 
 
-@contextlib.contextmanager
-def custom_functions_captured(recorder: Recorder) -> Iterator[None]:
+def custom_functions_captured(recorder: Recorder) -> contextlib.AbstractContextManager[None]:
     """Intercepts `Function.apply`.
 
     It is written in C++, so no mode sees it. It does look up `forward` on the class, through the
     metaclass, and is handed a recording wrapper there.
     """
-    thread, before = threading.get_ident(), vars(FunctionMeta).get("__getattribute__")
     starting: dict[type, bool] = {}
 
-    def look_up(function: Any, name: str) -> Any:
-        found = type.__getattribute__(function, name)
-        if threading.get_ident() != thread:
-            return found
+    def look_up(original: Callable[..., Any], function: Any, name: str) -> Any:
+        found = original(function, name)
         if name == "_backward_cls":  # read by `apply` before it switches gradients off
             starting[function] = torch.is_grad_enabled()
         if name != "forward" or function not in starting:
@@ -127,13 +122,7 @@ def custom_functions_captured(recorder: Recorder) -> Iterator[None]:
 
         return forward
 
-    FunctionMeta.__getattribute__ = look_up  # type: ignore[assignment,method-assign]
-    try:
-        yield
-    finally:
-        del FunctionMeta.__getattribute__
-        if before is not None:
-            FunctionMeta.__getattribute__ = before  # type: ignore[method-assign]
+    return patched("torch.autograd.function.FunctionMeta.__getattribute__", look_up)
 
 
 def _takes_context(function: Any) -> bool:
@@ -187,7 +176,7 @@ def _capture_backward(
 ) -> CustomBackward:
     cotangents = [
         recorder.graph.placeholder(
-            (function.__qualname__, i, x.cell.read()), x.meta, Source.COTANGENT
+            (function.__qualname__, i, x.cell.read()), x.meta, Source.COTANGENT, x.device
         )
         for i, x in enumerate(outputs)
     ]

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 import jax
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
 
 from torch_bridge._base import CaptureError
 from torch_bridge._graph import Cell, Traced, calls_behind, gradient
-from torch_bridge._record.patches import wrapped
+from torch_bridge._record.patches import CHECKPOINT, patched
 from torch_bridge._record.recorder import Recorder
 
 Tensors = Tensor | Sequence[Tensor]
@@ -93,7 +92,4 @@ def checkpoints_captured(recorder: Recorder) -> contextlib.AbstractContextManage
         with recomputed(recorder):
             yield
 
-    name = "_checkpoint_without_reentrant_generator"
-    return wrapped(
-        checkpoint, f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name, around_call
-    )
+    return patched(CHECKPOINT, around_call)

@@ -1,7 +1,8 @@
 """Autocast during a capture: one switch for both device types, and CUDA's policy without a GPU.
 
-Captured tensors pass for CPU tensors, so torch itself applies its CPU policy. CUDA's is applied
-here, from the lists in the documentation of `torch.amp`.
+Torch itself applies its CPU policy. CUDA's is applied here, from the lists in the documentation of
+`torch.amp`: an accelerator needs it also for a module on the CPU, and torch would leave out the
+operators that the recorder keeps whole, such as `lstm`.
 """
 
 import contextlib
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.amp import autocast_mode
 
 from torch_bridge._base import autocast_dtype, autocast_policy
 from torch_bridge._graph import Args, Kwargs, bind, find_nested, map_nested
-from torch_bridge._record.patches import wrapped
+from torch_bridge._record.patches import patched
 
 _DEVICE_TYPES = ("cpu", "cuda")
+#: For each device type, whether autocast is on, and its dtype.
+AutocastState = tuple[tuple[bool, torch.dtype], ...]
 #: Computed in the autocast dtype.
 _NARROW = """
     _convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
@@ -46,11 +48,12 @@ CUDA_POLICY = {name: rule for rule in (_NARROW, _FLOAT32, _WIDEST) for name in r
 
 
 def cast_as_on_cuda(
-    op: OpOverload, args: Args, kwargs: Kwargs, narrow: torch.dtype
+    op: OpOverload, args: Args, kwargs: Kwargs, kind: str, narrow: torch.dtype
 ) -> tuple[Args, Kwargs] | None:
     """The arguments as CUDA's autocast hands them to `op`, or None if it leaves `op` alone."""
     rule = CUDA_POLICY.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
-    if rule is None or op._schema.is_mutable:
+    is_reached = any(x.device.type == kind for x in find_nested(Tensor, args))
+    if rule is None or op._schema.is_mutable or not is_reached:
         return None
     if bind(op, args, kwargs).get("dtype") is not None:
         return args, kwargs
@@ -65,18 +68,23 @@ def _is_eligible(x: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def autocast_for_both_device_types() -> Iterator[None]:
-    """Switches autocast on if it was asked for. A model's own switch works for either type."""
-    before = [_state(device) for device in _DEVICE_TYPES]
-    entered: list[list[tuple[bool, torch.dtype]]] = []
+def autocast_for_both_device_types(kind: str) -> Iterator[None]:
+    """Switches autocast on if it was asked for. A model's own switch works for either type.
+
+    `kind` is the device type of the model's tensors.
+    """
+    before = autocast_state()
+    entered: list[AutocastState] = []
 
     def enter(original: Callable[..., object], context: Any) -> object:
-        entered.append([_state(device) for device in _DEVICE_TYPES])
+        entered.append(autocast_state())
         result = original(context)
         # Mixed precision that a model asks of CUDA is for accelerators, unless it is on already.
-        is_idle = context.device == "cuda" and context._enabled and autocast_policy() == "cpu"
+        is_idle = (
+            context.device == "cuda" and context._enabled and kind == autocast_policy() == "cpu"
+        )
         if context.device in _DEVICE_TYPES and not is_idle:
-            _set([_state(context.device)] * 2)
+            _set((_state(context.device),) * 2)
         return result
 
     def leave(original: Callable[..., object], *args: object) -> object:
@@ -87,13 +95,12 @@ def autocast_for_both_device_types() -> Iterator[None]:
 
     dtype = autocast_dtype()
     with (
-        torch.autocast("cpu", enabled=False, cache_enabled=False),
-        wrapped(torch.autocast, "__init__", _create),
-        wrapped(torch.autocast, "__enter__", enter),
-        wrapped(torch.autocast, "__exit__", leave),
-        wrapped(autocast_mode, "_cast", lambda cast, value, _, dtype: cast(value, "cpu", dtype)),
+        patched("torch.autocast.__init__", _create),
+        patched("torch.autocast.__enter__", enter),
+        patched("torch.autocast.__exit__", leave),
+        patched("torch.amp.autocast_mode._cast", lambda cast, x, _, dtype: cast(x, kind, dtype)),
     ):
-        _set([(False, state[1]) for state in before] if dtype is None else [(True, dtype)] * 2)
+        _set(tuple((dtype is not None, dtype or own) for _, own in before))
         try:
             yield
         finally:
@@ -101,7 +108,6 @@ def autocast_for_both_device_types() -> Iterator[None]:
 
 
 def _create(original: Callable[..., None], context: Any, *args: Any, **kwargs: Any) -> None:
-    """Without a GPU, torch would turn a request for CUDA's autocast into a guard against it."""
     given = (
         dict(zip(("device_type", "dtype", "enabled", "cache_enabled"), args, strict=False)) | kwargs
     )
@@ -111,11 +117,15 @@ def _create(original: Callable[..., None], context: Any, *args: Any, **kwargs: A
     context._enabled = given.get("enabled", True)
 
 
+def autocast_state() -> AutocastState:
+    return tuple(map(_state, _DEVICE_TYPES))
+
+
 def _state(device: str) -> tuple[bool, torch.dtype]:
     return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
 
-def _set(states: list[tuple[bool, torch.dtype]]) -> None:
+def _set(states: AutocastState) -> None:
     for device, (enabled, dtype) in zip(_DEVICE_TYPES, states, strict=True):
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)

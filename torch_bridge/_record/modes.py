@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import traceback
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_bridge._base import CaptureError, autocast_policy
+from torch_bridge._base import CaptureError, autocast_policy, registry_revision
 from torch_bridge._graph import (
+    CPU,
     Args,
     Cell,
     Kwargs,
@@ -28,8 +30,13 @@ from torch_bridge._record.autograd import custom_functions_captured
 from torch_bridge._record.batch_norm import functional_batch_norm
 from torch_bridge._record.gradients import checkpoints_captured, grad, make_leaf
 from torch_bridge._record.mixed_precision import autocast_for_both_device_types
-from torch_bridge._record.on_cpu import call_on_cpu, without_gpus
-from torch_bridge._record.patches import recording_lock, replaced
+from torch_bridge._record.on_cpu import (
+    call_on_cpu,
+    call_unpinned,
+    without_gpus,
+    without_process_groups,
+)
+from torch_bridge._record.patches import patched, recording_lock, returning
 from torch_bridge._record.recorder import Recorder
 from torch_bridge._record.scalar_index import narrow_to_scalars
 from torch_bridge._record.selection import SIZE_QUERIES, Selection
@@ -51,6 +58,10 @@ _REFUSED = {
         [torch.autograd.grad, torch.autograd.backward, _Tensor.backward],
         "torch's autograd is called. Return the loss, and take its gradient with `jax.grad`.",
     ),
+    **dict.fromkeys(
+        [_Tensor.data_ptr, _Tensor.untyped_storage, _Tensor.storage, _Tensor.__dlpack__],
+        "a tensor's memory is asked for, and a captured tensor has none. Use torch's operators.",
+    ),
 }
 _ASK_FOR_GRADIENT = (_Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 _Key = torch._C.DispatchKey
@@ -61,40 +72,72 @@ _AUTOGRAD = functools.reduce(
     torch._C.DispatchKeySet(_Key.AutogradFunctionality),
 )
 
-_CPU_AUTOCAST = torch._C.DispatchKeySet(_Key.AutocastCPU)
+_AUTOCAST = {
+    "cpu": torch._C.DispatchKeySet(_Key.AutocastCPU),
+    "cuda": torch._C.DispatchKeySet(_Key.AutocastCUDA),
+}
 
 
 @contextlib.contextmanager
 def recording(
-    recorder: Recorder, *, takes_gradients: bool = False, replicas: int = 1
+    recorder: Recorder, device: torch.device | None = CPU, *, replicas: int = 1
 ) -> Iterator[None]:
-    """`takes_gradients` admits `torch.autograd.grad`. `replicas` is the size of the user's map."""
+    """Hands `recorder` each operator that this thread calls.
+
+    Args:
+        device: Where a converted model's tensors are. Its code runs with gradients on, under
+            `torch_bridge.autocast`, and for a model on the CPU any GPU that it names is the CPU.
+            None for a call from a PyTorch program, which runs as torch is set at that moment.
+        replicas: The size of the user's own map around the call.
+    """
+    has_gpus = torch.cuda.is_available() if device is None else device.type == "cuda"
+    follows_cuda = has_gpus or (device is not None and autocast_policy() == "cuda")
+    has_gradient = device is not None or torch.is_grad_enabled()
     with (
         recording_lock,
         torch.inference_mode(False),
-        torch.enable_grad(),
-        autocast_for_both_device_types(),
+        torch.set_grad_enabled(has_gradient),
+        torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"), cache_enabled=False),
+        autocast_for_both_device_types(device.type) if device else contextlib.nullcontext(),
         torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD),
-        # Libraries skip their shortcuts that look at data while `torch.compiler.is_compiling()`.
-        replaced(torch.compiler, "_is_compiling_flag", True),
-        replaced(nn.modules.transformer, "_detect_is_causal_mask", _is_declared_causal),
-        without_gpus(),
+        patched("torch.compiler.is_compiling", returning(True)),
+        patched("torch.nn.modules.transformer._detect_is_causal_mask", _is_declared_causal),
+        patched("torch.nn.RNNBase.flatten_parameters", returning(None)),
+        without_process_groups() if has_gpus else without_gpus(),
         thread_based_layers_as_trained(replicas),
         checkpoints_captured(recorder),
         custom_functions_captured(recorder),
-        _PythonCalls(recorder, takes_gradients),
+        _PythonCalls(recorder, has_gpus, follows_cuda, takes_gradients=device is not None),
         recorder,
     ):
         yield
 
 
+def torch_settings() -> Hashable:
+    """The global settings that a graph depends on."""
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return registry_revision(), torch.get_default_dtype(), torch.get_default_device(), gpu
+
+
+def is_our_fault(error: Exception) -> bool:
+    """Whether the bridge's own Python raised this, and not torch or the code being recorded."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals.get("__name__", "").startswith(("torch_bridge.", "jaxsync."))
+    # Torch's C++ has no frames, so its errors seem to come from whoever called it.
+    is_torchs = isinstance(error, RuntimeError) or frame.f_code is call_unpinned.__code__
+    return is_ours and not is_torchs
+
+
 class _PythonCalls(TorchFunctionMode):
     """Treats the calls that never become an operator, or look at a tensor before they do."""
 
-    def __init__(self, recorder: Recorder, takes_gradients: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, has_gpus: bool, follows_cuda: bool, takes_gradients: bool
+    ) -> None:
         super().__init__()
         self._recorder, self._takes_gradients = recorder, takes_gradients
-        self._follows_cuda = autocast_policy() == "cuda"
+        self._kind, self._call = ("cuda", call_unpinned) if has_gpus else ("cpu", call_on_cpu)
+        self._follows_cuda = follows_cuda
         self._rewriting: list[Any] = []
 
     def __torch_function__(
@@ -122,7 +165,7 @@ class _PythonCalls(TorchFunctionMode):
         if self._takes_gradients and function in _ASK_FOR_GRADIENT and _is_activation(args[0]):
             with _disable_current_modes():
                 make_leaf(recorder, args[0])
-        if function in _REFUSED:
+        if function in _REFUSED and _is_list_of_traced(args):
             raise CaptureError(f"In {recorder.locate()}, {_REFUSED[function]}")
         if isinstance(function, torch._ops.HigherOrderOperator):
             raise CaptureError(
@@ -130,19 +173,20 @@ class _PythonCalls(TorchFunctionMode):
                 "cannot be captured. Write it out, with `torch.where` or a Python loop."
             )
         if function in (torch.tensor, torch.as_tensor) and args and _is_list_of_traced(args[0]):
-            return _stacked(args[0]).detach().to(kwargs.get("dtype"))
+            where = {"device": kwargs.get("device") or CPU, "dtype": kwargs.get("dtype")}
+            return self._call(_Tensor.to, (_stacked(args[0]).detach(),), where)
         if function is _Tensor.__deepcopy__ and isinstance(args[0], Traced):
             return args[0].detach().clone()
         if function is _Tensor.__format__:
             return repr(args[0])
         if function in REWRITES and function not in self._rewriting:
             return self._rewrite(function, args, kwargs)
-        if not (self._follows_cuda and torch.is_autocast_enabled("cpu")):
-            return call_on_cpu(function, args, kwargs)
-        recorder.cuda_autocast = torch.get_autocast_dtype("cpu")
+        if not (self._follows_cuda and torch.is_autocast_enabled(self._kind)):
+            return self._call(function, args, kwargs)
+        recorder.cuda_autocast = self._kind, torch.get_autocast_dtype(self._kind)
         try:
-            with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST):
-                return call_on_cpu(function, args, kwargs)
+            with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST[self._kind]):
+                return self._call(function, args, kwargs)
         finally:
             recorder.cuda_autocast = None
 
@@ -190,7 +234,7 @@ def _is_list_of_traced(data: object) -> bool:
 
 def _stacked(data: object) -> torch.Tensor:
     if isinstance(data, list | tuple):
-        return torch.stack([_stacked(item) for item in data])
+        return torch.stack([_stacked(item).cpu() for item in data])
     return torch.as_tensor(data).reshape(())
 
 
@@ -200,6 +244,7 @@ def _carries_gradient(tensor: Traced) -> bool:
     return is_computed and bool(value.sources & Source.PARAMETER)
 
 
-def _is_declared_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
-    """Torch would compare the mask's values with a causal one's, only to choose a kernel."""
+def _is_declared_causal(
+    original: object, mask: object, is_causal: bool | None = None, size: object = None
+) -> bool:
     return is_causal is True

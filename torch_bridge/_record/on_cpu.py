@@ -13,34 +13,23 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from torch_bridge._graph import Args, Kwargs
-from torch_bridge._record.patches import recording_lock, replaced, wrapped
+from torch_bridge._record.patches import patched, recording_lock, returning, shadowed
 
-_TENSOR_TYPES = [
-    f"{name}Tensor"
-    for name in (
-        "Float",
-        "Double",
-        "Half",
-        "BFloat16",
-        "Long",
-        "Int",
-        "Short",
-        "Char",
-        "Byte",
-        "Bool",
-    )
-]
-_CPU_TYPES = {getattr(torch.cuda, name): getattr(torch, name) for name in _TENSOR_TYPES}
-#: What functions of `torch.cuda` give in place of asking a GPU.
-_CUDA_ANSWERS = {
-    **dict.fromkeys(["synchronize", "set_device", "empty_cache"]),
-    "current_device": 0,
+_KINDS = "Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"
+_TENSOR_TYPES = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _KINDS}
+_CPU_TYPES = {getattr(torch.cuda, name): kind for name, kind in _TENSOR_TYPES.items()}
+#: What `torch.cuda` holds on a machine without a GPU.
+_CUDA_STAND_INS = {
+    **_TENSOR_TYPES,
+    **{name: returning(None) for name in ("synchronize", "set_device", "empty_cache")},
+    "current_device": returning(0),
+    "device": returning(contextlib.nullcontext()),
 }
 
 
 def call_on_cpu(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     """Calls a torch function with the CPU in the place of any device."""
-    if function in (Tensor.cuda, Tensor.pin_memory):
+    if function is Tensor.cuda:
         return args[0]
     if function is Tensor.to and len(args) > 1 and _is_device(args[1]):
         args = args[0], "cpu", *args[2:]
@@ -48,9 +37,14 @@ def call_on_cpu(function: Callable[..., object], args: Args, kwargs: Kwargs) -> 
         args, kwargs = tuple(map(_cpu_type, args)), {k: _cpu_type(x) for k, x in kwargs.items()}
     if _is_device(kwargs.get("device")):
         kwargs = kwargs | {"device": "cpu"}
-    if kwargs.get("pin_memory"):
-        kwargs = kwargs | {"pin_memory": False}
-    return function(*args, **kwargs)
+    return call_unpinned(function, args, kwargs)
+
+
+def call_unpinned(function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+    """Calls a torch function, but pins no memory."""
+    if function is Tensor.pin_memory:
+        return args[0]
+    return function(*args, **kwargs | ({"pin_memory": False} if "pin_memory" in kwargs else {}))
 
 
 def _is_device(value: object) -> bool:
@@ -77,32 +71,22 @@ class OnCpu(TorchFunctionMode):
 @contextlib.contextmanager
 def without_gpus() -> Iterator[None]:
     """Covers the uses of a GPU that are no torch functions, which `call_on_cpu` never sees."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(recording_lock)
-        stack.enter_context(wrapped(nn.SyncBatchNorm, "forward", _plain_batch_norm))
-        stack.enter_context(wrapped(nn.Module, "to", _module_to))
-        if not torch.cuda.is_available():
-            for name in _TENSOR_TYPES:
-                stack.enter_context(replaced(torch.cuda, name, getattr(torch, name)))
-            for name, answer in _CUDA_ANSWERS.items():
-                stack.enter_context(wrapped(torch.cuda, name, _answering(answer)))
-            for name in ("__enter__", "__exit__"):
-                stack.enter_context(wrapped(torch.cuda.device, name, _answering(None)))
-            stack.enter_context(wrapped(torch.cuda.device, "__init__", _answering(None)))
+    cuda = shadowed(torch.cuda, {} if torch.cuda.is_available() else _CUDA_STAND_INS)
+    with recording_lock, cuda, without_process_groups(), patched("torch.nn.Module.to", _module_to):
         yield
 
 
-def _answering(answer: object) -> Callable[..., object]:
-    return lambda original, *args, **kwargs: answer
+def without_process_groups() -> contextlib.AbstractContextManager[None]:
+    """`nn.SyncBatchNorm` becomes a plain batch norm."""
 
+    def forward(original: object, layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+        return _BatchNorm.forward(layer, input)
 
-def _plain_batch_norm(original: object, layer: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-    return _BatchNorm.forward(layer, input)
+    return patched("torch.nn.SyncBatchNorm.forward", forward)
 
 
 def _module_to(
     original: Callable[..., object], module: nn.Module, *args: object, **kwargs: object
 ) -> object:
-    """`Module.to` looks up a bare number among the GPUs before any tensor sees it."""
     args = ("cpu", *args[1:]) if args and _is_device(args[0]) else args
     return call_on_cpu(original, (module, *args), kwargs)

@@ -12,9 +12,17 @@ from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_bridge._base import CallSite, CaptureError, data_dependent, find_lowering, unsupported
+from torch_bridge._base import (
+    CallSite,
+    CaptureError,
+    data_dependent,
+    find_lowering,
+    has_jax_dtype,
+    unsupported,
+)
 from torch_bridge._graph import (
     CHECKED,
+    CPU,
     Args,
     Cell,
     Graph,
@@ -56,8 +64,8 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         #: Raises for a parameter from outside the module, unless it may serve as a constant.
         self.check_outsider: Callable[[torch.Tensor], None] = self.refuse_outsider
-        #: The autocast dtype, while operators are to be cast by CUDA's policy.
-        self.cuda_autocast: torch.dtype | None = None
+        #: The device type whose operators are to be cast by CUDA's policy now, and the dtype.
+        self.cuda_autocast: tuple[str, torch.dtype] | None = None
         self.graph = Graph()
         self.locate = locate
         self.draws = itertools.count()
@@ -76,17 +84,17 @@ class Recorder(TorchDispatchMode):
         for name in written_arguments(op):
             self.check_writable(bind(op, args, kwargs)[name], op)
         args, kwargs = map_nested(torch.Tensor, self.adopt, (args, kwargs))
-        if (narrow := self.cuda_autocast) is None:
+        if (autocast := self.cuda_autocast) is None:
             return self.dispatch(op, args, kwargs)
         self.cuda_autocast = None
         try:
             with self:
-                changed = cast_as_on_cuda(op, args, kwargs, narrow)
+                changed = cast_as_on_cuda(op, args, kwargs, *autocast)
             if changed is None and is_composite(op):  # autocast applies to its parts
-                self.cuda_autocast = narrow
+                self.cuda_autocast = autocast
             return self.dispatch(op, *(changed or (args, kwargs)))
         finally:
-            self.cuda_autocast = narrow
+            self.cuda_autocast = autocast
 
     def dispatch(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if (name := op.overloadpacket.__name__) in CHECKED and op.namespace == "aten":
@@ -137,8 +145,17 @@ class Recorder(TorchDispatchMode):
             return tensor
         if tensor.is_meta or tensor.requires_grad:
             self.check_outsider(tensor)
+        self.require_plain(tensor)
         value = self.graph.constant(tensor)
         return Traced(Cell(value), meta_like(typing.cast(torch.Tensor, value.constant)))
+
+    def require_plain(self, tensors: object) -> None:
+        for x in find_nested(torch.Tensor, tensors):
+            if x.layout != torch.strided or x.is_nested or not has_jax_dtype(x.dtype):
+                raise CaptureError(
+                    f"In {self.locate()}, a tensor is sparse, nested, or has a dtype that JAX "
+                    f"lacks ({x.layout}, {x.dtype}). Use a dense tensor of a usual dtype."
+                )
 
     def concrete(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The values of a tensor that is the same on every call."""
@@ -158,8 +175,8 @@ class Recorder(TorchDispatchMode):
 
     def write(self, tensor: Traced, value: Value) -> None:
         old = tensor.cell.read()
-        if value.dtype != old.dtype:
-            value = self.apply(cast, (value,), old)
+        if (value.dtype, value.device) != (old.dtype, old.device):
+            value = self.graph.call(cast, (value,), {}, old, self.locate(), device=old.device)
         if not torch.is_grad_enabled():
             value = self.apply(overwrite, (old, value), old)
         tensor.cell.write(value)
@@ -212,7 +229,12 @@ class Recorder(TorchDispatchMode):
             if not is_view(op) and is_composite(op):
                 return args[metas]
             metas = args[metas].meta
+        self.require_plain(metas)
         first = args[0].meta if args and isinstance(args[0], Traced) else None
+        device = _named_device(kwargs.get("device"))
+        kwargs = (
+            kwargs | {"device": CPU} if device else kwargs
+        )  # for the calls that torch evaluates
         record = functools.partial(
             self.graph.call,
             op,
@@ -222,6 +244,7 @@ class Recorder(TorchDispatchMode):
             stops_gradient=not torch.is_grad_enabled() or op is aten.detach.default,
             strides=None if first is None else (first.stride(), int(first.storage_offset())),
             draw=next(self.draws) if is_random(op, args, kwargs) else None,
+            device=device,
         )
         values = record(*map_nested(Traced, _read, (args, kwargs)))
         cells = [Cell(value) for value in find_nested(Value, values)]
@@ -242,8 +265,9 @@ class Recorder(TorchDispatchMode):
         return args[0].reshape(args[1])
 
     def _run_on_constants(self, op: OpOverload, args: Args, kwargs: Kwargs, what: str) -> Any:
+        device = next((x.device for x in find_nested(Traced, args)), CPU)
         args, kwargs = map_nested(Traced, lambda x: self.concrete(x, what), (args, kwargs))
-        return map_nested(torch.Tensor, self.adopt, op(*args, **kwargs))
+        return map_nested(torch.Tensor, lambda x: self.adopt(x.to(device)), op(*args, **kwargs))
 
     def _view(self, parent: Cell, value: Value, index: int, record: Callable[..., Any]) -> View:
         call = value.call
@@ -295,6 +319,11 @@ class Recorder(TorchDispatchMode):
                 self.write(target, result.cell.read())
         returned = len(op._schema.returns)
         return None if returned == 0 else targets[0] if returned == 1 else tuple(targets)
+
+
+def _named_device(device: torch.device | None) -> torch.device | None:
+    is_current_gpu = device is not None and device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_current_gpu else device
 
 
 def _read(tensor: Traced) -> Value:

@@ -270,7 +270,7 @@ class _SelectionCall:
         if any(x.axis != self.x.axis for x in self.selections):
             return NotImplemented
         flags = [
-            x.mask.flags if isinstance(x, Selection) else torch.ones(x.size(self.x.axis)).bool()
+            x.mask.flags if isinstance(x, Selection) else x.new_ones(x.size(self.x.axis)).bool()
             for x in parts
         ]
         mask = Mask.of(torch.cat(flags), self.x.mask.site)  # type: ignore[arg-type]

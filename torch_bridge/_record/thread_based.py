@@ -15,12 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel._functions import Broadcast, ReduceAddCoalesced
 
 from jaxsync.extend import warn_user
 from torch_bridge._graph import Args, Kwargs, find_nested, map_nested
 from torch_bridge._record.on_cpu import OnCpu
-from torch_bridge._record.patches import recording_lock, wrapped
+from torch_bridge._record.patches import patched, recording_lock
 from torch_bridge.ops import device_sum
 
 
@@ -112,7 +111,7 @@ def thread_based_layers_as_trained(replicas: int = 1) -> contextlib.AbstractCont
         choices = choices if isinstance(choices, BranchChoices) else _OF_OLD_PICKLES
         return choices.call(layer, original.__get__(layer), args, kwargs, replicas)
 
-    return wrapped(_BatchNorm, "_call_impl", call)
+    return patched("torch.nn.modules.batchnorm._BatchNorm._call_impl", call)
 
 
 class _MasterWithoutPipes:
@@ -135,8 +134,11 @@ def _as_master(layer: nn.Module, replicas: int = 1) -> Iterator[None]:
     vars(layer).update(state)
     try:
         with (
-            wrapped(ReduceAddCoalesced, "apply", reduce_add),
-            wrapped(Broadcast, "apply", lambda _, devices, *tensors: tensors * replicas),
+            patched("torch.nn.parallel._functions.ReduceAddCoalesced.apply", reduce_add),
+            patched(
+                "torch.nn.parallel._functions.Broadcast.apply",
+                lambda _, devices, *tensors: tensors * replicas,
+            ),
         ):
             yield
     finally:

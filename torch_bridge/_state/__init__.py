@@ -15,11 +15,13 @@ from torch_bridge._state.copying import HOOK, CallThrough, Copier, copy_module, 
 from torch_bridge._state.fingerprints import Fingerprints, fingerprint, is_immutable
 from torch_bridge._state.node import Boxed, Buffer, Frozen, Node, Origin, contents, join, walk
 from torch_bridge._state.replica import (
+    GPU,
     FlatModel,
     Replica,
     Weight,
     argument_dtype,
     captured_replica,
+    device_of,
     is_being_captured,
 )
 from torch_bridge._state.sharing import DERIVATION, OBSTACLE, Derivation, Obstacle, Ties, tie_key

@@ -1,7 +1,7 @@
 """Builds a throwaway torch module in the present state of a converted one."""
 
 import bisect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -11,12 +11,29 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxsync.extend import Flat, in_parallel_call
-from torch_bridge._base import flatten, jax_dtype, leaves_in, to_torch, torch_dtype
-from torch_bridge._graph import Traced
+from torch_bridge._base import (
+    autocast_dtype,
+    autocast_policy,
+    flatten,
+    jax_dtype,
+    leaves_in,
+    to_torch,
+    torch_dtype,
+)
+from torch_bridge._graph import CPU, Traced
 from torch_bridge._state.copying import Copier
 from torch_bridge._state.fingerprints import Fingerprints, is_immutable
 from torch_bridge._state.node import MODULE_INTERNALS, Node, join, walk
 from torch_bridge._state.sharing import DERIVATION, Derivation
+
+#: The attribute in which a converted module's tensor notes the GPU that its source was on.
+GPU = "_converted_from_gpu"
+
+
+def device_of(tensor: object) -> torch.device:
+    """Where torch had this tensor, or its source. The CPU if this machine lacks that GPU."""
+    device = getattr(tensor, GPU, tensor.device) if isinstance(tensor, torch.Tensor) else CPU
+    return device if device.type == "cuda" and device.index < torch.cuda.device_count() else CPU
 
 
 class Weight(NamedTuple):
@@ -88,6 +105,14 @@ class FlatModel:
         """A node's path in the model that was converted, of which its root may be a part."""
         root = self._roots[bisect.bisect(self._roots, number) - 1]
         return join(self.nodes[root]._origin.path, self.paths[number])
+
+    def device(self, arguments: Iterable[object] = ()) -> torch.device:
+        """Where the model's code finds its weights and arguments: on the first GPU among them."""
+        sources = (node._origin.module for node in self.nodes)
+        tensors = (x for m in sources for x in (*m._parameters.values(), *m._buffers.values()))
+        device = next((d for d in map(device_of, (*tensors, *arguments)) if d != CPU), CPU)
+        # Torch applies its CPU policy to CPU tensors only.
+        return CPU if autocast_dtype() is not None and autocast_policy() == "cpu" else device
 
     def replicas(self) -> int:
         """The size of the map that the user has put around this call, if any."""

@@ -9,15 +9,15 @@ import jax
 import torch
 from torch import nn
 
-from torch_bridge._base import CaptureError, UnsupportedOpError, registry_revision
-from torch_bridge._record import BranchChoices
+from torch_bridge._base import CaptureError, UnsupportedOpError
+from torch_bridge._record import BranchChoices, autocast_state, torch_settings
 from torch_bridge.nn._capture import (
+    REASONS,
     Arguments,
     Binding,
     CallKey,
     NotCapturable,
     Trial,
-    autocast_in_force,
 )
 from torch_bridge.nn._execute import DeviceSplit, Replay, SharedWeights
 
@@ -48,6 +48,8 @@ class Declined(NamedTuple):
     reason: str
     #: The signature's hash, if the reason is that it is new.
     changing: int | None = None
+    #: An error in our own code. It is raised, unless torch rejects the call with one of its own.
+    fault: Exception | None = None
 
 
 class _Budget:
@@ -138,6 +140,8 @@ class Part:
         outcome = self._capture(trial, occasion)
         self._bindings = list(trial.watch.bindings.values())
         signature = trial.signature
+        if isinstance(outcome, Declined) and outcome.fault is not None:
+            return outcome, signature
         if isinstance(outcome, Declined):
             self._refusals[mode] = outcome
         else:
@@ -157,8 +161,10 @@ class Part:
             trial.undo()
             if not isinstance(error, Exception):
                 raise
-            # If the input is at fault, torch is about to say so in its own words.
-            return Declined(_reason(trial.watch.refusal or error))
+            cause = trial.watch.refusal or error
+            if isinstance(cause, REASONS):
+                return Declined(_reason(cause))
+            return Declined("", fault=cause)
 
     def _remember(self, key: Hashable, known: _Known) -> None:
         self._known[key] = known
@@ -171,8 +177,7 @@ def is_in_backward() -> bool:
 
 
 def _key(signature: CallKey, occasion: Occasion) -> Hashable:
-    settings = torch.get_default_dtype(), registry_revision(), *occasion.split[:2]
-    return *signature.tokens, _mode(signature), settings
+    return *signature.tokens, _mode(signature), torch_settings(), *occasion.split[:2]
 
 
 def _mode(signature: CallKey) -> Hashable:
@@ -180,7 +185,7 @@ def _mode(signature: CallKey) -> Hashable:
     trained = [isinstance(x, nn.Parameter) for x in signature.tensors if x.requires_grad]
     return (
         *(signature.root.training, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        *(autocast_in_force(signature.tensors), sum(trained), all(trained)),
+        *(autocast_state(), sum(trained), all(trained)),
     )
 
 
@@ -190,6 +195,4 @@ def _reason(error: Exception) -> str:
     text = str(error.args[0] if isinstance(error, CaptureError) else error)
     sentence = text.strip().partition("\n")[0].partition(". ")[0].removesuffix(".")
     sentence = sentence.removesuffix(", which are not known when the graph is captured")
-    if isinstance(error, NotCapturable | CaptureError):
-        return sentence[:1].lower() + sentence[1:]
-    return f"capturing it raised {type(error).__name__}: {sentence[:200]}"
+    return sentence[:1].lower() + sentence[1:]

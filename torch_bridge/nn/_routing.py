@@ -51,6 +51,11 @@ _LASTING_CALLS = 20
 #: A program that has not run for this many calls gives up the memory that it keeps for the next.
 _IDLE_CALLS = 4
 
+_OUR_FAULT = (
+    "Torch runs this call of `{}`, so the fault lies in torch_bridge, or in a lowering given to "
+    "`register_op`. Until it is mended, `torch.nn.DataParallel` runs the same script."
+)
+
 _install_lock = threading.Lock()
 
 
@@ -214,6 +219,11 @@ class _Call:
                 self.visits[visit(TORCH, reason)] += 1
                 with buffers_restored_on_error(module):
                     return in_torch()
+            if outcome.fault is not None:
+                with buffers_restored_on_error(module):
+                    in_torch()  # if the input is at fault, torch says so in its own words
+                    outcome.fault.add_note(_OUR_FAULT.format(path or type(module).__name__))
+                    raise outcome.fault
         self.visits[visit(TORCH, outcome.reason)] += 1
         self._route_submodules()
         with _entered(_Scope(self, scope.changing_parent or outcome.changing)):

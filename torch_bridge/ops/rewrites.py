@@ -150,7 +150,7 @@ def _ctc_loss(
     """Torch reads the lengths' values, which capture does not have."""
     batched = log_probs if log_probs.dim() == 3 else log_probs.unsqueeze(1)
     input_lengths, target_lengths = (
-        torch.as_tensor(lengths).reshape(batched.size(1))
+        torch.as_tensor(lengths, device=log_probs.device).reshape(batched.size(1))
         for lengths in (input_lengths, target_lengths)
     )
     losses = ctc_losses(batched, targets, input_lengths, target_lengths, blank, zero_infinity)
@@ -243,7 +243,9 @@ def _fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
     """Torch writes through `as_strided`, a view that cannot be written back."""
     if x.dim() < 2 or (x.dim() > 2 and len(set(x.shape)) > 1):
         return x.fill_diagonal_(fill_value, wrap)  # raises torch's own error
-    rows, *others = torch.meshgrid([torch.arange(size) for size in x.shape], indexing="ij")
+    rows, *others = torch.meshgrid(
+        [torch.arange(size, device=x.device) for size in x.shape], indexing="ij"
+    )
     if wrap and x.dim() == 2:
         rows = rows % (x.shape[1] + 1)
     return x.masked_fill_(functools.reduce(torch.logical_and, map(rows.eq, others)), fill_value)

@@ -47,7 +47,9 @@ def multiplications(model):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_three_devices_each_do_a_part(case):
+def test_three_devices_each_do_a_part(case, falls_back):
+    if case in ("a list of images", "regions of three images"):
+        falls_back("depends on the values")
     build, inputs = CASES[case]
     model = assert_same(build, steps(*inputs))
     alone = DataParallel(model.module, [0])

@@ -136,7 +136,9 @@ def test_outputs_share_memory_as_in_torch():
     assert in_jax(assert_same(around(forward), program)) == ["(top)"]
 
 
-def test_a_write_to_one_of_two_overlapping_inputs():
+def test_a_write_to_one_of_two_overlapping_inputs(falls_back):
+    falls_back("shares memory")
+
     def forward(self, a, b):
         return self.layer(a.mul_(2) + b)
 
@@ -183,7 +185,9 @@ def test_reparametrized_weights(norm, compiled):
     assert in_jax(model) == ["(top)"]
 
 
-def test_a_weight_that_the_next_forward_overwrites_through_data():
+def test_a_weight_that_the_next_forward_overwrites_through_data(falls_back):
+    falls_back("its backward pass needs")
+
     def forward(self, x):
         self.u.data = F.normalize(self.layer[0].weight.data @ self.u, dim=0)
         return self.layer(x) / self.u.dot(self.layer[0].weight @ self.u)
@@ -282,7 +286,9 @@ class _Reversed(torch.autograd.Function):
         (lambda self, x: _Reversed.apply(self.layer(x)), "autograd.Function"),
     ],
 )
-def test_python_effects_happen_once_in_each_call(forward, reason, capsys, caplog):
+def test_python_effects_happen_once_in_each_call(forward, reason, capsys, caplog, falls_back):
+    falls_back(reason)
+
     def build():
         generator, gains = np.random.default_rng(0), (i for i in range(9))
         return around(forward, calls=0, log=[], generator=generator, gains=gains)()
@@ -299,7 +305,6 @@ def test_python_effects_happen_once_in_each_call(forward, reason, capsys, caplog
 
     model = assert_same(build, program)
     assert places(model) == {"(top)": "torch", "layer": "JAX"}
-    assert reason in model.explain()
 
 
 def test_values_outside_the_module_are_read_at_each_call(monkeypatch):
@@ -331,7 +336,8 @@ def test_values_outside_the_module_are_read_at_each_call(monkeypatch):
     assert in_jax(assert_same(lambda: Scaled(3, 3), program)) == ["(top)"]
 
 
-def test_caches_get_no_tensor_without_values():
+def test_caches_get_no_tensor_without_values(falls_back):
+    falls_back("edits a Python object")
     kinds = {}
 
     @functools.cache
@@ -350,7 +356,9 @@ def test_caches_get_no_tensor_without_values():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints_inside_recompute_in_jax(reentrant):
+def test_checkpoints_inside_recompute_in_jax(reentrant, falls_back):
+    falls_back("torch.utils.checkpoint")
+
     def forward(self, x):
         return checkpoint(lambda x: self.tail(x.sin()), self.layer(x), use_reentrant=reentrant)
 
@@ -360,7 +368,9 @@ def test_checkpoints_inside_recompute_in_jax(reentrant):
     assert in_jax(assert_same(build, steps(X))) == ["layer", "tail"]
 
 
-def test_lazy_and_sparse_layers():
+def test_lazy_and_sparse_layers(falls_back):
+    falls_back("has a hook", "sparse gradients")
+
     def build():
         net = nn.Sequential(nn.Embedding(5, 3, sparse=True), block())
         return net
@@ -378,7 +388,9 @@ def test_lazy_and_sparse_layers():
     }
 
 
-def test_padded_positions_of_an_encoder_in_inference():
+def test_padded_positions_of_an_encoder_in_inference(falls_back):
+    falls_back("nested tensor")
+
     def build():
         layer = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
         return nn.TransformerEncoder(layer, 1).eval()

@@ -267,7 +267,9 @@ def test_random_draws_are_the_bare_modules(name):
     assert in_jax(assert_same(RANDOM_LAYERS[name], steps(randn(4, 5, 4)))) == ["(top)"]
 
 
-def test_edits_between_calls():
+def test_edits_between_calls(monkeypatch):
+    monkeypatch.setattr("torch_bridge.nn._part.FREE_COMPILATIONS", 20)
+
     def forward(self, x):
         return self.layers(x) * self.options["gain"] + self.shift
 
@@ -372,12 +374,14 @@ def test_hooks_on_saved_tensors_and_on_gradients():
     assert_same(two_blocks, program)
 
 
-def test_torch_func_runs_the_bare_module():
+def test_torch_func_runs_the_bare_module(falls_back):
+    falls_back("torch.func")
     model = assert_same(lambda: nn.Linear(3, 2), lambda m, _: torch.func.jacrev(m)(X))
     assert "torch.func" in model.explain()
 
 
-def test_threads_share_a_wrapper():
+def test_threads_share_a_wrapper(falls_back):
+    falls_back("depends on the values")
     net = randomized(Lambda(lambda self, x: self.layer(x) * x.max().item(), layer=block())).eval()
     model, outputs = DataParallel(net, [0, 1]), {}
     threads = [
@@ -389,6 +393,7 @@ def test_threads_share_a_wrapper():
     for thread in threads:
         thread.join()
     assert_alike([outputs[i] for i in range(3)], [[net(X + i)] * 9 for i in range(3)])
+    assert in_jax(model) == ["layer"]
     assert all("forward" not in vars(module) for module in net.modules())
 
 

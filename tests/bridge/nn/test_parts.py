@@ -45,7 +45,9 @@ def detector(kind):
 
 
 @pytest.mark.parametrize("kind", [RetinaNet, FasterRCNN])
-def test_detectors_train_and_detect(kind, caplog):
+def test_detectors_train_and_detect(kind, caplog, falls_back):
+    falls_back("depends on the values")
+
     def program(model, net):
         optimizer, losses = torch.optim.SGD(net.parameters(), 1e-3, 0.9), []
         images = [randn(3, 32, 32), randn(3, 24, 32, seed=1), randn(3, 32, 20, seed=2)]
@@ -70,7 +72,9 @@ def test_detectors_train_and_detect(kind, caplog):
     assert "repeated" not in model.explain()
 
 
-def test_hard_example_mining(caplog):
+def test_hard_example_mining(caplog, falls_back):
+    falls_back("depends on the values")
+
     def forward(self, x, labels):
         losses = F.cross_entropy(self.head(self.trunk(x)), labels, reduction="none")
         return losses[losses > losses.median().item()].mean()
@@ -92,7 +96,9 @@ def test_a_model_that_runs_whole_logs_nothing(caplog):
     assert not caplog.records
 
 
-def test_a_part_whose_shapes_keep_changing_stays_in_torch(compiled):
+def test_a_part_whose_shapes_keep_changing_stays_in_torch(compiled, falls_back):
+    falls_back("depends on the values", "keep changing")
+
     def forward(self, x, lengths):
         return self.encoder(self.stem(x)[:, : lengths.max()])
 
@@ -114,7 +120,9 @@ def test_a_part_whose_shapes_keep_changing_stays_in_torch(compiled):
     assert in_jax(model) == ["stem", "encoder"]
 
 
-def test_a_number_that_changes_at_each_step_leaves_the_submodules_in_jax():
+def test_a_number_that_changes_at_each_step_leaves_the_submodules_in_jax(falls_back):
+    falls_back("keep changing")
+
     @torch.no_grad()
     def program(model, net):
         return [model(X, step / 10) for step in range(8)]
@@ -125,7 +133,9 @@ def test_a_number_that_changes_at_each_step_leaves_the_submodules_in_jax():
     assert places(assert_same(build, program)) == {"(top)": "torch", "layer": "JAX"}
 
 
-def test_hooks_collect_features_for_distillation():
+def test_hooks_collect_features_for_distillation(falls_back):
+    falls_back("has a hook")
+
     def program(model, net):
         features, order = [], []
         hooks = [
@@ -146,7 +156,9 @@ def test_hooks_collect_features_for_distillation():
     assert in_jax(model) == ["(top)"]
 
 
-def test_trying_a_capture_leaves_no_trace():
+def test_trying_a_capture_leaves_no_trace(falls_back):
+    falls_back("depends on the values")
+
     def forward(self, x):
         self.seen.append(self.layer(x))
         self.flag = True
@@ -161,7 +173,9 @@ def test_trying_a_capture_leaves_no_trace():
         assert type(a) is type(b) and vars(a).keys() == vars(b).keys()
 
 
-def test_a_wrapper_inside_a_wrapper():
+def test_a_wrapper_inside_a_wrapper(falls_back):
+    falls_back("is a DataParallel")
+
     def wrap(net):
         outer = nn.Sequential(net[0], DataParallel(net[1], [0, 1]))
         return DataParallel(outer, [2, 3])
@@ -174,3 +188,63 @@ def test_every_capture_error_names_the_wrapper():
     model = torch_bridge.convert(Lambda(lambda self, x: x.sum().item()))
     with pytest.raises(torch_bridge.CaptureError, match=r"torch_bridge\.nn\.DataParallel"):
         model(X.float())
+
+
+def broken(*args, **kwargs):
+    raise KeyError("a bug")
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement"),
+    [
+        ("_record.recorder.is_view", None),
+        ("nn._part.Replay", broken),
+        ("_graph.lowered._store", broken),
+    ],
+    ids=["recording", "planning", "lowering"],
+)
+def test_a_bug_in_a_capture_is_raised_even_if_the_model_catches_it(monkeypatch, name, replacement):
+    def forward(self, x):
+        try:
+            return self.layer(x) * len(name)  # a program that no other test has compiled
+        except TypeError:
+            return x
+
+    model = DataParallel(randomized(Lambda(forward, layer=block())))
+    with monkeypatch.context() as patch, pytest.raises((KeyError, TypeError)) as raised:
+        patch.setattr(f"torch_bridge.{name}", replacement)
+        model(X)
+    assert "the fault lies in torch_bridge" in raised.value.__notes__[-1]
+    assert model.layer[1].num_batches_tracked == 0
+    model(X)
+
+
+def in_a_cycle(x):
+    cycle = [x]
+    cycle.append(cycle)
+    return cycle
+
+
+BEYOND_A_GRAPH = {
+    "sparse": (lambda x: torch.eye(7).double().to_sparse() @ x, "sparse"),
+    "sparse constant": (lambda x: SPARSE @ x, "sparse"),
+    "quantized": (lambda x: x + torch.ones(3).to(torch.float8_e8m0fnu).double(), "dtype"),
+    "memory": (lambda x: x * len(bytes(x.detach().untyped_storage())), "memory"),
+    "exact type": (lambda x: {torch.Tensor: x}[type(x)], "without values"),
+    "cycle": (in_a_cycle, "contains itself"),
+}
+SPARSE = torch.eye(7).double().to_sparse()
+
+
+@pytest.mark.parametrize("name", BEYOND_A_GRAPH)
+def test_what_needs_real_tensors_is_no_bug(name, falls_back):
+    function, reason = BEYOND_A_GRAPH[name]
+    falls_back(reason)
+
+    @torch.no_grad()
+    def program(model, net):
+        return model(X)[0]
+
+    forward = lambda self, x: function(self.layer(x))  # noqa: E731
+    model = assert_same(lambda: Lambda(forward, layer=nn.Linear(3, 3)), program)
+    assert in_jax(model) == ["layer"]

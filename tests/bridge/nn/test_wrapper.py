@@ -121,7 +121,9 @@ def test_gather_gets_each_devices_rows():
     assert [len(part) for part in Ungathered(randomized(block()), [0, 1, 2])(X)] == [3, 2, 2]
 
 
-def test_batches_of_different_image_sizes_share_batch_norm():
+def test_batches_of_different_image_sizes_share_batch_norm(falls_back):
+    falls_back("a batch of its own")
+
     def build():
         return Lambda(lambda self, x: self.norm(x).sin().mean(), norm=nn.BatchNorm2d(2))
 
@@ -161,7 +163,9 @@ def patched(net):
 
 
 @pytest.mark.parametrize("wrap", [patched, lambda net: DataParallelWithCallback(net, [0, 1])])
-def test_what_a_hook_sets_reaches_its_copys_rows(wrap):
+def test_what_a_hook_sets_reaches_its_copys_rows(wrap, falls_back):
+    falls_back("differ in `offset`")
+
     def program(model, net):
         output = model(X[:4]) + (torch.tensor([[0], [0], [1], [1]]) if model is net else 0)
         weighted_sum(output.square()).backward()
@@ -172,7 +176,8 @@ def test_what_a_hook_sets_reaches_its_copys_rows(wrap):
     assert "differ in `offset`" in model.explain()
 
 
-def test_copies_side_by_side_draw_reproducibly_and_pass_on_errors():
+def test_copies_side_by_side_draw_reproducibly_and_pass_on_errors(falls_back):
+    falls_back("differ in `0.offset`")
     net = randomized(nn.Sequential(Offset(), nn.Dropout()))
     model, outputs = DataParallelWithCallback(net, [0, 1, 2]), []
     for _ in range(2):
@@ -214,7 +219,8 @@ def test_a_code_bases_own_layers(wrap):
 
 
 @pytest.mark.parametrize("way", ["whole", "hooked", "scattered"])
-def test_an_edited_copy_of_the_layer_takes_its_multi_device_branch(way):
+def test_an_edited_copy_of_the_layer_takes_its_multi_device_branch(way, falls_back):
+    falls_back(*{"whole": [], "hooked": ["has a hook"], "scattered": ["its own"]}[way])
     ours, theirs = (
         two_layers(BiasCorrected, False),
         on_several_devices(two_layers(BiasCorrected, False)),
@@ -242,7 +248,8 @@ def test_layers(layer, shape):
     assert in_jax(assert_same(lambda: layer(3), steps(randn(*shape)))) == ["(top)"]
 
 
-def test_convert_model_keeps_tensors_modes_and_sharing():
+def test_convert_model_keeps_tensors_modes_and_sharing(falls_back):
+    falls_back("is a DataParallelWithCallback")
     shared = nn.BatchNorm1d(3, momentum=None).eval()
     net = randomized(nn.Sequential(shared, nn.DataParallel(block()), shared))
     reference, parameters = copy.deepcopy(net), list(net.parameters())

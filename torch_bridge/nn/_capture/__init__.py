@@ -1,7 +1,7 @@
 """Captures one call of a live torch module as a graph, or says why only torch can run it."""
 
 from torch_bridge.nn._capture.journal import MISSING, Binding, is_same
-from torch_bridge.nn._capture.recorder import ViewStep, ancestry
+from torch_bridge.nn._capture.recorder import REASONS, ViewStep, ancestry
 from torch_bridge.nn._capture.signature import (
     CallKey,
     NotCapturable,
@@ -13,6 +13,5 @@ from torch_bridge.nn._capture.trial import (
     Arguments,
     Trial,
     TrialResult,
-    autocast_in_force,
     call_as_trained,
 )

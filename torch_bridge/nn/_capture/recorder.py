@@ -30,8 +30,8 @@ from torch_bridge._graph import (
     map_nested,
     meta_like,
 )
-from torch_bridge._record import CustomBackward, Recorder, is_random
-from torch_bridge.nn._capture.checks import check_batch_norm, check_dtypes
+from torch_bridge._record import CustomBackward, Recorder, is_our_fault, is_random
+from torch_bridge.nn._capture.checks import check_batch_norm, check_operands
 from torch_bridge.nn._capture.signature import CallKey, NotCapturable
 from torch_bridge.nn._capture.watch import resume_profiler
 
@@ -43,6 +43,8 @@ _FILLS = {
     *("bernoulli_", "cauchy_", "exponential_", "geometric_"),
     *("log_normal_", "normal_", "random_", "uniform_"),
 }
+#: What ends a capture without being anyone's mistake.
+REASONS = (NotCapturable, CaptureError, UnsupportedOpError)
 
 
 class Draw(NamedTuple):
@@ -115,9 +117,12 @@ class PartRecorder(Recorder):
             with self._keeping_failures():
                 return super().adopt(tensor)
         if position not in self.inputs:
+            self.require_plain(tensor)
             source = Source.ARGUMENT if position in self.arguments else Source.STATE
             source |= Source.PARAMETER if tensor.requires_grad else 0
-            self.inputs[position] = Value(tuple(tensor.shape), tensor.dtype, source)
+            self.inputs[position] = Value(
+                tuple(tensor.shape), tensor.dtype, source, device=tensor.device
+            )
         if position not in self.traced:
             with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
                 traced = _Input(Cell(self.inputs[position]), meta_like(tensor))
@@ -158,12 +163,13 @@ class PartRecorder(Recorder):
     def _keeping_failures(self) -> Iterator[None]:
         try:
             yield
-        except (CaptureError, UnsupportedOpError, NotCapturable) as error:
-            self.failure = error
+        except Exception as error:
+            if isinstance(error, REASONS) or is_our_fault(error):
+                self.failure = error
             raise
 
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
-        check_dtypes(op, args, kwargs)
+        check_operands(op, args, kwargs)
         if is_random(op, args, kwargs):
             return self._random(op, args, kwargs)
         if op.overloadpacket.__name__ in CHECKED and op.namespace == "aten":
@@ -207,7 +213,7 @@ class PartRecorder(Recorder):
         constants = map_nested(Traced, lambda x: evaluate(x.cell.read()), (rest, kwargs))
         sample = functools.partial(_sample, op, [x.meta for x in first], *constants)
         if op._schema.is_mutable:
-            self.write(args[0], self._noise(args[0].meta, sample).cell.read())
+            self.write(args[0], self._noise(args[0].meta, args[0].device, sample).cell.read())
             return args[0]
         result = self._record(op, args, kwargs)
         if not isinstance(result, Traced):
@@ -215,8 +221,13 @@ class PartRecorder(Recorder):
         self.random_draws.append(Draw(result.cell.read(), sample))
         return result
 
-    def _noise(self, like: torch.Tensor, sample: Callable[[torch.device], torch.Tensor]) -> Traced:
-        value = self.graph.placeholder(("draw", next(self.draws)), like, Source.RANDOM)
+    def _noise(
+        self,
+        like: torch.Tensor,
+        device: torch.device,
+        sample: Callable[[torch.device], torch.Tensor],
+    ) -> Traced:
+        value = self.graph.placeholder(("draw", next(self.draws)), like, Source.RANDOM, device)
         self.random_draws.append(Draw(value, sample))
         return Traced(Cell(value), meta_like(like))
 
@@ -224,7 +235,7 @@ class PartRecorder(Recorder):
         like = torch.empty_like(x.meta)
         if op is aten.feature_dropout.default:
             like = like.new_empty(*x.shape[:2], *[1] * (x.dim() - 2))
-        kept = self._noise(like.bool(), functools.partial(_kept, op, like, p))
+        kept = self._noise(like.bool(), x.device, functools.partial(_kept, op, like, p))
         with self:
             return x * (kept.to(x.dtype) / ((1 - p) or 1))
 
@@ -233,7 +244,7 @@ class PartRecorder(Recorder):
         mask = given["attn_mask"]
         with self:
             if mask is not None and mask.dtype == torch.bool:
-                mask = torch.where(mask, 0.0, -torch.inf).to(given["query"].dtype)
+                mask = torch.where(mask, 0.0, -torch.inf).to(given["query"])
         names = "query", "key", "value"
         args = *(given[name] for name in names), mask, given["dropout_p"], given["is_causal"]
         options = {name: given[name] for name in ("scale", "enable_gqa")}

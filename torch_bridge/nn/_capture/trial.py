@@ -1,6 +1,5 @@
 """Runs a module's `forward` on a copy, with tensors that have no values, and notes what it did."""
 
-import contextlib
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -12,12 +11,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jaxsync.extend import Flat, flatten
-from torch_bridge._base import CallSite, autocast
+from torch_bridge._base import CallSite
 from torch_bridge._graph import Traced, Value
-from torch_bridge._record import BranchChoices, CumulativeMomentum, is_thread_based, recording
+from torch_bridge._record import (
+    BranchChoices,
+    CumulativeMomentum,
+    is_our_fault,
+    is_thread_based,
+    recording,
+)
 from torch_bridge._state import Copier, is_immutable
 from torch_bridge.nn._capture.journal import MISSING, Binding, Entry, Journal, as_dict, is_same
-from torch_bridge.nn._capture.recorder import PartRecorder, ancestry
+from torch_bridge.nn._capture.recorder import REASONS, PartRecorder, ancestry
 from torch_bridge.nn._capture.signature import (
     DERIVED,
     CallKey,
@@ -141,10 +146,16 @@ class Trial:
         root, (args, kwargs), journal = twin(self._module), twin(self._arguments), Journal()
         CallKey(root, journal).add((root, args, kwargs))
         has_gradient = torch.is_grad_enabled()
-        with _autocast(self.signature.tensors), recording(self.recorder):
-            torch.set_grad_enabled(has_gradient)
-            with self.watch.watching():
-                result = call_as_trained(root, root.forward, (args, kwargs), self._choices)
+        with recording(self.recorder, None):
+            try:
+                with self.watch.watching():
+                    result = call_as_trained(root, root.forward, (args, kwargs), self._choices)
+            except Exception as error:
+                if isinstance(error, REASONS) or is_our_fault(error):
+                    raise
+                # If the input is at fault, torch is about to say so in its own words.
+                reason = f"without values it raises {type(error).__name__}: {str(error)[:200]}"
+                raise self.recorder.failure or NotCapturable(reason) from error
             is_as_before = torch.is_grad_enabled() == has_gradient
         self.watch.clear_caches()
         if self.recorder.failure is not None:
@@ -185,7 +196,10 @@ class Trial:
                 )
             return False
 
-        flat = flatten(returned, "result", refuse_if_known, objects=True)
+        try:
+            flat = flatten(returned, "result", refuse_if_known, objects=True)
+        except ValueError as error:  # a cycle, or too many entries
+            raise NotCapturable(str(error)) from error
         for leaf in flat.leaves:
             is_closure = isinstance(leaf, types.FunctionType) and leaf.__closure__
             if is_closure or not (isinstance(leaf, torch.Tensor) or is_immutable(leaf)):
@@ -252,18 +266,6 @@ def _plain_assignments(outcome: TrialResult) -> list[tuple[int, str]]:
     _, values = outcome.returned.structure.unflatten(outcome.returned.leaves)
     pairs = zip(outcome.assigned, values, strict=True)
     return [place for place, value in pairs if is_immutable(value)]
-
-
-def autocast_in_force(tensors: list[torch.Tensor]) -> torch.dtype | None:
-    kind = tensors[0].device.type if tensors and not tensors[0].is_meta else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-
-def _autocast(tensors: list[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    dtype = autocast_in_force(tensors)
-    if dtype is None:
-        return contextlib.nullcontext()
-    return autocast(dtype, policy="cuda" if tensors and tensors[0].is_cuda else "cpu")
 
 
 def _join(*names: str) -> str:

@@ -47,8 +47,6 @@ class Replay:
         self._arguments, self._draws = trial.recorder.arguments, trial.recorder.random_draws
         self._rebound = outcome.rebound
         self._structure, self._assigned = outcome.returned.structure, outcome.assigned
-        device = tensors[0].device if tensors else torch.device("cpu")
-        self._device = device
         values: list[Value] = []
         self._outputs: list[Output] = []
         self._leaves = self._describe_results(outcome.returned.leaves, values)
@@ -124,7 +122,7 @@ class Replay:
                 outputs[base] = len(values)
                 values.append(base.read())
                 layout = torch.empty_like(metas[base] if base in metas else recorder.parents[base])
-                self._outputs.append(Output(self._device, layout.stride()))
+                self._outputs.append(Output(base.read().device, layout.stride()))
             return _Result(False, outputs[base], steps)
 
         known = {leaf.cell: describe(leaf) for leaf in leaves if isinstance(leaf, Traced)}
@@ -134,7 +132,7 @@ class Replay:
         """Raises `NotCapturable`, with nothing changed, if this one call has to run in torch."""
         tensors = signature.tensors
         self._require_separate(tensors)
-        given = [*tensors, *(draw.sample(self._device) for draw in self._draws)]
+        given = [*tensors, *(draw.sample(draw.value.device) for draw in self._draws)]
         inputs = [given[position] for position in self._order]
         forward = ForwardPass(self.executable, inputs, self._live, self._outputs, shared)
         with torch.no_grad():
