@@ -39,7 +39,7 @@ operators: $(VENV)/.test
 	$(BIN)/python tests/bridge/module_db_sweep.py
 
 programs: $(VENV)/.test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python tests/rows/random_programs.py $(ARGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 PYTHONPATH=tests $(BIN)/python -m rows.random_programs $(ARGS)
 
 interruptions: $(VENV)/.test
 	$(BIN)/python tests/interrupted_runs.py $(ARGS)

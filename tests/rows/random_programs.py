@@ -1,11 +1,12 @@
 """Random programs, each written once for JAX and torch, against plain PyTorch on the whole batch.
 
-`make programs` runs many, and counts the outcomes. `test_random_programs.py` runs a few.
+`make programs` runs many, counts the outcomes, and measures the work that every device repeats.
+`test_random_programs.py` runs a few.
 """
 
 import argparse
 import collections
-import warnings
+import functools
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from flax import nnx
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from jax import lax
+from rows.primitives import DISTRIBUTIONS
 
 import jaxsync
 import torch_bridge
@@ -38,6 +40,7 @@ class Jax:
     cat, arange, split = jnp.concatenate, jnp.arange, jnp.split
     detach, argsort, sort = lax.stop_gradient, jnp.argsort, jnp.sort
     top_k, softmax, logsumexp = lax.top_k, jax.nn.softmax, jax.nn.logsumexp
+    solve, eye, constant = jnp.linalg.solve, jnp.eye, jnp.asarray
 
     def put(h, index, value):
         return h.at[index].set(value)
@@ -63,6 +66,10 @@ class Torch:
     cat, arange, split = torch.cat, torch.arange, torch.chunk
     detach, argsort = torch.Tensor.detach, torch.argsort
     top_k, softmax, logsumexp = torch.topk, torch.softmax, torch.logsumexp
+    solve, eye = torch.linalg.solve, torch.eye
+
+    def constant(array):
+        return torch.tensor(np.array(array))
 
     def flip(h, axis):
         return h.flip(axis)
@@ -160,7 +167,29 @@ PARTS = {
     ).reshape(h.shape),
     "class means": lambda xp, m, h, y: h - xp.segment_sum(h, y)[y] / 8,
     "hardest again": hardest_again,
+    "solve in each row": lambda xp, m, h, y: xp.solve(h @ h.swapaxes(1, 2) + xp.eye(TIME), h),
+    "solve over rows": lambda xp, m, h, y: xp.solve(
+        flat(h) @ flat(h).T + xp.eye(len(h)), flat(h)
+    ).reshape(h.shape),
+    "solve by the covariance": lambda xp, m, h, y: xp.solve(
+        flat(h).T @ flat(h) + xp.eye(TIME * WIDTH), flat(h).T
+    ).T.reshape(h.shape),
+    "solve by a weight": lambda xp, m, h, y: xp.solve(
+        m.w[...] + 4 * xp.eye(WIDTH), h.swapaxes(1, 2)
+    ).swapaxes(1, 2),
 }
+
+
+def with_noise(name, xp, m, h, y):
+    """The torch program gets the numbers that plain JAX draws for the whole batch."""
+    labels = jnp.asarray(y.numpy()) if xp is Torch else y
+    parameters = (labels[:, None] + jnp.arange(1.0, 4)) / 6
+    drawn = DISTRIBUTIONS[name](jax.random.key(5), parameters)
+    return h * xp.constant(jnp.cos(flat(drawn % 7).mean(1, float)))[:, None, None]
+
+
+# For JAX programs only, since torch's generator is another.
+NOISE = {f"{name} noise": functools.partial(with_noise, name) for name in DISTRIBUTIONS}
 
 
 def everyone(values):
@@ -221,7 +250,7 @@ class Case(NamedTuple):
 
 
 def cases(backend):
-    names = sorted(PARTS) + (sorted(COLLECTIVES) * 2 if backend == "flax" else [])
+    names = sorted(PARTS) * 2 + ([*COLLECTIVES] * 3 + [*NOISE] if backend == "flax" else [])
     return st.builds(
         Case,
         st.just(backend),
@@ -229,15 +258,16 @@ def cases(backend):
         st.sampled_from(sorted(LOSSES)),
         st.sampled_from([4, 3, 2, 1, 5, 8]),
         st.lists(st.sampled_from([7, 8, 5, 3, 2, 1, 4, 6, 11, 12]), min_size=2, max_size=2),
-        st.sampled_from(["Trainer", "DataParallel", "MultiDevicesTrainStep"]),
+        st.sampled_from(["Trainer", "DataParallel", "MultiDevicesTrainStep", "micro_batches"]),
     )
 
 
 def run(xp, model, x, y):
     h = x @ model.first[...]
     for name in model.case.parts:
-        per_device, plain = COLLECTIVES.get(name, (PARTS.get(name), name))
-        h = (PARTS[plain] if xp is Torch else per_device)(xp, model, h, y)
+        per_device, plain = COLLECTIVES.get(name, (None, name))
+        part = per_device if per_device and xp is Jax else (PARTS | NOISE)[plain]
+        h = part(xp, model, h, y)
     return h, LOSSES[model.case.loss](xp, h, y)
 
 
@@ -294,12 +324,15 @@ def mean_loss(model, batch):
 def runner(case, model):
     """A function like `plain_step` through one entry point, and one that reads the model."""
     devices = range(case.devices)
-    if case.entry == "Trainer":
+    if case.entry in ("Trainer", "micro_batches"):
         # This optimizer changes nothing, and keeps the gradient as its state.
         keep = optax.GradientTransformation(
             lambda p: p, lambda g, *_: (optax.tree.zeros_like(g), g)
         )
-        trainer = jaxsync.Trainer(model, keep, mean_loss, devices=devices)
+        # Batch norm would see one part at a time, which the plain program does not.
+        has_norm = any("batch norm" in name or name == "two views" for name in case.parts)
+        parts = 3 if case.entry == "micro_batches" and not has_norm else 1
+        trainer = jaxsync.Trainer(model, keep, mean_loss, devices=devices, micro_batches=parts)
         return (
             lambda x, y: (None, trainer.step((x, y)).loss, variables(trainer.optimizer_state)),
             lambda: trainer.model,
@@ -330,14 +363,21 @@ def runner(case, model):
     return step_by_loaders, lambda: model
 
 
+def batch_of(size):
+    rng = np.random.default_rng(size)
+    return rng.normal(size=(size, TIME, WIDTH)), (rng.permutation(size) + 1) % WIDTH
+
+
 def check(case):
-    """Raises AssertionError for a wrong result, and anything else for a refusal."""
+    """Raises AssertionError for a wrong result, and anything else for a refusal.
+
+    Returns the share of the multiplications that every device does in full, at the larger size.
+    """
     plain = TorchProgram(case)
     ours = FlaxProgram(case) if case.backend == "flax" else torch_bridge.convert(plain)
     step, model = runner(case, ours)
     for size in case.sizes:
-        rng = np.random.default_rng(size)
-        x, y = rng.normal(size=(size, TIME, WIDTH)), (rng.permutation(size) + 1) % WIDTH
+        x, y = batch_of(size)
         h, loss, grads = plain_step(plain, x, y)
         our_h, our_loss, our_grads = step(x, y)
         actual = {"loss": our_loss, "gradients": our_grads, "state": variables(model())}
@@ -349,17 +389,19 @@ def check(case):
         ):
             message = f"{jax.tree_util.keystr(path)} at {size} rows"
             np.testing.assert_allclose(*value, 1e-8, 1e-9, equal_nan=False, err_msg=message)
+    call = jaxsync.extend.ParallelCall(mean_loss, range(case.devices))
+    return call.repeated_share(model(), batch_of(max(case.sizes)))
 
 
-def outcome_of(case):
-    with warnings.catch_warnings():
-        try:
-            check(case)
-        except Exception as error:
-            kinds = {AssertionError: "wrong"}
-            print(f"{case}\n{type(error).__name__}: {str(error)[:600]}\n", flush=True)
-            return kinds.get(type(error), "refused")
-    return "right"
+def outcome_of(case, shares):
+    try:
+        shares.append(share := check(case))
+    except Exception as error:
+        print(f"{case}\n{type(error).__name__}: {str(error)[:600]}\n", flush=True)
+        return "wrong" if type(error) is AssertionError else "refused"
+    if share > 0.5:
+        print(f"{case}\nEvery device repeats {share:.0%} of the work.\n", flush=True)
+    return "right" if share < 1 else "on one device"
 
 
 def main():
@@ -370,6 +412,7 @@ def main():
     jaxsync.use_cpu_devices(8)
     jax.config.update("jax_enable_x64", True)
     counts = collections.Counter({"right": 0, "refused": 0, "on one device": 0, "wrong": 0})
+    shares = []
     for backend in args.backends:
 
         @settings(
@@ -382,13 +425,17 @@ def main():
         )
         @given(cases(backend))
         def count(case):
-            counts[outcome_of(case)] += 1
+            counts[outcome_of(case, shares)] += 1
             if counts.total() % 25 == 0:
                 print(dict(counts), flush=True)
                 jax.clear_caches()
 
         count()
     print(", ".join(f"{number} {outcome}" for outcome, number in counts.items()))
+    print(
+        f"Every device repeats {np.mean(shares):.1%} of a program's multiplications on average: "
+        f"some in {np.count_nonzero(shares)} programs, and at most {max(shares):.0%}."
+    )
     raise SystemExit(counts["right"] < counts.total())
 
 

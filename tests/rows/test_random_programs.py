@@ -8,4 +8,4 @@ from rows.random_programs import cases, check
 @settings(max_examples=8)
 @given(data=st.data())
 def test_a_random_program_equals_the_plain_one(backend, data):
-    check(data.draw(cases(backend)))
+    assert check(data.draw(cases(backend))) < 1

@@ -203,6 +203,15 @@ def test_mixed_rows_are_exact_on_every_device(name):
     check(MIXING[name], size=6, devices=4)
 
 
+def test_the_share_of_repeated_work_is_that_of_products_on_gathered_rows():
+    def shares(*losses):
+        calls = (jaxsync.extend.ParallelCall(loss, range(3)) for loss in losses)
+        return [call.repeated_share(Model(), np.ones((7, 2, 3))) for call in calls]
+
+    looped = MIXING["scan over rows"]
+    assert shares(MIXING["contrastive"], lambda m, x: looped(m, m(x)), looped) == [0, 0.5, 1]
+
+
 def test_the_log_names_the_line_that_gathers_rows(caplog):
     caplog.set_level("INFO", "jaxsync")
     check(MIXING["reversed"])

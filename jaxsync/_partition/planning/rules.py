@@ -19,10 +19,10 @@ ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc
     exp exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
-    lgamma log log1p logistic lt lt_to max min mul mulhi name ne neg nextafter not or polygamma
+    lgamma log log1p logistic lt lt_to max min mul name ne neg nextafter not or polygamma
     population_count pow random_clone real
     reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage stop_gradient sub
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub
     tan tanh threefry2x32 xor zeta""".split()  # noqa: SIM905
 )
 CONVOLUTIONS = frozenset(
