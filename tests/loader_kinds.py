@@ -3,6 +3,7 @@
 Each loader yields 3 batches of 4 numbers in an epoch. Only `torch_loader` needs torch.
 """
 
+import io
 import itertools
 import random
 import sys
@@ -107,15 +108,43 @@ class Endless:
 
 
 class Paired:
-    """Images that cannot be saved, and labels that could."""
+    """Images, which may be too large to copy, and their labels."""
 
-    def __init__(self):
-        self.images, self.labels = np.arange(ROWS) / 8, np.arange(ROWS)
+    def __init__(self, pixels=2):
+        self.images = np.arange(ROWS, dtype=np.uint8)[:, None].repeat(pixels, 1)
+        self.labels = np.arange(ROWS)
 
     def __iter__(self):
         order = np.random.permutation(ROWS)
         self.images, self.labels = self.images[order], self.labels[order]
-        return in_batches(self.images + self.labels)
+        return in_batches(self.images[:, 0] / 8 + self.labels)
+
+
+class Lines:
+    """Reads on in a file, and nothing shows that it does."""
+
+    def __init__(self):
+        self.file = io.StringIO("\n".join(map(str, range(1000))))
+
+    def __iter__(self):
+        return (np.random.rand(BATCH) + int(self.file.readline()) for _ in range(STEPS))
+
+
+GENERATOR = None
+
+
+class Jittering:
+    def __iter__(self):
+        return map(self.augment, in_batches(range(ROWS)))
+
+    def augment(self, rows):
+        return rows + GENERATOR.random(BATCH)
+
+
+def with_a_global():
+    global GENERATOR
+    GENERATOR = np.random.default_rng(0)
+    return Jittering()
 
 
 class Augmenting:
@@ -172,7 +201,10 @@ SAVED = {
     "own examples": lambda: Shuffling([row / 2 for row in range(ROWS)], random.Random(1)),
     "own indices": lambda: Shuffling(np.arange(ROWS), np.random.default_rng(1)),
     "at the end": lambda: ShufflingAtTheEnd(list(range(ROWS)), np.random.RandomState(1)),
+    "own floats": lambda: Shuffling(np.arange(ROWS) / 2, np.random),
+    "pairs": Paired,
     "counter": Counting,
+    "global of a method": with_a_global,
     "jax key": Keyed,
     "buckets": Buckets,
     "augmenting": Augmenting,
@@ -183,6 +215,6 @@ SAVED = {
 #: Those that are read again from the start.
 HIDDEN = {
     "endless": Endless,
-    "paired": Paired,
-    "own floats": lambda: Shuffling(np.arange(ROWS) / 2, np.random),
+    "large pairs": lambda: Paired(2**19),
+    "open file": Lines,
 }

@@ -7,10 +7,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxsync import _storage as storage
 from jaxsync._core import require_int
+from jaxsync._fit.old_formats import upgraded
 from jaxsync._fit.position import Position
 from jaxsync._fit.run import Restored, Run
 from jaxsync._fit.saved_state import SavedState, export_state, load_state, mismatches
@@ -96,20 +97,19 @@ def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
     with signals_held():
         run.engine.pending.settle()
         bookmarks = run.hosts.gather(run.position.own_bookmark())
+        python = run.hosts.gather(run.python.to_json())
         state = export_state(run.engine.store)
         if run.hosts.index != 0:
             return
         packed = storage.pack(state.arrays, run.last_copy)
         run.last_copy = packed if run.is_fitting else None
-        details = copy.deepcopy(
-            {
-                "counters": dict(state.counters),
-                "extras": dict(state.extras),
-                "model_edits": run.model_edits.to_json(),
-                "position": run.position.to_json(bookmarks),
-                "figures": by_fit and dict(by_fit.figures),
-            }
-        )
+        details = {
+            "counters": dict(state.counters),
+            "extras": copy.deepcopy(state.extras),
+            "python": python,
+            "position": run.position.to_json(bookmarks),
+            "figures": by_fit and dict(by_fit.figures),
+        }
 
         def write() -> None:
             storage.write(directory, packed, details)
@@ -138,20 +138,20 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
     directory, hosts = storage.as_directory(directory), run.hosts
     hosts.together(lambda: wait_for_save(run), "to save")
 
-    def read() -> tuple[Path, Manifest, SavedState]:
+    def read() -> tuple[Path, Manifest, dict[str, Any], SavedState]:
         storage.wait_for_jobs()
         manifest = storage.read_manifest(path := storage.newest(directory))
-        arrays, content = storage.read_arrays(path, manifest), manifest.content
-        return path, manifest, SavedState(arrays, content["counters"], content.get("extras", {}))
+        arrays, content = storage.read_arrays(path, manifest), upgraded(manifest)
+        return path, manifest, content, SavedState(arrays, content["counters"], content["extras"])
 
-    path, manifest, state = hosts.together(read, "to restore")
+    path, manifest, content, state = hosts.together(read, "to restore")
     if len({str(counters) for counters in hosts.gather(state.counters)}) > 1:
         raise CheckpointError(
             f"The hosts see different checkpoints in {str(directory)!r}. Share it."
         )
-    position = position_in(manifest, hosts.index)
-    # Edits come first, since freezing a layer changes the optimizer's arrays.
-    with signals_held(), run.model_edits.applying(manifest.content.get("model_edits", {})):
+    position = Position.from_json(content["position"], hosts.index)
+    python = content["python"][hosts.index % len(content["python"])]
+    with signals_held(), run.python.restoring(python):
         problems = mismatches(run.engine.store, manifest.types, state.extras)
         hosts.together(lambda: _refuse_mismatches(path, problems), "to restore")
         load_state(run.engine.store, state)
@@ -159,13 +159,6 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
         if not run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
             run.position, run.restored = position, Restored(path, state.counters["steps"])
             run.saved_in, run.owes_save = path.parent, False
-
-
-def position_in(manifest: Manifest, host: int) -> Position:
-    content = manifest.content
-    if manifest.format == 1:
-        return Position.from_format_1(content["position"], host, content["counters"]["steps"])
-    return Position.from_json(content["position"], host)
 
 
 def _prune(directory: Path, checkpoints: Checkpoints) -> None:

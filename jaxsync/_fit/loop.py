@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from jaxsync import _storage as storage
 from jaxsync._fit import checkpoint, resuming
@@ -13,7 +14,7 @@ from jaxsync._fit.progress import ProgressBar
 from jaxsync._fit.run import Run
 from jaxsync._fit.scalar_log import ScalarLog, Writer
 from jaxsync._hosts import EXIT_STATUS, HostBatch, Notice, Preemption, signals_held
-from jaxsync._loaders import Reader, length_of
+from jaxsync._loaders import Reader, length_of, seek
 from jaxsync._step import Averages, StepResult
 
 
@@ -23,9 +24,10 @@ class Recipe:
 
     loader: Iterable[object]
     val_loader: Iterable[object] | None
-    evaluate: Callable[[Iterable[object]], EpochFigures]
-    on_step: Callable[[StepResult], object] | None
-    on_epoch: Callable[[EpochFigures], object] | None
+    #: What the callbacks get, and what evaluates.
+    trainer: Any
+    on_step: Callable[[Any, StepResult], object] | None
+    on_epoch: Callable[[Any, EpochFigures], object] | None
     checkpoints: Checkpoints | None
     writer: Writer | None
     progress: bool
@@ -77,8 +79,11 @@ class _Loop:
     def _set_up(self, stack: contextlib.ExitStack) -> None:
         if self._checkpoints and self._hosts.index == 0:
             storage.prepare(self._directory)
+        run, recipe = self._run, self._recipe
+        callbacks: dict[str, object] = {"on_epoch": recipe.on_epoch, "on_step": recipe.on_step}
+        stack.enter_context(run.python.watching(callbacks, [recipe.loader, recipe.val_loader]))
         self._reader = stack.enter_context(self._reading())
-        stack.enter_context(self._run.fitting())
+        stack.enter_context(run.fitting())
         stack.enter_context(self._preemption)
         stack.callback(checkpoint.wait_for_save, self._run)
         if self._log:
@@ -96,16 +101,23 @@ class _Loop:
         kept, mark = position.reader, position.own_bookmark()
         # An earlier `fit` without checkpoints was a run of its own, unless it was cut short.
         resumes = self._checkpoints and (position.batches or not position.was_without_checkpoints)
-        goes_on = kept is not None and resumes and kept.can_go_on_with(recipe.loader)
-        reader = kept if kept and goes_on else Reader(recipe.loader, recipe.val_loader)
-        with reader.opened(restarts_workers=self._checkpoints is not None):
-            if goes_on:
-                reader.go_on(recipe.val_loader)
+        others = self._run.python.named()
+        reader = Reader(recipe.loader, recipe.val_loader, others, self._checkpoints is not None)
+        if kept and kept.loader is not recipe.loader:
+            kept = None
+        if kept and resumes:
+            reader, kept.val_loader = kept, recipe.val_loader
+        elif kept and isinstance(kept.loader, Iterator):
+            reader.unused = kept.unused + kept.waiting
+        with reader.opened():
+            if reader is kept:
+                reader.go_on()
             elif resumes and mark:
-                reader.seek(mark)
+                seek(reader, mark)
             else:
                 position.batches, position.averages = 0, Averages()
                 reader.begin(position.history.epochs)
+            self._run.python.catch_up()
             position.reader, position.early_stop = reader, None
             self._run.saved_in = self._run.saved_in if self._checkpoints else None
             position.was_without_checkpoints = self._checkpoints is None
@@ -155,7 +167,9 @@ class _Loop:
                         self._reader.count_step()
             # Load the next batch while the devices work: callbacks and saves wait for them.
             self._upcoming = next(batches, None)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception) and not self._checkpoints:
+                self._reader.waiting = []  # the next `fit` is not to meet the same bad batch
             if result is not None and not self._hosts.are_several:  # else it might wait for them
                 self._report(result)
             raise
@@ -178,7 +192,7 @@ class _Loop:
         self._bar.step(self._epoch_number(), averages.values() if averages.totals else {})
         if self._log:
             self._log.add_step(result, self._engine.learning_rates())
-        return self._recipe.on_step and self._recipe.on_step(result)
+        return self._recipe.on_step and self._recipe.on_step(self._recipe.trainer, result)
 
     def _figures(self) -> EpochFigures:
         """The epoch's averages so far, and a validation's."""
@@ -192,7 +206,7 @@ class _Loop:
 
         self._hosts.before_batch = leave_if_preempted
         try:
-            figures |= {f"val_{n}": x for n, x in self._recipe.evaluate(val_loader).items()}
+            figures |= {f"val_{n}": x for n, x in self._recipe.trainer.evaluate(val_loader).items()}
         except _Preempted:
             self._act_on(Notice.SAVE_AND_END)
         finally:
@@ -231,8 +245,14 @@ class _Loop:
         self._bar.end_epoch(number, figures)
         if self._log:
             self._log.add_epoch(figures, averaged, self._engine.steps)
-        self._start_save(scalars_in(figures))
-        self._check_monitor(is_last=bool(stopper) or number == self._epochs)
+        is_last = bool(stopper) or number == self._epochs
+        try:
+            if self._checkpoints and not is_last:  # so that a resumed run can check its next batch
+                self._reader.read_ahead()
+                self._reader.note_random_state()
+        finally:
+            self._start_save(scalars_in(figures))
+        self._check_monitor(is_last)
         return bool(stopper)
 
     def _call_on_epoch(self, figures: EpochFigures) -> tuple[EpochFigures, str | None]:
@@ -243,7 +263,7 @@ class _Loop:
         stopper = None
         if on_epoch := self._recipe.on_epoch:
             with self._reader.watching_callback():
-                answer = on_epoch(handed := dict(figures))
+                answer = on_epoch(self._recipe.trainer, handed := dict(figures))
             added = as_figures(handed | (dict(answer) if isinstance(answer, Mapping) else {}))
             added = {name: x for name, x in added.items() if x is not figures.get(name)}
             stopper = resuming.name_of(on_epoch) if _is_true(answer) else None

@@ -36,7 +36,7 @@ class Position:
 
     def to_json(self, bookmarks: list[Bookmark | None]) -> dict[str, object]:
         return {
-            "history": dict(self.history),
+            "history": dict(self.history.since(0)),
             "batches": self.batches,
             "averages": dict(self.averages.totals),
             "early_stop": self.early_stop,
@@ -55,11 +55,3 @@ class Position:
             data["started_from"],
             mark and Bookmark.from_json(mark),
         )
-
-    @classmethod
-    def from_format_1(cls, data: dict[str, Any], host: int, steps: int) -> Self:
-        history, start, states = History(data["history"]), data["epoch_start"], data["shuffling"]
-        batches = 0 if start is None else steps - start
-        own = states[host % len(states)] if states else {}
-        mark = Bookmark.from_format_1(own, history.epochs, batches)
-        return cls(history, batches, Averages(data["averages"] if batches else None), bookmark=mark)

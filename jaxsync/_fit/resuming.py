@@ -91,7 +91,7 @@ def _is_newest_wanted(directory: Path, run: Run) -> bool:
     if run.restored is None or manifest.format == 1:
         return True
     # A script that starts its run from a checkpoint elsewhere restores that one each time it runs.
-    started_from = checkpoint.position_in(manifest, 0).started_from
+    started_from = manifest.content["position"]["started_from"]
     return started_from == run.restored.steps and directory not in run.directories
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxsync._fit.model_edits import ModelEdits
 from jaxsync._fit.position import Position
+from jaxsync._fit.python_state import PythonState
 from jaxsync._hosts import Hosts, expect_preemption
 from jaxsync._step import Engine
 from jaxsync._storage import Job, Packed
@@ -24,7 +24,7 @@ class Run:
 
     engine: Engine
     hosts: Hosts
-    model_edits: ModelEdits
+    python: PythonState
     position: Position = field(default_factory=Position)
     #: The save under way, or the last one if nobody has looked at its outcome.
     saving: Job | None = None
@@ -47,7 +47,6 @@ class Run:
     def fitting(self) -> Iterator[None]:
         try:
             self.is_fitting = True
-            with self.model_edits.watching():
-                yield
+            yield
         finally:
             self.is_fitting, self.last_copy = False, None

@@ -1,6 +1,5 @@
 """Data-parallel training."""
 
-import functools
 import math
 import numbers
 import os
@@ -15,7 +14,7 @@ from jaxsync._core import DeviceLike, Devices, in_parallel_call, require_int
 from jaxsync._fit.checkpoint import Checkpoints, restore, save
 from jaxsync._fit.history import EpochFigures, History
 from jaxsync._fit.loop import Recipe, fit
-from jaxsync._fit.model_edits import ModelEdits
+from jaxsync._fit.python_state import PythonState
 from jaxsync._fit.run import Run
 from jaxsync._fit.scalar_log import Writer, require_writer
 from jaxsync._grad import LossFn
@@ -115,7 +114,7 @@ class Trainer:
         self._programs = TrainerPrograms(phases, freezing, compute_dtype is not None)
         self._store = StateStore(as_model(model), phases, freezing, options, hosts, chosen, seed)
         engine = Engine(self._store, self._programs.losses, hosts, micro_batches, max_skipped_steps)
-        self._run = Run(engine, hosts, ModelEdits(self._store.live.module, self._store.model))
+        self._run = Run(engine, hosts, PythonState(self._store, loss_fn, optimizer))
         self._inference = Inference(self._store, hosts)
         if not hosts.are_several:  # where a step may wait for a host that has gone
             weakref.finalize(self, engine.pending.settle)
@@ -226,9 +225,9 @@ class Trainer:
         recipe = Recipe(
             loader,
             val_loader,
-            self.evaluate,
-            on_step and functools.partial(on_step, self),
-            on_epoch and functools.partial(on_epoch, self),
+            self,
+            on_step,
+            on_epoch,
             checkpoints,
             writer,
             progress,

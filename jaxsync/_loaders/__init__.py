@@ -2,6 +2,7 @@
 process: random states, what the loader changed in itself, and the state of its workers.
 """
 
-from jaxsync._loaders.bookmark import Bookmark, ResumeWarning
+from jaxsync._loaders.bookmark import Bookmark
 from jaxsync._loaders.reader import Reader
+from jaxsync._loaders.seeking import seek
 from jaxsync._loaders.sources import length_of, require_loader

@@ -1,96 +1,137 @@
-"""Hands out a loader's batches, and finds its way back to any of them."""
+"""Hands out a loader's batches, and keeps a bookmark from which `seeking.py` finds the next one."""
 
 import contextlib
-import dataclasses
 import itertools
-import logging
-from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
-from jaxsync._core import warn_user
-from jaxsync._loaders.bookmark import Bookmark, Epoch, Habits, ResumeWarning, merged, storable
-from jaxsync._loaders.contents import sample_checksum
-from jaxsync._loaders.generators import (
-    Generator,
-    States,
+from jaxsync._changes import (
+    Change,
+    Changes,
+    Stored,
+    Values,
     are_equal,
-    global_generators,
-    set_states,
-    states_of,
+    checksum,
+    generator_states,
+    lost_in,
+    merged,
+    set_generator_states,
 )
-from jaxsync._loaders.places import generators_in, place_at, places_in
-from jaxsync._loaders.snapshot import LoaderChange, LoaderSnapshot, restorer
-from jaxsync._loaders.sources import epoch_listeners, is_dataloader, length_of
+from jaxsync._loaders.bookmark import END, Bookmark, Epoch
+from jaxsync._loaders.sources import epoch_listeners, is_dataloader, length_of, own_state, reopened
 from jaxsync._loaders.workers import Workers, has_persistent_workers
 
-#: How many of an epoch's first batches are compared when it is read again.
-CHECKED_BATCHES = 4
-
-_log = logging.getLogger("jaxsync")
+#: How many epochs a bookmark remembers, unless it is known that all must be read again.
+MAX_EPOCHS = 100
 
 
 class Reader:
-    """Reads `loader`. `val_loader` matters as well, since it may draw from the same generators.
+    """Reads `loader`, one batch ahead of the step.
 
-    To resume, it puts back the state with which the epoch began, then reads and drops the batches
-    that were done. If the loader hides some of its state, it reads the earlier epochs again too.
+    Args:
+        val_loader: It may draw from the same generators.
+        others: What the loss and the callbacks reach, by path: generators that they may share with
+            the loader, and objects that a callback may give it.
+        asks_loader: Whether a loader that can save itself is asked to, before each batch.
     """
 
-    def __init__(self, loader: Iterable[object], val_loader: object) -> None:
-        self.loader, self._val_loader = loader, val_loader
-        places = places_in(loader, "loader")
-        self._dataloaders = [
-            p.value for p in places.values() if p.is_own and is_dataloader(p.value)
-        ]
-        self._workers: dict[str, Workers] = {}
-        seen = set()
-        for path, place in (places | places_in(val_loader, "val_loader")).items():
-            if has_persistent_workers(place.value) and id(place.value) not in seen:
-                seen.add(id(place.value))
-                self._workers[path] = Workers(place.value)
-        self._mark = Bookmark(Epoch(0))
-        self._start = LoaderSnapshot(None)
-        self._is_finished = False
+    def __init__(
+        self,
+        loader: Iterable[object],
+        val_loader: Iterable[object] | None,
+        others: dict[str, object],
+        asks_loader: bool,
+    ) -> None:
+        self.loader, self.val_loader, self.others = loader, val_loader, others
+        self._asks_loader = asks_loader
+        slots = Values({"loader": loader, "val_loader": val_loader}).slots
+        first_paths = {id(slot.value): path for path, slot in reversed(slots.items())}
+        found = {path: slots[path].value for path in reversed(first_paths.values())}
+        self._dataloaders = [x for path, x in found.items() if is_dataloader(x) and _is_own(path)]
+        self.workers = {path: Workers(x) for path, x in found.items() if has_persistent_workers(x)}
+        self.mark = Bookmark([])
+        #: The batches that were read and are not yet trained on: one, or none.
+        self.waiting: list[object] = []
+        #: What an epoch that was cut short took from an iterator. The next one begins with it.
+        self.unused: list[object] = []
         self._iterator: Iterator[object] | None = None
-        #: Batches that were read and are not yet trained on.
-        self._waiting: deque[object] = deque()
-        #: The global generators after the last read, while batches are being checked.
-        self._after_read: States | None = None
+        self._has_ended = self._is_finished = False
         self._is_intact = True
 
     @contextlib.contextmanager
-    def opened(self, restarts_workers: bool) -> Iterator[None]:
+    def opened(self) -> Iterator[None]:
         """Everything else is called inside this block."""
         with contextlib.ExitStack() as stack:
-            states = states_of(generators := self._generators())
-            for workers in self._workers.values():
+            states = generator_states(generators := self.generators())
+            for workers in self.workers.values():
                 stack.enter_context(workers.recording())
-                if restarts_workers:
+                if self._asks_loader:
                     workers.observe()
-            set_states(generators, states)
+            set_generator_states(generators, states)
             yield
 
     def begin(self, number: int) -> None:
         """Moves to the start of an epoch."""
-        self._start, self._mark = LoaderSnapshot(self.loader), self._bookmark_at_start(number)
-        self._iterator, self._after_read, self._is_finished = None, None, False
-        self._waiting.clear()
+        self.unused += self.waiting if isinstance(self.loader, Iterator) else []
+        self.mark, self._start = self._bookmark_at_start(number), self.values()
+        self._iterator, self._has_ended, self._is_finished, self.waiting = None, False, False, []
+        self._generators = self._start.generators()
+        # Only these are put back in the middle of an epoch: a thread may be using the others.
+        shared = {id(value) for value in self.others.values()}
+        self._shared = {path: x for path, x in self._generators.items() if id(x) in shared}
+
+    def forget(self) -> None:
+        """Drops the iterator, whose `finally` may change the loader, and the earlier epochs."""
+        self._iterator, self.mark, self.waiting = None, Bookmark([]), []
 
     def batches(self) -> Iterator[object]:
         """The rest of the epoch. Call `count_step` once each has been trained on."""
-        yield from list(self._waiting)
-        while self._read():
-            yield self._waiting[-1]
+        while self.read_ahead():
+            yield self.waiting[0]
+
+    def read_ahead(self) -> bool:
+        """Reads the next batch, unless it is waiting. False at the end of the epoch."""
+        if self._iterator is None:
+            self.open_epoch()
+        if not (self.waiting or self._has_ended):
+            self._is_intact = False  # an exception ends a generator
+            with contextlib.suppress(StopIteration):
+                self.waiting = [next(self._iterator)]  # type: ignore[arg-type]
+            self._has_ended, self._is_intact = not self.waiting, True
+            if (epoch := self.mark.epochs[-1]).first is None:
+                epoch.first = self.upcoming()
+        return bool(self.waiting)
+
+    def open_epoch(self, state: Stored | None = None) -> None:
+        """At its first batch, or where a loader that saves itself was in `state`."""
+        self._iterator, self._is_intact = (
+            iter(()),
+            False,
+        )  # the epoch has begun, even if this raises
+        for listener in epoch_listeners(*self._dataloaders, self.loader):
+            listener.set_epoch(self.mark.epochs[-1].number)  # type: ignore[attr-defined]
+        for path, workers in self.workers.items():
+            if workers.restart_each_epoch and path.startswith("loader"):
+                workers.stop()
+        iterator = reopened(self.loader, state) if state else iter(self.loader)
+        self._iterator = itertools.chain(self.unused, iterator) if self.unused else iterator
+        self.unused = []
+        self._note_place()
+
+    def upcoming(self) -> int | None:
+        """The checksum of the next batch, if that has been read."""
+        return checksum(self.waiting[0]) if self.waiting else END if self._has_ended else None
 
     def count_step(self) -> None:
-        if self._waiting:  # else this host has run out of batches before the others
-            self._waiting.popleft()
-            self._mark.batches += 1
-        self._mark.before_read, self._mark.after_step = states_of(global_generators()), {}
+        if self.waiting:  # else this host has run out of batches before the others
+            self.waiting = []
+            self.mark.batches += 1
+            self._note_place()
 
     def note_random_state(self) -> None:
-        """Call it after a step's callback, which may have drawn from the global generators."""
-        self._mark.after_step = states_of(global_generators())
+        """Call it after a step's callback, which may have drawn from the loader's generators."""
+        self.mark.after_step = generator_states(self._shared)
 
     def finish(self) -> None:
         """Notes what the epoch has changed in the loader, before other code can change more."""
@@ -99,174 +140,115 @@ class Reader:
 
     @contextlib.contextmanager
     def watching_callback(self) -> Iterator[None]:
-        before, habits = LoaderSnapshot(self.loader), self._mark.habits
+        before, mark = self.values(), self.mark
         yield
-        edits, hidden = LoaderSnapshot(self.loader).changes_since(before), habits.hidden()
-        edits = {path: change for path, change in edits.items() if path not in hidden}
-        habits.by_callbacks = merged(habits.by_callbacks, edits)
+        edits = self.values().changes_since(before)
+        # An iterator always counts as changed, and a list outside the loader that grows is a log.
+        always = before.changes_since(before)
+        edits = {
+            path: change
+            for path, change in edits.items()
+            if path not in always and (_is_own(path) or change & ~Change.ASSIGNED != Change.GROWN)
+        }
+        mark.by_callbacks = merged(mark.by_callbacks, edits)
 
-    def bookmark(self, epoch: int) -> Bookmark:
-        """The place in the epoch under way, or the start of the next if `epoch` is that one."""
-        if epoch != self._mark.epoch.number:
-            return _with_values(self._bookmark_at_start(epoch), LoaderSnapshot(self.loader))
+    def bookmark(self, number: int) -> Bookmark:
+        """The place in the epoch under way, or the start of the next if `number` is that one."""
+        if number != self.mark.epochs[-1].number:
+            return self._with_values(self._bookmark_at_start(number), self.values())
         self._note_changes()
-        return _with_values(self._mark, self._start)
+        return replace(self._with_values(self.mark, self._start), upcoming=self.upcoming())
 
     def is_worth_keeping(self) -> bool:
         """Whether this reader holds state that its bookmark does not."""
-        return self._is_intact and bool(self._mark.habits.hidden() or self._mark.habits.lost())
+        lost = lost_in(self._start.store(self.mark.by_callbacks, self.others))
+        return self._is_intact and bool(self.mark.hidden or lost)
 
-    def can_go_on_with(self, loader: object) -> bool:
-        return self._is_intact and loader is self.loader
-
-    def go_on(self, val_loader: object) -> None:
+    def go_on(self) -> None:
         """Continues where an earlier `fit` left this reader."""
-        mark, self._val_loader = self._mark, val_loader
-        if mark.after_step or self._iterator is None:
-            set_states(global_generators(), mark.after_step or mark.epoch.generators)
+        if self.mark.after_step or self._iterator is None:
+            states = self.mark.after_step or self.mark.epochs[-1].generators
+            set_generator_states(self._shared, states)
 
-    def seek(self, mark: Bookmark) -> None:
-        """Moves to a bookmark, and warns if the rows from there on will not be the same."""
-        problems = []
-        if mark.kind in (None, type(self.loader).__name__):
-            problems += [
-                f"a callback changed `{p}`, which is not saved" for p in mark.habits.lost()
-            ]
-        if mark.kind is not None and not self._is_the_loader_of(mark):
-            if mark.batches:
-                problems.append("the epoch was begun with another loader")
-            states = mark.epoch.generators
-            shared = {name: states[name] for name in global_generators() if name in states}
-            mark = Bookmark(Epoch(mark.epoch.number, shared), batches=mark.batches)
-        if mark.earlier:
-            _log.warning(
-                "Reading %d earlier epoch(s) again to resume, since `%s` holds state that cannot "
-                "be saved.",
-                len(mark.earlier),
-                mark.habits.hidden()[0],
-            )
-        for index, epoch in enumerate([*mark.earlier, mark.epoch]):
-            problems += self._put_back(epoch, mark.habits, is_first=index == 0)
-            self._mark = Bookmark(epoch, lengths=mark.lengths, habits=mark.habits)
-            self._iterator = None
-            self.begin(epoch.number)
-            problems += self._drop(mark.batches if epoch is mark.epoch else None, epoch)
-        self._mark.earlier, self._mark.settled = mark.earlier, mark.settled
-        self._mark.batches, self._mark.before_read = mark.batches, mark.before_read
-        set_states(global_generators(), mark.before_read)
-        if mark.after_step:  # by then the next batch had been read
-            self._read()
-            set_states(global_generators(), mark.after_step)
-            self.note_random_state()
-        if problems:
-            warn_user(
-                f"The resumed run will not see the rows that it would have seen: {problems[0]}. "
-                "Give `fit` the same loader, and let it shuffle with a generator that it holds as "
-                "an attribute, or by the epoch that its `set_epoch` is given.",
-                ResumeWarning,
-            )
+    def values(self) -> Values:
+        return Values({"loader": self.loader})
 
-    def _read(self) -> bool:
-        """Adds the next batch to those that wait. False at the end of the epoch."""
-        self._is_intact = False  # an exception ends a generator
-        if self._iterator is None:
-            self._iterator = iter(())  # the epoch has begun, even if its start raises
-            self._iterator = self._start_epoch()
-        elif self._after_read and not are_equal(self._after_read, states_of(global_generators())):
-            self._after_read = None  # others draw too, so a second reading would differ
-        try:
-            self._waiting.append(next(self._iterator))
-        except StopIteration:
-            self._iterator, self._is_intact = iter(()), True
-            return False
-        self._check(self._waiting[-1])
-        self._is_intact = True
-        return True
+    def generators(self) -> dict[str, Any]:
+        return Values({"loader": self.loader, "val_loader": self.val_loader}).generators()
 
-    def _start_epoch(self) -> Iterator[object]:
-        for listener in epoch_listeners(*self._dataloaders, self.loader):
-            listener.set_epoch(self._mark.epoch.number)  # type: ignore[attr-defined]
-        for path, workers in self._workers.items():
-            if workers.restart_each_epoch and path.startswith("loader"):
-                workers.stop()
-        self._after_read = {}
-        return iter(self.loader)
-
-    def _check(self, batch: object) -> None:
-        if self._after_read is not None:
-            (checksums := self._mark.epoch.checksums).append(sample_checksum(batch))
-            is_enough = len(checksums) >= CHECKED_BATCHES
-            self._after_read = None if is_enough else states_of(global_generators())
-
-    def _drop(self, batches: int | None, original: Epoch) -> list[str]:
-        """Reads that many batches, or all. Says so if they are not what they were."""
-        for _ in itertools.count() if batches is None else range(batches):
-            if not self._read():
-                break
-            self._waiting.clear()
-        then, now = original.checksums[:batches], self._mark.epoch.checksums
-        if then == now[: len(then)]:
-            self._mark.epoch.checksums, self._after_read = then, None if now else self._after_read
-            return []
-        return [f"epoch {original.number + 1} now begins with other batches"]
-
-    def _put_back(self, epoch: Epoch, habits: Habits, is_first: bool) -> list[str]:
-        places, restorers = places_in(self.loader, "loader"), {}
-        for path, stored in epoch.values.items():
-            place = place_at(places, path)
-            restorers[path] = place and restorer(place, stored, habits.is_in_place(path))
-        problems = [f"`{path}` holds other data" for path, found in restorers.items() if not found]
-        if not problems:  # all or none, since images and labels may have been shuffled together
-            for restore in filter(None, restorers.values()):
-                restore()
-        for path, states in epoch.workers.items():
-            # Reading the earlier epochs again brings the loader's own workers along.
-            if path in self._workers and (is_first or not path.startswith("loader")):
-                self._workers[path].set_states(states)
-        set_states(self._generators(), epoch.generators)
-        return problems
-
-    def _bookmark_at_start(self, number: int) -> Bookmark:
-        mark, states = self._mark, states_of(self._generators())
-        earlier = []
-        if mark.habits.hidden() and self._iterator is not None:
-            last = _with_values(mark, self._start).epoch
-            if mark.earlier:  # keep it small: the states that the epoch drew from are enough
-                drawn = {
-                    n: s for n, s in last.generators.items() if not are_equal(s, states.get(n))
-                }
-                last = dataclasses.replace(last, generators=drawn, workers={})
-            earlier = [*mark.earlier, last]
-        workers = {path: workers.states() for path, workers in self._workers.items()}
-        lengths = list(dict.fromkeys([*mark.lengths, length_of(self.loader)]))
-        epoch = Epoch(number, states, workers=workers)
-        settled = [] if mark.habits.hidden() else storable(mark.habits.by_loader)
-        return Bookmark(epoch, type(self.loader).__name__, lengths, mark.habits, earlier, settled)
+    def _note_place(self) -> None:
+        """Before a batch is read."""
+        state = own_state(self.loader, self._iterator) if self._asks_loader else None
+        self.mark.epochs[-1].own_state, self.mark.after_step = state, {}
+        self.mark.before_read = generator_states(self._generators if state else self._shared)
 
     def _note_changes(self) -> None:
         if self._iterator is None or self._is_finished:
             return
-        changes = LoaderSnapshot(self.loader).changes_since(self._start)
-        for path, workers in self._workers.items():
-            is_hidden = workers.is_iterable or self._mark.epoch.workers.get(path) == []
+        mark, now = self.mark, self.values()
+        found = now.changes_since(self._start).items()
+        changes = {path: change for path, change in found if _matters(now, path, change)}
+        mark.by_loader = merged(mark.by_loader, changes)
+        kept = _without_caches(mark.by_loader)
+        hidden = lost_in(now.store({path: kept[path] for path in changes.keys() & kept.keys()}))
+        if any(change & Change.ASSIGNED for change in kept.values()):
+            # An assignment may say which file is open, or what is cached.
+            hidden += mark.by_loader.keys() - kept.keys()
+        for path, workers in self.workers.items():
+            is_hidden = workers.is_iterable or mark.epochs[-1].workers.get(path) == []
             if is_hidden and path.startswith("loader") and not workers.restart_each_epoch:
-                changes[f"{path}.persistent_workers"] = LoaderChange.HIDDEN
-        self._mark.habits.by_loader = merged(self._mark.habits.by_loader, changes)
+                hidden.append(f"{path}.persistent_workers")
+        mark.hidden = sorted({*mark.hidden, *hidden})
 
-    def _is_the_loader_of(self, mark: Bookmark) -> bool:
-        return mark.kind == type(self.loader).__name__ and length_of(self.loader) in mark.lengths
+    def _bookmark_at_start(self, number: int) -> Bookmark:
+        mark, states = self.mark, generator_states(self.generators())
+        epochs = self._with_values(mark, self._start).epochs if mark.epochs else []
+        if len(epochs) > 3:  # `seek` starts from the first, the second or the last but one
+            epochs[-2] = _shortened(epochs[-2], epochs[-1], mark.by_callbacks)
+        workers = {path: workers.states() for path, workers in self.workers.items()}
+        return Bookmark(
+            [*epochs[0 if mark.hidden else -MAX_EPOCHS :], Epoch(number, states, workers=workers)],
+            type(self.loader).__name__,
+            list(dict.fromkeys([*mark.lengths, length_of(self.loader)])),
+            mark.by_loader,
+            mark.by_callbacks,
+            mark.hidden,
+            source=id(self.loader),
+        )
 
-    def _generators(self) -> dict[str, Generator]:
-        places = places_in(self.loader, "loader") | places_in(self._val_loader, "val_loader")
-        return generators_in(places)
+    def _with_values(self, mark: Bookmark, start: Values) -> Bookmark:
+        """A copy, with the values at the epoch's start of all that is known to change."""
+        *earlier, epoch = mark.epochs
+        # What changes along with hidden state must not be set apart from it.
+        changes = merged({} if mark.hidden else _without_caches(mark.by_loader), mark.by_callbacks)
+        new = {path: change for path, change in changes.items() if path not in epoch.values}
+        values = epoch.values | start.store(new, self.others)
+        epoch.values = {path: values[path] for path in changes}
+        return replace(mark, epochs=[*earlier, replace(epoch)])
 
 
-def _with_values(mark: Bookmark, start: LoaderSnapshot) -> Bookmark:
-    """A copy, with the values at the epoch's start of all that is known to change."""
-    habits = dataclasses.replace(mark.habits)
-    # What changes along with hidden state must not be set apart from it.
-    own = mark.settled if habits.hidden() else storable(habits.by_loader)
-    stored = {path: start.store(path) for path in [*own, *storable(habits.by_callbacks)]}
-    values = {path: value for path, value in stored.items() if value is not None}
-    epoch = dataclasses.replace(mark.epoch, values=values, checksums=list(mark.epoch.checksums))
-    return dataclasses.replace(mark, epoch=epoch, habits=habits)
+def _shortened(epoch: Epoch, following: Epoch, by_callbacks: Changes) -> Epoch:
+    """Only what the epochs before it do not bring about when they are read again."""
+    later = following.generators
+    drawn = {path: x for path, x in epoch.generators.items() if not are_equal(x, later.get(path))}
+    values = {path: x for path, x in epoch.values.items() if path in by_callbacks}
+    return Epoch(epoch.number, drawn, values, first=epoch.first)
+
+
+def _without_caches(changes: Changes) -> Changes:
+    return {path: x for path, x in changes.items() if x & ~Change.ASSIGNED != Change.GROWN}
+
+
+def _is_own(path: str) -> bool:
+    """False for a global, a closed-over variable or a class's attribute, and all below it."""
+    return path.startswith("loader") and ".<" not in path and not path.endswith(" of the class")
+
+
+def _matters(now: Values, path: str, change: int) -> bool:
+    if (slot := now.slots.get(path)) is None:
+        return _is_own(path)
+    if _is_own(path):  # `set_epoch` sets its attribute again
+        return not (slot.key in ("epoch", "_epoch") and hasattr(slot.holder, "set_epoch"))
+    # The program's counters and logs are no part of the loader, but what it shuffles is.
+    is_data = isinstance(slot.value, list | Iterator) or hasattr(slot.value, "shape")
+    return is_data and not change & Change.GROWN

@@ -1,7 +1,11 @@
-"""What counts as a loader, and how it is told the epoch."""
+"""What counts as a loader, how it is told the epoch, and how it is asked for its state."""
 
+import contextlib
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from jaxsync._changes import Stored, decode, encode
 
 #: Where loaders, samplers and datasets usually keep the ones that they wrap.
 _INNER = ("batch_sampler", "sampler", "dataset", "datasets")
@@ -58,3 +62,24 @@ def epoch_listeners(*sources: object) -> list[object]:
 
 def _is_iterable(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def own_state(loader: Any, iterator: Any) -> Stored | None:
+    """What torchdata's `state_dict` or Grain's `get_state` says, if that is plain data."""
+    with contextlib.suppress(TypeError, NotImplementedError):
+        if hasattr(iterator, "get_state") and hasattr(iterator, "set_state"):
+            return ["iterator", encode(iterator.get_state())]
+        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+            return ["loader", encode(loader.state_dict())]
+    return None
+
+
+def reopened(loader: Any, state: Stored) -> Iterator[object]:
+    """An iterator that goes on from `own_state`."""
+    owner, stored = state
+    if owner == "loader":
+        loader.load_state_dict(decode(stored))
+    iterator = iter(loader)
+    if owner == "iterator":
+        iterator.set_state(decode(stored))
+    return iterator

@@ -14,13 +14,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from jaxsync._loaders.generators import Generator, States, are_equal, set_states, states_of
-from jaxsync._loaders.places import generators_in, places_in
+from jaxsync._changes import Values, are_equal, generator_states, set_generator_states
+from jaxsync._loaders.bookmark import States, WorkerStates
 from jaxsync._loaders.sources import epoch_listeners, is_dataloader
 
 DataLoader: TypeAlias = Any
-#: Each worker's random states. None if they do not run, and empty if they run unobserved.
-WorkerStates: TypeAlias = list[States] | None
 
 #: Room for about 50 generators in each worker.
 _SLOT_BYTES = 2**18
@@ -125,7 +123,7 @@ class _Recorder:
     ) -> None:
         self.user_initialize, self.user_collate, self._initial = initialize, collate, initial
         self._slots = [multiprocessing.RawArray("B", _SLOT_BYTES) for _ in range(workers)]
-        self._generators: dict[str, Generator] = {}
+        self._generators: dict[str, Any] = {}
         self._worker: int | None = None
 
     def initialize(self, worker: int) -> None:
@@ -134,9 +132,9 @@ class _Recorder:
         if (info := _torch_data().get_worker_info()) is None:
             return
         self._worker = worker
-        self._generators = generators_in(places_in([info.dataset, self.user_collate], "worker"))
+        self._generators = Values({"worker": [info.dataset, self.user_collate]}).generators()
         if len(self._initial) == len(self._slots):
-            set_states(self._generators, self._initial[worker])
+            set_generator_states(self._generators, self._initial[worker])
         self._write(worker)
 
     def collate(self, examples: object) -> object:
@@ -157,7 +155,7 @@ class _Recorder:
         return states
 
     def _write(self, worker: int) -> None:
-        data = pickle.dumps(states_of(self._generators))
+        data = pickle.dumps(generator_states(self._generators))
         record = (_HEADER.pack(len(data), zlib.crc32(data)) + data)[:_SLOT_BYTES]
         memoryview(self._slots[worker]).cast("B")[: len(record)] = record
 

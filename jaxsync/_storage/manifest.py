@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsync._storage.packing import Types, types_of
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "manifest.json"
 
 _ARRAY = "__ndarray__"

@@ -15,15 +15,15 @@ from loader_kinds import (
     ROWS,
     SAVED,
     STEPS,
-    Paired,
     Shuffling,
     seed_everything,
     torch_loader,
 )
 
 from jaxsync import ResumeWarning
-from jaxsync._loaders import Bookmark, Reader
+from jaxsync._loaders import Bookmark, Reader, seek
 from jaxsync._storage.manifest import read_manifest, write_manifest
+from jaxsync._watch import global_generators
 
 EPOCHS = 4
 
@@ -38,19 +38,21 @@ def plain_loop(loader, val_loader=()):
 
 def read(loader, steps=None, mark=None, val_loader=()):
     """That many batches, or all that are left, and then the bookmark as a checkpoint returns it."""
-    reader, rows = Reader(loader, val_loader), []
-    with reader.opened(restarts_workers=True):
-        reader.seek(mark) if mark else reader.begin(0)
-        for epoch in range(mark.epoch.number if mark else 0, EPOCHS):
+    reader, rows = Reader(loader, val_loader, global_generators(), asks_loader=True), []
+    with reader.opened():
+        seek(reader, mark) if mark else reader.begin(0)
+        for epoch in range(mark.epochs[-1].number if mark else 0, EPOCHS):
             for batch in reader.batches():
                 rows.append(batch.tolist())
                 reader.count_step()
-                if len(rows) == steps and reader.bookmark(epoch).batches < STEPS:
+                if len(rows) == steps and reader.read_ahead():
                     return rows, through_a_file(reader.bookmark(epoch))
             reader.finish()
             list(val_loader)
             reader.begin(epoch + 1)
             if len(rows) == steps:
+                if epoch % 2:  # as in a run that has more epochs to go
+                    reader.read_ahead()
                 return rows, through_a_file(reader.bookmark(epoch + 1))
     return rows, None
 
@@ -82,15 +84,23 @@ def test_a_new_loader_reads_on_from_any_batch(kind, cuts):
 
 
 @pytest.mark.parametrize("kind", SAVED)
-def test_a_used_loader_goes_back_without_reading_earlier_epochs(kind):
+def test_a_used_loader_goes_back_without_reading_earlier_epochs(kind, caplog):
     seed_everything()
     loader = SAVED[kind]()
     _, mark = read(loader, 7)
     rest, _ = read(loader, mark=mark)
-    assert not mark.earlier
+    assert not caplog.text
     assert read(loader, mark=mark)[0] == rest
     seed_everything()
     assert rest == plain_loop(SAVED[kind]())[7:]
+
+
+@pytest.mark.parametrize("cut", range(1, EPOCHS * STEPS))
+def test_state_that_nothing_shows_is_noticed_at_any_batch(cut, caplog):
+    seed_everything()
+    expected = plain_loop(HIDDEN["open file"]())
+    assert in_pieces(HIDDEN["open file"], [cut]) == expected
+    assert ("since the loader holds unsaved state" in caplog.text) == (cut > STEPS)
 
 
 def test_reading_earlier_epochs_again_is_explained(caplog):
@@ -100,10 +110,10 @@ def test_reading_earlier_epochs_again_is_explained(caplog):
 
 @pytest.mark.parametrize("steps", [1, 4])
 def test_labels_are_never_parted_from_their_images(steps):
-    _, mark = read(loader := Paired(), steps)
-    with pytest.warns(ResumeWarning, match="epoch 1 now begins with other batches"):
+    _, mark = read(loader := HIDDEN["large pairs"](), steps)
+    with pytest.warns(ResumeWarning, match="gives other batches now"):
         read(loader, mark=mark)
-    assert (loader.images * 8 == loader.labels).all()
+    assert (loader.images[:, 0] == loader.labels).all()
 
 
 @pytest.mark.parametrize("rows", [list(range(ROWS)), [row / 2 for row in range(ROWS)]])

@@ -168,7 +168,7 @@ def damage_files(path, change):
 
 
 DAMAGE = {
-    "newer": (lambda p: rewrite_manifest(p, '"format": 1', '"format": 3'), "format 3.*Upgrade"),
+    "newer": (lambda p: rewrite_manifest(p, '"format": 1', '"format": 4'), "format 4.*Upgrade"),
     "edited": (lambda p: rewrite_manifest(p, '"steps": 3', '"steps": 4'), "damaged.*checksum"),
     "empty manifest": (lambda p: (p / "manifest.json").write_text(""), "damaged"),
     "no manifest": (lambda p: (p / "manifest.json").unlink(), "damaged"),

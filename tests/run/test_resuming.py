@@ -116,7 +116,8 @@ def test_fit_sees_the_rows_of_a_plain_loop(tmp_path):
 
 @pytest.mark.parametrize("is_new_process", [False, True])
 @pytest.mark.parametrize(
-    ("build", "step"), [(SAVED["augmenting"], 4), (SAVED["own list"], 1), (HIDDEN["paired"], 5)]
+    ("build", "step"),
+    [(SAVED["augmenting"], 4), (SAVED["own list"], 1), (HIDDEN["large pairs"], 5)],
 )
 def test_a_run_that_on_step_stops_goes_on_with_the_next_batch(
     tmp_path, whole_runs, build, step, is_new_process
@@ -313,6 +314,20 @@ def test_what_callbacks_set_on_the_model_comes_back(backend, tmp_path):
     whole, _, resumed = run("whole", 2), run("cut", 1), run("cut", 2)
     assert_identical(resumed.model, whole.model)
     assert resumed.model.sizes == (1, 2.5)
+
+
+@pytest.mark.parametrize("has_checkpoints", [False, True])
+def test_a_paused_iterator_loses_no_batch(tmp_path, has_checkpoints):
+    trainer, seen = level_trainer(), []
+    rows = (np.full(4, row, np.float32) for row in range(6))
+
+    def on_step(_, result):
+        seen.append(result.metrics["rows"] / 100)
+        return result.step in (2, 3)
+
+    for _ in range(3):
+        trainer.fit(rows, on_step=on_step, checkpoints=tmp_path if has_checkpoints else None)
+    assert seen == list(range(6))
 
 
 def test_restoring_takes_back_the_edits_of_later_epochs(tmp_path):

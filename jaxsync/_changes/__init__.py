@@ -1,0 +1,16 @@
+"""What a run changes in Python objects, such as a loader or a config, as a checkpoint holds it.
+
+A resumed script builds those objects afresh, and gets the changed values back by their paths.
+"""
+
+from jaxsync._changes.plain import (
+    Stored,
+    are_equal,
+    checksum,
+    decode,
+    encode,
+    generator_states,
+    set_generator_states,
+)
+from jaxsync._changes.reach import is_third_party
+from jaxsync._changes.values import Change, Changes, ResumeWarning, Values, lost_in, merged

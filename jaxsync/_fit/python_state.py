@@ -1,0 +1,198 @@
+"""Keeps what a run changes in the Python objects around its step: a dropout rate or a frozen layer
+of the model, a weight in the config that the loss reads, a callback's counter.
+
+A resumed script builds them afresh, and does not call the callbacks of earlier epochs again.
+"""
+
+import contextlib
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flax import nnx
+
+from jaxsync._changes import (
+    Change,
+    Changes,
+    ResumeWarning,
+    Stored,
+    Values,
+    generator_states,
+    is_third_party,
+    lost_in,
+    merged,
+    set_generator_states,
+)
+from jaxsync._core import is_torch_module, is_torch_optimizer, package_of, warn_user
+from jaxsync._step import StateStore
+from jaxsync._watch import global_generators
+
+_CALLBACKS = "on_epoch", "on_step"
+#: An installed package's object is opened if it has one of these, as a config does, or is callable.
+#: Others, such as a logger's connection, are not ours to change.
+_SIGNS_OF_DATA = "keys", "to_dict", "state_dict", "__dataclass_fields__", "shape"
+#: What `train()` and `eval()` set.
+_MODES = ".deterministic", ".use_running_average", ".training"
+
+
+class PythonState:
+    """Paths start with `model`, `loss_fn`, `on_epoch` or `on_step`."""
+
+    def __init__(self, store: StateStore, loss_fn: object, optimizer: object) -> None:
+        self._store = store
+        self._roots = {"model": store.live.module, "loss_fn": loss_fn}
+        optimizers = optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]
+        self._optimizers: list[Any] = list(filter(is_torch_optimizer, optimizers))
+        #: Those of the `fit` under way.
+        self._callbacks: dict[str, object] = {}
+        self._loaders: list[object] = []
+        self._changes: Changes = {}
+        #: What each of those paths held at first, to go back to an earlier checkpoint.
+        self._originals: dict[str, Stored] = {}
+        #: Those of a checkpoint that need the callbacks, which only `fit` has.
+        self._waiting: dict[str, Stored] = {}
+        self._generators: dict[str, Any] = {}
+        self._look_again()
+
+    @contextlib.contextmanager
+    def watching(self, callbacks: dict[str, object], loaders: list[object]) -> Iterator[None]:
+        """For the length of a `fit`. What the script has set since the last step is its own."""
+        if self._store.steps != self._steps:
+            self._note_changes()
+        self._callbacks, self._loaders = callbacks, loaders
+        self._look_again()
+        try:
+            yield
+        finally:
+            self._waiting, self._generators = self.to_json().values()
+            self._waiting = {p: x for p, x in self._waiting.items() if _needs_callbacks(p, x)}
+            self._callbacks, self._loaders = {}, []
+            self._look_again()
+
+    def named(self) -> dict[str, object]:
+        """The objects that a resumed script has under the same paths."""
+        slots, changed = self._start.slots.items(), tuple(self._changes)
+        unchanged = {path: slot.value for path, slot in slots if not path.startswith(changed)}
+        return global_generators() | unchanged
+
+    def to_json(self) -> dict[str, Any]:
+        now = self._note_changes()
+        changes = {p: x for p, x in self._changes.items() if p not in self._waiting}
+        stored = self._waiting | now.store(changes, self.named())
+        # A callback that counts steps may be there to pause each job, unless it steers the run.
+        is_steered = not all(path.startswith(_CALLBACKS) for path in stored)
+        left_out = {path for path in stored if path.startswith("on_step") and not is_steered}
+        left_out |= {path for path in lost_in(stored) if path.startswith(_CALLBACKS)}
+        generators = {p: x for p, x in now.generators().items() if p not in global_generators()}
+        return {
+            "values": {path: x for path, x in stored.items() if path not in left_out},
+            "generators": self._generators | generator_states(generators),
+        }
+
+    @contextlib.contextmanager
+    def restoring(self, saved: Mapping[str, Any]) -> Iterator[None]:
+        """Puts a checkpoint's values in place of the present ones, unless the block raises.
+
+        The model's come first, since freezing a layer changes what the optimizer has. And only
+        those come back inside a `fit`, whose run keeps its place.
+        """
+        wanted = self._originals | saved["values"]
+        waiting = {path: x for path, x in wanted.items() if _needs_callbacks(path, x)}
+        own = {p: x for p, x in wanted.items() if p.startswith("model") and p not in waiting}
+        changes = dict.fromkeys(wanted, Change.ALTERED) | _changes_in(saved["values"])
+        before = self._values().store(merged(changes, self._changes)) if wanted else {}
+        failed = self._restore(own)
+        try:
+            yield
+        except BaseException:
+            self._restore({path: before[path] for path in own})
+            raise
+        if not self._callbacks:
+            failed += self._restore({p: x for p, x in wanted.items() if p not in own | waiting})
+            self._waiting, self._generators = waiting, saved["generators"]
+            set_generator_states(self._values().generators(), self._generators)
+            self._look_again()
+        self._changes, self._originals = merged(changes, self._changes), before | self._originals
+        _warn_of(failed, saved["values"])
+
+    def catch_up(self) -> None:
+        """Restores what had to wait for the callbacks, once the loader is in its place."""
+        waiting, generators = self._waiting, self._generators
+        self._waiting, self._generators = {}, {}
+        _warn_of(self._restore(waiting), waiting)
+        set_generator_states(self._start.generators(), generators)
+
+    def _restore(self, stored: Mapping[str, Stored]) -> list[str]:
+        if not stored:
+            return []
+        self._store.model()  # which makes the trainer look for edits
+        return self._values().restore(stored, self.named())
+
+    def _look_again(self) -> None:
+        self._start, self._steps = self._values(), self._store.steps
+
+    def _note_changes(self) -> Values:
+        now = self._values()
+        changes = now.changes_since(self._start)
+        for path, change in list(changes.items()):
+            is_log = path.startswith(_CALLBACKS) and change & Change.GROWN
+            if is_log or (path.endswith(_MODES) and not self._callbacks):
+                del changes[path]
+        new = {path: change for path, change in changes.items() if path not in self._originals}
+        self._originals |= self._start.store(new)
+        self._changes = merged(self._changes, changes)
+        return now
+
+    def _values(self) -> Values:
+        self._store.take_edits()
+        state = self._store.live.state
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        trained = {id(tensor) for group in groups for tensor in group["params"]}
+        saved = trained | {id(x) for x in (*state.holders, *state.arrays, *self._loaders)}
+
+        def is_skipped(value: Any) -> bool:
+            kind = type(value)
+            if kind.__module__ == "builtins" or issubclass(kind, nnx.Variable | type):
+                return id(value) in saved and kind is not types.NoneType
+            if is_torch_module(value) and not isinstance(value, nnx.Module):
+                return any(id(tensor) in trained for tensor in value.parameters())
+            return id(value) in saved or _is_saved_apart(value)
+
+        return Values(self._roots | self._callbacks, is_skipped)
+
+
+def _is_saved_apart(value: object) -> bool:
+    """Or not at all, as the objects of most libraries are."""
+    kind = type(value)
+    if any(base.__module__.startswith("torch.optim") for base in kind.__mro__):
+        return True
+    if callable(value) or isinstance(value, nnx.Pytree) or not hasattr(value, "__dict__"):
+        return False
+    is_data = any(hasattr(kind, name) for name in _SIGNS_OF_DATA)
+    is_foreign = is_third_party(kind.__module__) or package_of(kind.__module__) == "jaxsync"
+    return is_foreign and not is_data
+
+
+def _needs_callbacks(path: str, stored: Stored) -> bool:
+    """Whether the path is a callback's, or the value an object that a callback names."""
+    return path.startswith(_CALLBACKS) or (stored[0] != "indices" and "'named'" in str(stored))
+
+
+def _changes_in(stored: Mapping[str, Stored]) -> Changes:
+    return {
+        path: (Change.REORDERED if form == "order" else Change.ALTERED)
+        | (0 if is_in_place else Change.ASSIGNED)
+        for path, (form, _, is_in_place) in stored.items()
+    }
+
+
+def _warn_of(failed: list[str], saved: Mapping[str, Stored]) -> None:
+    for path in (path for path in failed if path in saved and not path.startswith(_CALLBACKS)):
+        form, value, _ = saved[path]
+        what = f" to {value}" if form in ("object", "copy") else ""
+        warn_user(
+            f"The saved run had set `{path.removeprefix('model.')}`{what}, which cannot be put "
+            "back. Set it before the run goes on.",
+            ResumeWarning,
+        )
+        return

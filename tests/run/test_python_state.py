@@ -1,0 +1,185 @@
+"""What callbacks change around the step comes back in a resumed run."""
+
+import argparse
+import dataclasses
+import enum
+import random
+import types
+from collections import deque
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from flax import nnx
+from loader_kinds import Level, level_trainer, seed_everything
+
+from jaxsync import ResumeWarning, Trainer
+
+Stage = enum.Enum("Stage", "EARLY LATE")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    weight: float
+    norm: object = abs
+
+
+class Config:
+    shared = 1.0
+
+
+BETA = 1.0
+
+
+def plain_data():
+    """Each epoch changes values of every kind, and the loss reads them all."""
+    global BETA
+    BETA, Config.shared = 1.0, 1.0
+    args = argparse.Namespace(beta=1.0, stage=Stage.EARLY, term=jnp.sin, recent=deque([0.0], 2))
+    args.frozen = base = Frozen(1.0)
+    args.weights, args.tensor, args.key = np.ones(300), torch.ones(2), jax.random.key(0)
+    options, factor = {"terms": [1.0], "dropped": 1.0}, 1.0
+    teacher, generator = Level(), random.Random(0)
+
+    def other_term(x):
+        return jnp.cos(x)
+
+    def on_epoch(trainer, _):
+        global BETA
+        nonlocal factor
+        BETA, Config.shared, factor = BETA * 0.9, Config.shared + 0.1, factor * 0.8
+        args.beta, args.stage, args.term = generator.random(), Stage.LATE, other_term
+        args.frozen = dataclasses.replace(args.frozen, weight=args.frozen.weight / 2 + base.weight)
+        args.weights[150] += 1
+        args.tensor.mul_(0.5)
+        args.key, args.added = jax.random.split(args.key)[0], getattr(args, "added", 0) + 1
+        args.recent.append(args.beta)
+        options["terms"].append(args.beta)
+        options.pop("dropped", None)
+        options[trainer.epochs] = 0.25
+        teacher.w[...] = (teacher.w[...] + trainer.model.w[...]) / 2
+        trainer.model.scale = np.float32(trainer.model.scale * 0.9)
+
+    def loss_fn(model, rows):
+        numbers = [BETA, Config.shared, factor, args.beta, args.stage.value, args.frozen.weight]
+        numbers += [args.weights[150], *args.tensor.tolist(), getattr(args, "added", 0)]
+        numbers += [*args.recent, *options["terms"], len(options), "dropped" in options]
+        target = sum(numbers) + jax.random.uniform(args.key) + args.term(teacher.w[...])
+        return (model.scale * model.w - rows - target) ** 2
+
+    return loss_fn, {"on_epoch": on_epoch}
+
+
+def callbacks_with_counters():
+    config = types.SimpleNamespace(beta=0.0, gamma=0.0)
+
+    class WarmUp:
+        calls = 0
+
+        def __call__(self, *_):
+            self.calls += 1
+            config.beta = min(self.calls, 3) / 3
+
+    def on_epoch(*_):
+        nonlocal epochs
+        epochs += 1
+        config.gamma = epochs
+
+    epochs = 0
+    callbacks = {"on_step": WarmUp(), "on_epoch": on_epoch}
+    return lambda model, rows: (model.w - rows * config.beta - config.gamma) ** 2, callbacks
+
+
+@pytest.mark.filterwarnings("ignore::jaxsync.RecompilationWarning")
+@pytest.mark.parametrize("script", [plain_data, callbacks_with_counters])
+def test_a_resumed_run_has_what_callbacks_changed(script, tmp_path):
+    def run(directory, epochs):
+        loss_fn, callbacks = script()
+        trainer = Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0])
+        return trainer.fit([np.ones(4)], epochs, checkpoints=tmp_path / directory, **callbacks)
+
+    run("cut", 1), run("cut", 2)
+    assert run("cut", 4) == run("whole", 4)
+
+
+def test_patience_comes_back_but_not_a_log_or_a_count_of_this_jobs_steps(tmp_path):
+    def run():
+        state, log = {"steps": 0, "patience": 4}, []
+
+        def on_step(*_):
+            state_of_job["steps"] += 1
+            return state_of_job["steps"] == 5
+
+        def on_epoch(trainer, _):
+            log.append(trainer.epochs)
+            state["patience"] -= 1
+            return not state["patience"]
+
+        state_of_job = {"steps": 0}
+        callbacks = {"on_step": on_step, "on_epoch": on_epoch}
+        level_trainer().fit([np.ones(4)] * 2, 9, checkpoints=tmp_path, **callbacks)
+        return log, state_of_job["steps"]
+
+    assert [run(), run()] == [([1, 2], 5), ([3, 4], 3)]
+
+
+def test_a_loop_of_ones_own_gets_its_config_back(tmp_path):
+    def build():
+        config = {"beta": 1.0, "epochs": 3}
+        loss_fn = lambda model, rows: (model.w - rows * config["beta"]) ** 2  # noqa: E731
+        return Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0]), config
+
+    (first, config), (second, other) = build(), build()
+    config["beta"], other["epochs"] = 2.0, 5
+    first.save(tmp_path)
+    second.restore(tmp_path)
+    assert other == {"beta": 2.0, "epochs": 5}
+
+
+def test_an_object_that_the_loss_reads_and_nothing_can_build_is_named(tmp_path):
+    def build():
+        state = types.SimpleNamespace(teacher=None)
+        loss_fn = lambda model, rows: (model.w - rows - bool(state.teacher)) ** 2  # noqa: E731
+        on_epoch = lambda trainer, _: setattr(state, "teacher", nnx.clone(trainer.model))  # noqa: E731
+        return Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0]), on_epoch
+
+    trainer, on_epoch = build()
+    trainer.fit([np.ones(4)], checkpoints=tmp_path, on_epoch=on_epoch)
+    with pytest.warns(ResumeWarning, match=r"`loss_fn.<state>.teacher` to a Level"):
+        build()[0].restore(tmp_path)
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, rows):
+        return rows * self.factor
+
+
+class Transforming:
+    def __init__(self):
+        self.transforms, self.last, self.weights = [Scale(1)], np.sqrt, torch.ones(4)
+
+    def __iter__(self):
+        for _ in range(2):
+            rows = torch.multinomial(self.weights, 4, True).numpy()
+            yield self.last(self.transforms[0](rows))
+
+
+def test_a_curriculum_comes_back(tmp_path):
+    def run(directory, epochs):
+        def on_epoch(trainer, _):
+            loader.transforms, loader.last = [Scale(trainer.epochs + 1)], stronger
+            loader.weights = loader.weights * torch.tensor([1, 2, 3, 4])
+
+        seed_everything()
+        loader, stronger = Transforming(), lambda rows: rows**2
+        checkpoints = tmp_path / directory
+        return level_trainer().fit(loader, epochs, checkpoints=checkpoints, on_epoch=on_epoch)
+
+    run("cut", 2), run("cut", 3)
+    assert run("cut", 4) == run("whole", 4)
