@@ -14,7 +14,7 @@ import jaxsync
 from benchmarks.support import steps
 from benchmarks.support.workloads import ROWS
 from jaxsync._core import Devices, tensor_to_jax
-from jaxsync._parallel import program
+from jaxsync._parallel import programs
 from jaxsync._parallel.sharding import LEAST_SHARDED_SIZE
 
 
@@ -31,7 +31,7 @@ def traced_step(work, monkeypatch):
 
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(Devices, "are_local_cpus", False)
-    monkeypatch.setattr(program, "trace_ahead", stop)
+    monkeypatch.setattr(programs, "trace_ahead", stop)
     options = {"devices": range(2), "compute_dtype": jnp.bfloat16}
     with pytest.raises(Traced) as caught:
         jaxsync.Trainer(work.net, optax.adam(0.1), loss_fn, **options).step(

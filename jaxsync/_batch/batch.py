@@ -19,7 +19,7 @@ from jaxsync._core import (
     Fixed,
     Flat,
     Split,
-    Watched,
+    StandIn,
     chunk_sizes,
     flatten,
     is_array,
@@ -181,7 +181,7 @@ def _flatten_to_rows(tree: object, name: str) -> Flat:
 
 
 def _is_leaf(value: object) -> bool:
-    return type(value) in (Watched, Shared) or is_text(value)
+    return type(value) in (StandIn, Shared) or is_text(value)
 
 
 def scatter(tree: object, name: str, parts: int, dim: int) -> list[Any]:

@@ -36,14 +36,16 @@ from jaxsync._core.scope import (
     MinimumCount,
     Tracing,
     bound_axis,
+    collector_paused,
     current_tracing,
+    eagerly,
     in_parallel_call,
     next_key,
     offering_keys,
     trace_parallel_call,
 )
 from jaxsync._core.split import Array, Split, chunk_sizes
-from jaxsync._core.stand_ins import Fixed, Watched, is_stand_in, watched_index
+from jaxsync._core.stand_ins import Fixed, StandIn, is_stand_in
 from jaxsync._core.sums import ALL_DEVICES, Peers, axes_under_vmap, row_sum, with_rows_of
 from jaxsync._core.torch_seam import (
     as_nnx,

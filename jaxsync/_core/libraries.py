@@ -20,7 +20,7 @@ def package_of(module_name: object) -> str:
 def is_library(module_name: object) -> bool:
     """Whether this names a module of the standard library, of a framework, or of ours."""
     package = package_of(module_name)
-    return package in FRAMEWORKS or _is_standard(package)
+    return package in FRAMEWORKS or _is_standard(package) or package.startswith("namedtuple_")
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Tells batch norm and `batch_mean` whether they run in a parallel call or in a user's own map."""
 
 import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -14,11 +15,9 @@ AXIS = "batch"
 
 AxisName = Hashable | None
 
-# Contexts of JAX's own, so that a jitted function is traced anew when they change.
+# A context of JAX's own, so that a jitted function is traced anew when it changes.
 _tracing = jax.make_user_context()
-_key_source = jax.make_user_context()
 _keys: ContextVar[Iterator[jax.Array] | None] = ContextVar("keys", default=None)
-_serial_numbers = itertools.count()
 
 
 class Tracing(NamedTuple):
@@ -62,10 +61,28 @@ def current_tracing() -> Tracing:
 def offering_keys(key: jax.Array) -> Iterator[None]:
     token = _keys.set(jax.random.fold_in(key, number) for number in itertools.count())
     try:
-        with _key_source(next(_serial_numbers)):
-            yield
+        yield
     finally:
         _keys.reset(token)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace makes millions of objects, nearly all of which live until it is compiled."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Computes at once, also if a loss that is being traced has called this code."""
+    with _tracing(None), jax.core.eval_context():
+        yield
 
 
 def next_key() -> jax.Array | None:

@@ -18,7 +18,8 @@ class Fixed:
         return isinstance(other, Fixed) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(type(self.value))
+        is_plain = type(self.value) in (bool, int, str)
+        return hash(self.value if is_plain else type(self.value))
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -34,7 +35,7 @@ def _comparable(value: object) -> object:
     return type(value), value.copy() if isinstance(value, set | bytearray) else value
 
 
-class Watched:
+class StandIn:
     """Stands in for a value while a program is traced, and notes whether the program looks at it.
 
     A program that never does, as with the file names in a batch, serves for any other such value.
@@ -65,11 +66,7 @@ def is_stand_in(value: object) -> bool:
 
     Copying, hashing or opening it counts as a use, and then each new value is traced anew.
     """
-    return type(value) is Watched
-
-
-def watched_index(value: Any) -> int | None:
-    return value._jaxsync_index if type(value) is Watched else None
+    return type(value) is StandIn
 
 
 def _forward(operation: Callable[..., object]) -> Callable[..., object]:
@@ -79,6 +76,6 @@ def _forward(operation: Callable[..., object]) -> Callable[..., object]:
 # Python looks these up on the type, past `__getattr__`. Other operators raise, and the
 # trace is then repeated with the value itself.
 for _operation in (bool, format, hash, iter, len, repr, str):
-    setattr(Watched, f"__{_operation.__name__}__", _forward(_operation))
+    setattr(StandIn, f"__{_operation.__name__}__", _forward(_operation))
 for _name in ("add", "contains", "eq", "getitem", "ne"):
-    setattr(Watched, f"__{_name}__", _forward(getattr(operator, _name)))
+    setattr(StandIn, f"__{_name}__", _forward(getattr(operator, _name)))

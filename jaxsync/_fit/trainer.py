@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from jaxsync._core import DeviceLike, Devices, in_parallel_call, require_int
+from jaxsync._core import DeviceLike, Devices, eagerly, in_parallel_call, require_int
 from jaxsync._fit.checkpoint import Checkpoints, restore, save
 from jaxsync._fit.history import EpochFigures, History
 from jaxsync._fit.loop import Recipe, fit
@@ -74,6 +74,9 @@ class Trainer:
         >>> bool(trainer.step(batch).loss > trainer.step(batch).loss)
         True
     """
+
+    #: A loss that can reach its trainer runs at every step.
+    watched_attributes = None
 
     def __init__(
         self,
@@ -144,6 +147,7 @@ class Trainer:
         return self._settled().copy_for_evaluation(ema=False)
 
     @property
+    @eagerly()
     def optimizer_state(self) -> Any:
         """A copy of the optimizer's state, or with phases a dict of them.
 

@@ -23,7 +23,7 @@ def gradients(
 ) -> tuple[Arrays, Metrics, dict[int, jax.Array]]:
     """This device's partial gradient, the whole batch's metrics, and the changed state by slot."""
     grads, outcome = differentiate(call, state, trained, salt, remat)
-    return grads, lax.psum(partial_metrics(call, outcome), AXIS), call.agreed(outcome.changed)
+    return grads, lax.psum(partial_metrics(call, outcome), AXIS), call.agreed(outcome)
 
 
 def differentiate(

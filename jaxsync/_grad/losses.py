@@ -171,4 +171,5 @@ def evaluate_metrics(
     call: DeviceCall, _: None, inputs: tuple[list[jax.Array], list[jax.Array]]
 ) -> tuple[Metrics, None]:
     """The body of a call that wants the loss and the metrics, and no gradient."""
-    return lax.psum(partial_metrics(call, call.forward(*inputs)), AXIS), None
+    call.agreed(outcome := call.forward(*inputs))
+    return lax.psum(partial_metrics(call, outcome), AXIS), None

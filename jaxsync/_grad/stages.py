@@ -58,8 +58,7 @@ def _running_statistics(
     call: DeviceCall, norms: Collection[Step]
 ) -> dict[ShardedValue, ShardedValue]:
     """The state that follows from the statistics of `norms`, and the counters of those layers."""
-    plan, slots = call.program.plan, call.program.trace.changed_slots
-    new = dict(zip(slots, plan.outputs[len(call.program.layouts) :], strict=True))
+    plan, slots, new = call.program.plan, call.program.trace.changed_slots, call.program.new_state
     # A loop or a `remat` with batch norm in it may hand back any other state too.
     surely = plan.downstream(lambda step: step in norms and not step.bodies, _has_no_rows)
     maybe = plan.downstream(lambda step: step in norms, _has_no_rows)

@@ -11,7 +11,8 @@ from jaxsync._model.model_state import (
     key_data,
     like_keys,
 )
+from jaxsync._model.nodes import Assignments, Path, assign, attributes, dotted, put, walk
+from jaxsync._model.outlines import Outline, outline, put_array
 from jaxsync._model.precision import check_compute_dtype, computing_in_bfloat16
-from jaxsync._model.snapshot import MISSING, Path, assign, attributes, dotted, put, walk
-from jaxsync._model.traced_model import Assignments, TracedModel, is_in_eval_mode
+from jaxsync._model.traced_model import TracedModel, is_in_eval_mode
 from jaxsync._model.watching import Watch

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
-from jaxsync._model.snapshot import Path, attributes, dotted, put, walk
+from jaxsync._model.nodes import Path, attributes, dotted, put, walk
 
 
 class Freezing:

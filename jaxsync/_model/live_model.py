@@ -1,15 +1,12 @@
 """Keeps a module that the user may read and edit in step with its replicas on the devices."""
 
-import operator
-
 import jax
 from flax import nnx
 
 from jaxsync._core import Devices, detached_copies, first_copy
-from jaxsync._model.model_state import ModelState, raw_value
-from jaxsync._model.snapshot import Snapshot, assign
-from jaxsync._model.traced_model import Assignments
-from jaxsync._model.watching import Watch
+from jaxsync._model.model_state import ModelState
+from jaxsync._model.nodes import Assignments, assign
+from jaxsync._watch import Snapshot
 
 
 class LiveModel:
@@ -48,22 +45,21 @@ class LiveModel:
             self.is_stale = False
 
     def assign(self, assignments: Assignments) -> None:
-        """Repeats on the module what a call assigned. It then counts as an edit."""
-        assign(self.module, assignments)
-        self._expects_edits |= bool(assignments)
+        """Repeats on the module what a call assigned. No array changes, so it is no edit."""
+        if assignments:
+            has_other_edits = self.is_edited()
+            assign(self.module, assignments)
+            if not has_other_edits:
+                self.accept(ModelState.of(self.module))
 
     def expect_edits(self) -> None:
         """Makes `is_edited` look, even if the user has never held the module."""
         self._expects_edits = True
 
     def is_edited(self) -> bool:
-        is_edited = (self._is_handed_out or self._expects_edits) and not (
-            self._snapshot.is_current()
-            and self._held.changed() is None
-            and all(map(operator.is_, map(raw_value, self.state.holders), self._raw_values))
-        )
-        self._expects_edits = is_edited
-        return is_edited
+        may_be_edited = self._is_handed_out or self._expects_edits
+        self._expects_edits = may_be_edited and self._snapshot.changed() is not None
+        return self._expects_edits
 
     def with_edits(
         self, replicas: list[jax.Array], devices: Devices
@@ -100,9 +96,12 @@ class LiveModel:
 
     def _remember(self, state: ModelState) -> None:
         self.state = state
-        self._raw_values = list(map(raw_value, state.holders))
-        self._snapshot = Snapshot(self.module)
-        self._held = Watch({}, self.module)
+        self._snapshot = Snapshot({"model": self.module}, is_leaf=_cannot_hold_state)
+
+
+def _cannot_hold_state(value: object) -> bool:
+    """A trace watches the insides of such values itself."""
+    return not isinstance(value, nnx.Pytree | nnx.Variable) and jax.tree_util.all_leaves([value])
 
 
 def _variable_keys(state: ModelState) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ Splitting a model costs far more than calling `jax.pmap` on a flat list, so it i
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -15,7 +15,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxsync._core import Fixed
-from jaxsync._model.snapshot import Path, dotted
+from jaxsync._model.nodes import Assignments, Path, assign, attributes, dotted, walk
+from jaxsync._watch import Snapshot
 
 
 class Slot(NamedTuple):
@@ -39,6 +40,26 @@ class Skeleton:
     #: For each leaf of `treedef`, None if it is the next slot's array.
     constants: tuple[Fixed | None, ...]
 
+    @functools.cached_property
+    def summary(self) -> str:
+        """Its plain numbers and strings. Quick to look up, and the same for equal skeletons."""
+        values = (getattr(attribute, "value", None) for _, attribute in self.graphdef.attributes)
+        return repr([len(self.slots), *(x for x in values if type(x) in (bool, int, float, str))])
+
+    def python_values(self) -> Snapshot:
+        """All that the model's code can read from it besides arrays: configs, lists, classes."""
+        if (known := vars(self).get("_python_values")) is None or known.changed():
+            roots: dict[str, object] = {"model": [c.value for c in self.constants if c]}
+            for path, node in walk(self.build(slot.plain for slot in self.slots)):
+                roots[f"type({dotted(('model', *path))})"] = type(node)
+                for name, value in attributes(node).items():
+                    if isinstance(value, nnx.Variable):
+                        value = type(value), *value.get_metadata().values()
+                    if not isinstance(value, nnx.Pytree):
+                        roots[dotted(("model", *path, name))] = value
+            known = vars(self)["_python_values"] = Snapshot(roots)
+        return known
+
     def raw_values(self, arrays: Iterable[object]) -> list[Any]:
         """The value of each of the graph's leaves."""
         remaining = iter(arrays)
@@ -46,6 +67,12 @@ class Skeleton:
 
     def build(self, arrays: Iterable[object]) -> Any:
         return nnx.unflatten(self.graphdef, self.raw_values(arrays))
+
+    def with_assignments(self, assignments: Assignments) -> "Skeleton":
+        if not assignments:
+            return self
+        assign(model := self.build(slot.plain for slot in self.slots), assignments)
+        return replace(self, graphdef=nnx.flatten(model)[0])
 
     def wrap_keys(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         return [_wrap_key(slot, array) for slot, array in zip(self.slots, arrays, strict=True)]

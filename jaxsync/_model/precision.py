@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxsync._core import bridge, is_converted, warn_user
-from jaxsync._model.snapshot import put, walk
+from jaxsync._model.nodes import put, walk
 
 
 def check_compute_dtype(dtype: DTypeLike | None) -> None:

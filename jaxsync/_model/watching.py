@@ -22,7 +22,8 @@ from flax import nnx
 
 from jaxsync._core import is_tensor, is_torch, is_torch_module
 from jaxsync._model.code_reads import is_library, is_ours, reads_of
-from jaxsync._model.snapshot import MISSING, attributes, dotted, walk
+from jaxsync._model.nodes import attributes, dotted, walk
+from jaxsync._watch import MISSING
 
 #: Places are found nearest first, and those beyond this many are not watched.
 MAX_PLACES = 50_000

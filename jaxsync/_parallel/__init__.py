@@ -3,8 +3,7 @@ one device. The wrappers and the trainer are all built on it.
 """
 
 from jaxsync._parallel.checks import Check, Checked, enforce
-from jaxsync._parallel.device_call import DeviceCall
-from jaxsync._parallel.forward import Outcome
+from jaxsync._parallel.device_call import DeviceCall, Outcome
 from jaxsync._parallel.outputs import (
     Outputs,
     gather,
@@ -14,7 +13,7 @@ from jaxsync._parallel.outputs import (
     whole_outputs,
 )
 from jaxsync._parallel.pmap import cpu_compiler_options
-from jaxsync._parallel.program import Body, Launch, Program, Programs, Result
+from jaxsync._parallel.programs import Body, Launch, Programs, Result
 from jaxsync._parallel.recompilation import RecompilationWarning
 from jaxsync._parallel.sharding import (
     Continued,

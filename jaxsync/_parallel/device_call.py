@@ -1,7 +1,8 @@
 """A parallel call as one device sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,18 @@ from jax.typing import ArrayLike
 
 from jaxsync._core import AXIS
 from jaxsync._model import Slot, fold_in_all
-from jaxsync._parallel.forward import Outcome
-from jaxsync._parallel.rewriting import DeviceProgram
+from jaxsync._parallel.device_program import DeviceProgram
+from jaxsync._parallel.trace import OutputForm
 from jaxsync._partition import Arrays, Share, replay
+
+
+class Outcome(NamedTuple):
+    """What the user's function gives on one device."""
+
+    arrays: Arrays
+    changed: dict[int, jax.Array]  # the model's new arrays, by slot
+    stored: Arrays  # those that it left in Python objects
+    form: OutputForm
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class DeviceCall:
     arrays: Sequence[jax.Array]
     #: Varies `next_key` in a call that has no salt.
     serial: jax.Array
+    #: The stored arrays of each outcome that was `agreed` on. The first ones go back to Python.
+    stored: list[Arrays]
 
     def forward(self, state: Sequence[jax.Array], salt: Sequence[ArrayLike] = ()) -> Outcome:
         """Runs the user's function. Each number in `salt` is folded into the model's keys."""
@@ -38,8 +50,9 @@ class DeviceCall:
     def outcome(self, results: Arrays) -> Outcome:
         """What the results of the plan stand for."""
         trace, outputs = self.program.trace, len(self.program.layouts)
-        changed = dict(zip(trace.changed_slots, results[outputs:], strict=True))
-        return Outcome(results[:outputs], changed, trace.form)
+        kept = lax.stop_gradient(results[outputs:])
+        changed = dict(zip(trace.changed_slots, kept, strict=False))
+        return Outcome(results[:outputs], changed, kept[len(changed) :], trace.form)
 
     def slot(self, index: int) -> Slot:
         return self.program.trace.forward.skeleton.slots[index]
@@ -53,8 +66,12 @@ class DeviceCall:
         """`value` on the first device with real rows, and zero on the others."""
         return jnp.where(lax.axis_index(AXIS) == jnp.argmax(self.share.counts[-1] > 0), value, 0)
 
-    def agreed(self, changed: Mapping[int, jax.Array]) -> dict[int, jax.Array]:
-        """The state of the first device with real rows, so that replicas never drift apart."""
-        unsure = self.program.slots_that_may_differ
+    def agreed(self, outcome: Outcome) -> dict[int, jax.Array]:
+        """The state of the first device with real rows, so that replicas never drift apart.
+
+        Every body calls this, outside any transformation.
+        """
+        self.stored.append(outcome.stored)
+        changed, unsure = outcome.changed, self.program.slots_that_may_differ
         sums = lax.psum({i: self.if_first(changed[i]) for i in changed if i in unsure}, AXIS)
         return {i: sums.get(i, array).astype(array.dtype) for i, array in changed.items()}

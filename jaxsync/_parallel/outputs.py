@@ -15,7 +15,7 @@ from jaxsync._batch import is_row_text, is_text, join_text
 from jaxsync._core import Array, Fixed, flatten, is_array
 from jaxsync._parallel.checks import Checked, enforce
 from jaxsync._parallel.device_call import DeviceCall
-from jaxsync._parallel.program import Result
+from jaxsync._parallel.programs import Result
 from jaxsync._partition import Layout
 
 
@@ -34,14 +34,14 @@ def run_forward(
     call: DeviceCall, _: None, inputs: tuple[list[jax.Array], Sequence[ArrayLike]]
 ) -> tuple[dict[int, jax.Array], list[jax.Array]]:
     """The body of a call that wants the outputs themselves, and the changed state."""
-    arrays, changed, _form = call.forward(*inputs)
-    return call.agreed(changed), arrays
+    outcome = call.forward(*inputs)
+    return call.agreed(outcome), outcome.arrays
 
 
 def unpad(result: Result, fetch: Callable[[list[jax.Array]], Sequence[Array]]) -> Outputs:
     """Reads the result of `run_forward`. `fetch` brings its arrays to one place."""
     launch, stacked = result.launch, _checked_arrays(result, fetch)
-    program, form, batch = launch.variant.program, launch.variant.form, launch.batch
+    program, form, batch = launch.program, launch.trace.form, launch.batch
     outputs, start = Outputs(), 0
     outputs.layouts = dict(zip(form.array_paths, program.layouts, strict=True))
     outputs.constants = set(itertools.compress(form.array_paths, program.constant_outputs))
@@ -86,12 +86,12 @@ def whole_outputs(result: Result, fetch: Callable[[list[jax.Array]], list[jax.Ar
         )
         return rows.reshape(layout.resized(shape, len(real)))
 
-    arrays = map(whole, _checked_arrays(result, fetch), launch.variant.program.layouts)
-    return launch.variant.form.fill(arrays, functools.partial(launch.batch.value_on, 0))
+    arrays = map(whole, _checked_arrays(result, fetch), launch.program.layouts)
+    return launch.trace.form.fill(arrays, functools.partial(launch.batch.value_on, 0))
 
 
 def _checked_arrays(result: Result, fetch: Callable[[list[jax.Array]], Any]) -> Any:
-    arrays, checks = fetch(result.per_device), result.launch.variant.form.checks
+    arrays, checks = fetch(result.per_device), result.launch.trace.form.checks
     return enforce(Checked(checks, arrays[-1][0]), arrays) if checks else arrays
 
 

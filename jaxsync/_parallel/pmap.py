@@ -1,17 +1,16 @@
 """The one place that calls `jax.pmap`."""
 
-import contextlib
 import functools
-import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxsync._core import AXIS, Devices
 from jaxsync._parallel.sharding import ContinuedCall
+from jaxsync._watch import in_no_generation
 
 _Mapped = Callable[..., tuple[object, object]]
 
@@ -90,18 +89,6 @@ def note_dropped_program() -> bool:
     return is_due
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A trace makes millions of objects, nearly all of which live until it is compiled."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:
     """Traces without running. The call that follows finds the trace in JAX's cache."""
     if hasattr(mapped, "trace"):
@@ -138,4 +125,5 @@ _token_of_context = jax.jit(lambda: _Token())
 
 def tracing_context() -> object:
     """The same object while JAX would reuse a trace: with the same x64, precision or autocast."""
-    return _token_of_context.eval_shape()
+    with in_no_generation():
+        return _token_of_context.eval_shape()

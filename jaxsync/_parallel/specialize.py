@@ -1,39 +1,61 @@
-"""Decides which Python values a function must be traced for, and which it may ignore."""
+"""Decides which of a batch's Python values a trace is made for, and which it serves any of.
 
-import dataclasses
+A batch may hold file names, or a number such as `Shared(0.3)`, that are new at each step. The
+function runs with the real values first, which is always right. If it turns out that it need not
+run at each step anyway, it is tried again with stand-ins for text and with tracers for numbers.
+That trace then serves all values, but for those that the function reads as Python values.
+"""
+
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from jaxsync._batch import Batch, DeviceArray, Opaque
-from jaxsync._core import Fixed, Watched
-from jaxsync._model import MISSING
-from jaxsync._parallel.forward import Forward
-from jaxsync._parallel.rewriting import Trace
+from jaxsync._core import Fixed, StandIn
+from jaxsync._parallel.trace import Forward, Trace, plan_of
+from jaxsync._partition import fingerprint
+from jaxsync._watch import MISSING, Watch
+
+Tracer = Callable[[Forward, Watch], Trace]
 
 
 def specialize(
-    forward: Forward, batch: Batch, trace: Callable[[Forward], Trace]
+    forward: Forward, batch: Batch, trace: Tracer, was_read: Collection[int]
 ) -> tuple[Trace, dict[int, Fixed]]:
     """The trace, and the leaves of the batch that it serves only these values of.
 
-    Text is first tried as unread and numbers as traced, so that new values cost nothing. What the
-    function turns out to need as a Python value is fixed. If that value differs between devices
-    and the program differs with it, `pmap` cannot run it, and this raises.
+    Of all the runs that this makes, one takes effect. `was_read` are the leaves that an earlier
+    trace needed. Raises if the program depends on a value that differs between devices.
     """
     specs = dict(enumerate(batch.signature.specs))
     opaque = {i: spec for i, spec in specs.items() if isinstance(spec, Opaque)}
     numbers = {i for i, spec in specs.items() if isinstance(spec, DeviceArray) and spec.is_number}
-    read: set[int] = set()
+    flexible, read = {*opaque, *numbers}, set[int]()
+    varying = {i for i in flexible if len(set(map(Fixed, batch.values[i]))) > 1}
 
-    def attempt(
-        fixed: Collection[int], device: int = 0, moved: Collection[int] = ()
-    ) -> Trace | Exception:
-        others: dict[int, object] = {i: Watched(batch.values[i][0], i, read) for i in opaque}
+    def given(fixed: Collection[int], device: int = 0, moved: Collection[int] = ()) -> Forward:
+        others: dict[int, object] = {i: StandIn(batch.values[i][0], i, read) for i in opaque}
         others.update((i, batch.values[i][device if i in moved else 0]) for i in fixed)
+        return forward._replace(others=others)
+
+    def attempt(*choice: Collection[int] | int) -> Trace | Exception:
         try:
-            return trace(dataclasses.replace(forward, others=others))
+            return trace(given(*choice), watch := Watch({}))  # type: ignore[arg-type]
         except Exception as error:
             return error
+        finally:
+            watch.undo()
+
+    if not varying:
+        try:
+            real = trace(given(flexible), watch := Watch({}))
+        except Exception:  # it may take a shared number for an array, as in `number.astype(...)`
+            if not numbers or watch.has_iterator:
+                raise
+        else:
+            if watch.gap or watch.written:
+                return real, {}
+            if flexible <= set(was_read):
+                return real, {i: Fixed(batch.values[i]) for i in flexible}
 
     # No stand-in notices `is None` or `hasattr`.
     fixed = {i for i, spec in opaque.items() if {type(None), type(MISSING)} & set(spec.types)}
@@ -41,8 +63,6 @@ def specialize(
     while not read <= fixed:
         fixed |= read
         result = attempt(fixed)
-
-    flexible = {*opaque, *numbers}
     if isinstance(result, Exception) and flexible != fixed:
         result = attempt(flexible)
         if isinstance(result, Trace):
@@ -54,10 +74,7 @@ def specialize(
     if isinstance(result, Exception):
         raise result
 
-    varying = (
-        i for i in fixed if any(Fixed(v) != Fixed(batch.values[i][0]) for v in batch.values[i])
-    )
-    for group in _by_name(varying, batch):
+    for group in _by_name(fixed & varying, batch):
         values = batch.values[min(group)]
         for device in range(1, len(values)):
             if _summary(attempt(fixed, device, group)) != _summary(result):
@@ -67,11 +84,16 @@ def specialize(
                     "which. One program runs on all devices, so only arrays and numbers may "
                     "differ, and only in arithmetic: use `where` in place of `if`."
                 )
+    if result.watch.written:
+        result = trace(given(fixed), Watch({}))
     return result, {i: Fixed(batch.values[i]) for i in fixed}
 
 
 def _summary(trace: Trace | Exception) -> Hashable:
-    return None if isinstance(trace, Exception) else trace.summary()
+    """Equal for traces of the same program."""
+    if isinstance(trace, Exception):
+        return None
+    return fingerprint(plan_of(trace)), trace.form, trace.assigned
 
 
 def _by_name(leaves: Iterable[int], batch: Batch) -> list[set[int]]:

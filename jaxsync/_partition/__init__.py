@@ -10,11 +10,13 @@ from jaxsync._partition.planning import (
     Action,
     JaxprGraph,
     Layout,
+    Op,
     Plan,
     ShardedValue,
     Step,
     check_rows_fit,
     copy_scaling,
+    is_same_constant,
     make_plan,
     note_changes,
     note_scaling,
@@ -24,6 +26,7 @@ from jaxsync._partition.planning import (
     with_own_scalars,
 )
 from jaxsync._partition.running import (
+    CUSTOM_RULES,
     Arrays,
     Share,
     fingerprint,

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsync._core import warn_user
 from jaxsync._hosts import HostBatch, Hosts, interruptible_until_donated
-from jaxsync._model import Skeleton, is_in_eval_mode
+from jaxsync._model import Assignments, Skeleton, is_in_eval_mode
 from jaxsync._optimizers import Rate
 from jaxsync._parallel import Launch, Programs
 from jaxsync._step.state import StateStore
@@ -45,21 +45,26 @@ class Engine:
         store = self.store
         store.take_edits()
         self._warn_of_eval_mode()
-        programs = [found.find(store.skeleton, batch.own, self._devices) for found in self._losses]
         counts, body = self._hosts.counts(batch.rows_by_host), store.update.body
-        *earlier, last = (one.prepare(body, batch.own, counts, self._parts) for one in programs)
         staged = nothing_staged()
-        for launch in earlier:
-            state = store.arrays._replace(workspace=Workspace())
-            staged = launch.run(None, self._inputs_after(staged, state)).replicated
-        self._fit_workspace(last)
+        assigned: Assignments = ()
+        # Each phase's Python sees what those before it have done.
+        for programs in self._losses:
+            skeleton = store.skeleton.with_assignments(assigned)
+            launch = programs.prepare(body, skeleton, batch.own, self._devices, counts, self._parts)
+            assigned += launch.trace.assigned
+            if programs is not self._losses[-1]:
+                state = store.arrays._replace(workspace=Workspace())
+                staged = programs.run(launch, None, self._inputs_after(staged, state)).replicated
+        self._fit_workspace(launch)
         with interruptible_until_donated(store.arrays.counters):
-            arrays, report = last.run(store.arrays, self._inputs_after(staged)).replicated
+            arrays, report = programs.run(
+                launch, store.arrays, self._inputs_after(staged)
+            ).replicated
             store.advance(arrays, store.steps + 1)
             result = StepResult(store.steps, report)
             self.pending.add(result, averages)
-            for program in programs:
-                store.live.assign(program.assigned)
+            store.live.assign(assigned)
             for phase in store.phases:
                 phase.optimizer.after_step(functools.partial(loss_of, result, phase.name))
         self.pending.settle(leaving=LAG)
@@ -99,7 +104,7 @@ class Engine:
 
     def _fit_workspace(self, launch: Launch) -> None:
         store = self.store
-        need = launch.variant.program, store.update, launch.split.size
+        need = launch.program, store.update, launch.split.size
         if not self._devices.are_local_cpus or need == self._workspace_is_for:
             return
         self._workspace_is_for, store.arrays = None, store.arrays._replace(workspace=Workspace())

@@ -62,14 +62,10 @@ class Inference:
         for position, (batch, rows_by_host) in enumerate(hosts.batches(loader)):
             for number, programs in enumerate(functions):
                 salt = list(map(np.uint32, [*call, position, number]))
-                program = programs.find(skeleton, batch, store.devices)
-                result = program.run(
-                    body,
-                    batch,
-                    hosts.counts(rows_by_host),
-                    donated=None,
-                    shared=(arrays, salt),
-                )
+                counts = hosts.counts(rows_by_host)
+                launch = programs.prepare(body, skeleton, batch, store.devices, counts)
+                result = programs.run(launch, donated=None, shared=(arrays, salt))
+                skeleton = skeleton.with_assignments(launch.trace.assigned)
                 running.append((number, result))
                 if len(running) > LAG:
                     yield running.popleft()

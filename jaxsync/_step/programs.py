@@ -3,11 +3,12 @@
 import contextlib
 import inspect
 import types
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from flax import nnx
 
+from jaxsync._core import LRU
 from jaxsync._grad import LossFn, with_named_terms
 from jaxsync._model import Freezing, computing_in_bfloat16
 from jaxsync._parallel import Programs
@@ -21,7 +22,7 @@ class TrainerPrograms:
         self._freezing, self._is_bfloat16 = freezing, is_bfloat16
         #: Of each phase.
         self.losses = [self._programs(with_named_terms(p.loss_fn)) for p in phases]
-        self._predictors: list[tuple[LossFn, Programs]] = []  # the most recently used first
+        self._predictors = LRU[Hashable, Programs](_MAX_PREDICTORS)
 
     def predictions(self, function: LossFn | None) -> Programs:
         function = _call_model if function is None else function
@@ -29,11 +30,10 @@ class TrainerPrograms:
             raise TypeError(
                 f"`function` must be a function of (model, batch), but is {function!r}."
             )
-        known = (entry for entry in self._predictors if _is_same_function(entry[0], function))
-        entry = next(known, None) or (function, self._programs(function))
-        others = [other for other in self._predictors if other is not entry]
-        self._predictors = [entry, *others][:_MAX_PREDICTORS]
-        return entry[1]
+        # A `Programs` keeps its function alive, and with it the objects that the key names.
+        if (programs := self._predictors.get(key := _identity(function))) is None:
+            programs = self._predictors[key] = self._programs(function)
+        return programs
 
     def _programs(self, function: LossFn) -> Programs:
         freezing, is_bfloat16 = self._freezing, self._is_bfloat16
@@ -46,17 +46,15 @@ class TrainerPrograms:
         return Programs(prepared, is_outermost=True)
 
 
-def _is_same_function(first: LossFn, second: LossFn) -> bool:
+def _identity(function: LossFn) -> Hashable:
     """A lambda is a new object each time that its line runs, and must not be compiled anew."""
-    if not (isinstance(first, types.FunctionType) and isinstance(second, types.FunctionType)):
-        return first is second or (inspect.ismethod(first) and first == second)
-
-    def parts(function: types.FunctionType) -> list[int]:
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        held = [function.__code__, function.__globals__, *(function.__closure__ or ()), *defaults]
-        return list(map(id, held))
-
-    return parts(first) == parts(second)
+    if inspect.ismethod(function):
+        return id(function.__self__), id(function.__func__)
+    if not isinstance(function, types.FunctionType):
+        return id(function)
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    held = [function.__code__, function.__globals__, *(function.__closure__ or ()), *defaults]
+    return tuple(map(id, held))
 
 
 def _call_model(model: Any, batch: Any) -> object:

@@ -8,8 +8,9 @@ from typing import Any, cast
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend.core import get_opaque_trace_state
 
-from jaxsync._core import Array, Devices, detached_copies
+from jaxsync._core import Array, Devices, detached_copies, eagerly, in_parallel_call
 from jaxsync._grad import replaced
 from jaxsync._hosts import Hosts
 from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
@@ -44,6 +45,7 @@ class StateStore:
         self.phases, self._freezing, self._options = phases, freezing, options
         self.devices, self.live, self.steps = devices, LiveModel(model), 0
         self._copies: dict[bool, nnx.Module] = {}
+        self._in_trace: dict[bool, tuple[object, nnx.Module]] = {}
         # Programs are cached by the identity of their `Update`, so equal ones must be the same.
         self._interned = functools.lru_cache(16)(lambda update: update)
 
@@ -73,6 +75,7 @@ class StateStore:
         self.arrays, self.steps, self.live.is_stale = arrays, steps, True
         self._copies.clear()
 
+    @eagerly()
     def model(self) -> nnx.Module:
         self.take_edits()
         return self.live.read(self.arrays.model)
@@ -97,11 +100,18 @@ class StateStore:
 
     def copy_for_evaluation(self, ema: bool) -> nnx.Module:
         """A model with copies of the `evaluation_weights`. It is kept until the state changes."""
-        self.take_edits()
-        if ema not in self._copies:
-            arrays = detached_copies(self.evaluation_weights(ema))
-            self._copies[ema] = self.skeleton.build(self.skeleton.wrap_keys(arrays))
-        return self._copies[ema]
+        with eagerly():
+            self.take_edits()
+            if ema not in self._copies:
+                arrays = detached_copies(self.evaluation_weights(ema))
+                self._copies[ema] = self.skeleton.build(self.skeleton.wrap_keys(arrays))
+        if not in_parallel_call():
+            return self._copies[ema]
+        # A teacher's batch norm changes its state, which Flax allows only in its own trace.
+        trace = get_opaque_trace_state()
+        if ema not in self._in_trace or self._in_trace[ema][0] != trace:
+            self._in_trace[ema] = trace, nnx.clone(self._copies[ema])
+        return self._in_trace[ema][1]
 
     def take_edits(self) -> None:
         """Brings what the user changed in the model or in an optimizer to the devices."""

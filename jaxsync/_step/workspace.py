@@ -34,8 +34,8 @@ class Workspace(NamedTuple):
         """What the step returns. `last` is a scalar that is known only after the backward pass."""
         pairs = zip(self.gradients, gradients, strict=False)
         return Workspace(
-            [None if old is None else new for old, new in pairs],
-            [jnp.full_like(buffer, last) for buffer in self.activations],
+            tuple(None if old is None else new for old, new in pairs),
+            tuple(jnp.full_like(buffer, last) for buffer in self.activations),
         )
 
 
@@ -69,12 +69,14 @@ def new_workspace(
     gradients = [like(p, None) for p in parameters]
     gradients += [like(p, cut) for p, cut in laid_out]
     gradients += [like(p, cut) for p, cut in laid_out if cut]
-    return Workspace(gradients, [buffer((-(-size // 4),), np.float32) for size in sizes])
+    return Workspace(
+        tuple(gradients), tuple(buffer((-(-size // 4),), np.float32) for size in sizes)
+    )
 
 
 def _product_bytes(launch: Launch) -> Iterator[int]:
     """The size on one device of the result of each convolution and matrix product."""
-    for step in launch.variant.program.plan.steps:
+    for step in launch.program.plan.steps:
         if step.name in ("dot_general", *CONVOLUTIONS) and (layout := step.outputs[0].layout):
             result = step.outputs[0].value.aval
             yield math.prod(layout.resized(result.shape, launch.split.size)) * result.dtype.itemsize

@@ -11,6 +11,7 @@ from jaxsync._watch.generators import (
     is_generator,
     set_generator_state,
 )
+from jaxsync._watch.jax_caches import in_clean_generation, in_no_generation, spoil_generation
 from jaxsync._watch.parts import MISSING, STANDS_FOR, is_immutable, is_same
 from jaxsync._watch.snapshot import Place, Snapshot
 from jaxsync._watch.watch import Watch, depends_on, is_watched, unwatched

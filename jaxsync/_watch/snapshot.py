@@ -6,7 +6,7 @@ import operator
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,10 @@ class Place(NamedTuple):
         """Such as `loader.sampler.generator`, `config['betas'][0]` or `loss.<a_global>`."""
         return _path(self.record.origin if self.key is None else (self.record, self.key))
 
+    @property
+    def can_be_assigned(self) -> bool:
+        return self.key is not None and self.record.part.write is not None
+
     def read(self) -> Any:
         return _entries(self.record.part.read()).get(self.key, MISSING)
 
@@ -85,6 +89,7 @@ class Snapshot:
     Args:
         roots: Objects, by the names that their paths start with.
         is_leaf: Is asked once about each object. A leaf is compared by identity, and not opened.
+        ignored: Like leaves, but not opened by a snapshot that includes this one either.
         follows_code: Whether to add the globals that the user's functions and methods name.
 
     Examples:
@@ -105,15 +110,18 @@ class Snapshot:
         roots: Mapping[str, object],
         *,
         is_leaf: Callable[[Any], bool] | None = None,
+        ignored: Iterable[object] = (),
         follows_code: bool = False,
     ) -> None:
         #: Why something that the roots reach is not in the snapshot.
         self.gap: str | None = None
+        #: Whether `undo` misses nothing that matters, and whether it would miss an iterator.
+        self.can_undo, self.has_iterator = True, False
         #: The globals among its places.
         self.globals: list[Place] = []
         self._is_leaf, self._follows_code = is_leaf, follows_code
         self._records: list[_Record] = []
-        self._seen: dict[object, object] = {}
+        self._seen: dict[object, object] = {id(value): value for value in ignored}
         self._leaves: dict[int, tuple[object, Any]] = {}
         self._pending = deque[tuple[Any, Any]]((value, name) for name, value in roots.items())
         self._cost = 0
@@ -129,6 +137,8 @@ class Snapshot:
             self._records += other._records
             self._seen |= other._seen | {id(other): other}
             self.gap = self.gap or other.gap
+            self.can_undo &= other.can_undo
+            self.has_iterator |= other.has_iterator
             self._pending += other._leaves.values()
             self._walk()
 
@@ -189,16 +199,21 @@ class Snapshot:
                 self._leaves[id(value)] = value, origin
                 continue
             self._seen[id(value)] = value  # held, so that its id is not used again
-            if (parts := parts_of(value)) is None:
-                self.on_gap(f"`{_path(origin)}` is a {type(value).__name__}")
-            elif parts and (_estimated_cost(value) > MAX_COST or self._cost > MAX_TOTAL_COST):
-                self.on_gap(f"`{_path(origin)}` is too large to compare")
+            parts = parts_of(value)
+            if parts is None or (parts and self._is_too_large(value)):
+                self.can_undo = False
+                self.has_iterator |= parts is None and hasattr(type(value), "__next__")
+                what = "too large to compare" if parts else f"a {type(value).__name__}"
+                self.on_gap(f"`{_path(origin)}` is {what}")
             elif parts:
                 self._cost += _array_cost(value)
                 for part in parts:
                     self._note_contents(self._record(value, part, origin))
                 if self._follows_code and type(value) is types.FunctionType:
                     self._add_globals(value.__code__, value.__globals__, origin)
+
+    def _is_too_large(self, value: object) -> bool:
+        return self._cost > MAX_TOTAL_COST or _estimated_cost(value) > MAX_COST
 
     def _record(self, holder: object, part: Part, origin: Any) -> _Record:
         self._records.append(record := _Record(holder, part, part.read(), origin))

@@ -1,18 +1,18 @@
 """Watches one run of Python code, to tell later whether another run would do the same."""
 
 import contextlib
-import gc
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Self
 
-from jaxsync._core import FRAMEWORKS, is_library, package_of
+from jaxsync._core import FRAMEWORKS, collector_paused, is_library, next_key, package_of
 from jaxsync._watch.generators import global_generators
+from jaxsync._watch.jax_caches import in_clean_generation, spoil_generation, staging_trace
 from jaxsync._watch.parts import Part
-from jaxsync._watch.snapshot import Snapshot
+from jaxsync._watch.snapshot import Place, Snapshot
 
 #: The standard library's C modules that read nothing but their arguments. All its Python code
 #: reaches files, clocks and other processes through the rest.
@@ -26,6 +26,8 @@ _IMPURE_FUNCTIONS = {
     *("print", "input", "open", "breakpoint", "eval", "exec", "globals", "__import__"),
     *("fromfile", "from_file", "start_new_thread", "start_joinable_thread"),
 }
+#: Calls of these cannot be taken back, but no result depends on how many there were.
+_HARMLESS_TO_REPEAT = {"time", "datetime", "random", "secrets", "logging", "genericpath"}
 #: The frameworks' modules that read files.
 _FILE_READERS = {"numpy.lib._npyio_impl", "numpy._core.memmap", "torch.serialization"}
 
@@ -52,46 +54,58 @@ class Watch(Snapshot):
     """
 
     def __init__(
-        self, roots: Mapping[str, object], *, is_leaf: Callable[[Any], bool] | None = None
+        self,
+        roots: Mapping[str, object],
+        *,
+        is_leaf: Callable[[Any], bool] | None = None,
+        ignored: Iterable[object] = (),
     ) -> None:
-        super().__init__(roots, is_leaf=is_leaf)
-        self._written: str | None = None
-        #: By the id of each code object that has run: the object, and whether it is a framework's.
-        self._codes: dict[int, tuple[types.CodeType, bool]] = {}
+        super().__init__(roots, is_leaf=is_leaf, ignored=ignored)
+        #: What the code has written, once the block has ended.
+        self.written: list[Place] = []
+        #: The code objects that have run, by their ids, and those ids by whose code it is.
+        self._codes: dict[int, types.CodeType] = {}
+        self._not_frameworks, self._not_to_cache = set[int](), set(map(id, _READ_STATE))
         self._importing: types.FrameType | None = None
+        self._calls_torch = False
 
     def __enter__(self) -> Self:
         # Any code can draw from these without naming them, but other code draws between runs too.
-        generators = global_generators().items()
-        self._draws = Snapshot({f"{name}'s random generator": one for name, one in generators})
-        self._outer = _innermost.get(), sys.getprofile(), gc.isenabled()
-        _innermost.set(self)
-        gc.disable()  # or the finalizers of unrelated objects would pass for the code's own calls
+        self._draws = {
+            name: Snapshot({f"{name}'s random generator": generator})
+            for name, generator in global_generators().items()
+        }
+        self._trace, self._stack = staging_trace(), contextlib.ExitStack()
+        self._stack.callback(_resume, sys.getprofile())
+        self._stack.callback(self._finish, _innermost.get())
+        self._stack.callback(_innermost.reset, _innermost.set(self))
+        self._stack.enter_context(in_clean_generation())
+        # Or the finalizers of unrelated objects would pass for the code's own calls.
+        self._stack.enter_context(collector_paused())
         sys.setprofile(self._on_event)
         return self
 
     def __exit__(self, *error: object) -> None:
-        was_interrupted = sys.getprofile() != self._on_event
+        if sys.getprofile() != self._on_event:
+            self.gap = self.gap or "a profiler took over"
         sys.setprofile(None)
-        outer, profiler, collects = self._outer
-        try:
-            _innermost.set(outer)
-            if was_interrupted:
-                self.gap = self.gap or "a profiler took over"
-            self._records[:0] = [record for record, _ in self._draws._changed_records()]
-            self._written = self.changed()
-            del self._draws, self._outer
-            if outer is not None:
-                outer.include(self)
-        finally:
-            if collects:
-                gc.enable()
-            _resume(profiler)
+        self._stack.close()
+
+    def _finish(self, outer: "Watch | None") -> None:
+        # Unless the code got near a generator, it was another thread that drew, such as a loader's.
+        names_random = any("random" in self._codes[code].co_names for code in self._not_frameworks)
+        for name, before in self._draws.items():
+            if (self._calls_torch if name == "torch" else names_random) and before.changed():
+                self._records[:0] = before._records
+        self.written = list(self.changes())
+        del self._draws, self._trace
+        if outer is not None:
+            outer.include(self)
 
     def reason_to_rerun(self) -> str | None:
         """Why the code might not do now what it did then. None if it would."""
-        if self.gap or self._written:
-            return self.gap or f"it changes `{self._written}`"
+        if self.gap or self.written:
+            return self.gap or f"it changes `{self.written[0].path}`"
         with unwatched():
             if name := self.changed():
                 return f"`{name}` has changed"
@@ -101,7 +115,7 @@ class Watch(Snapshot):
 
     def accept(self) -> None:
         super().accept()
-        self._written = None
+        self.written = []
 
     def on_call(self, frame: types.FrameType) -> None:
         """For subclasses: a Python function is about to run. Raising stops it."""
@@ -113,8 +127,10 @@ class Watch(Snapshot):
         elif event == "call":
             if id(frame.f_code) not in self._codes:
                 self._meet(frame)
+            if id(frame.f_code) in self._not_to_cache and staging_trace() is not self._trace:
+                spoil_generation()
             self.on_call(frame)
-        elif event == "c_call" and not self._codes.get(id(frame.f_code), (None, True))[1]:
+        elif event == "c_call" and id(frame.f_code) in self._not_frameworks:
             self._on_builtin(frame, argument)
 
     def _meet(self, frame: types.FrameType) -> None:
@@ -129,7 +145,12 @@ class Watch(Snapshot):
             if name := _called_by_user(frame):
                 self.on_gap(f"it calls `{name}`")
         else:
-            self._codes[id(code)] = code, package_of(home) in FRAMEWORKS
+            self._codes[id(code)] = code
+            self._calls_torch |= package_of(home) == "torch"
+            if package_of(home) not in FRAMEWORKS:
+                self._not_frameworks.add(id(code))
+            if not is_library(home):
+                self._not_to_cache.add(id(code))
             if home in _FILE_READERS:
                 self.on_gap(f"it calls `{home}.{code.co_name}`")
             self._add_globals(code, frame.f_globals, code.co_qualname.partition(".<locals>")[0])
@@ -137,10 +158,12 @@ class Watch(Snapshot):
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         home, name = _home_of(function), function.__name__
+        self._calls_torch |= package_of(home) == "torch"
         is_pure = package_of(home) in FRAMEWORKS or home.lstrip("_") in _PURE_MODULES
         if name in _IMPURE_FUNCTIONS or not (is_pure or name == "fspath"):
             called = _called_by_user(frame, f"{home}.{name}".removeprefix("builtins."))
             if called:
+                self.can_undo &= package_of(called) in _HARMLESS_TO_REPEAT
                 self.on_gap(f"it calls `{called}`")
 
 
@@ -148,6 +171,10 @@ def depends_on(name: str, read: Callable[[], object]) -> None:
     """Tells the enclosing `Watch`, if any, that the running code depends on a library's setting."""
     if (watch := _innermost.get()) is not None and read not in watch._seen:
         watch._seen[read] = watch._record(read, Part(lambda: [read()], None, None), name)
+
+
+#: Our own functions whose results no cache of JAX's may keep.
+_READ_STATE = [f.__code__ for f in (Watch.__enter__, Watch.reason_to_rerun, depends_on, next_key)]
 
 
 def is_watched() -> bool:

@@ -40,10 +40,13 @@ def run_and_keep_state(
     counts: tuple[int, ...] | None,
 ) -> Result:
     """`body` takes the model's arrays and no salt, and its first result is those that changed."""
-    arrays, program = state.plain_arrays(), programs.find(state.skeleton, batch, devices)
-    result = program.run(body, batch, counts, shared=(devices.replicate(arrays), ()))
+    arrays, launch = (
+        state.plain_arrays(),
+        programs.prepare(body, state.skeleton, batch, devices, counts),
+    )
+    result = programs.run(launch, shared=(devices.replicate(arrays), ()))
     state.write(model, {i: moved_like(array, arrays[i]) for i, array in result.replicated.items()})
-    assign(model, program.assigned)
+    assign(model, launch.trace.assigned)
     return result
 
 
@@ -98,6 +101,8 @@ def _moved_to_first(devices: Devices, arrays: list[jax.Array]) -> list[jax.Array
 
 class Applier:
     """Holds compiled programs. To NNX, pickle and `copy` it is a constant; copies start empty."""
+
+    watched_attributes = ()
 
     def __init__(self) -> None:
         self._programs = Programs(functools.partial(_call, operator.call), has_own_scalars=True)
@@ -164,5 +169,7 @@ class ParallelCall:
         inputs = sharing_odd_arrays(Arguments(args, kwargs), self._dim)
         with state_lock:
             nodes, batch = _nodes_and_batch(model, [model], [inputs], self._dim)
-            program = self._programs.find(ModelState.of(nodes).skeleton, batch, self._devices)
-            return repeated_share(program.prepare(run_forward, batch).variant.program.plan)
+            skeleton = ModelState.of(nodes).skeleton
+            launch = self._programs.prepare(run_forward, skeleton, batch, self._devices)
+            launch.trace.watch.undo()
+            return repeated_share(launch.program.plan)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from flax import nnx
 from flax.nnx.module import ModuleMeta
 
-from jaxsync._model import MISSING
+from jaxsync._watch import MISSING
 
 # NNX looks for the first on every node, and hooks are found by the second: through a wrapper they
 # would reach the module twice.

@@ -205,7 +205,7 @@ def _device_gradients(
     metrics = {
         name: sums[name].value if term.own_mean is None else term.own_mean for name, term in terms
     }
-    return call.agreed(outcome.changed), (grads, metrics.pop("loss"), metrics, take_checks(sums))
+    return call.agreed(outcome), (grads, metrics.pop("loss"), metrics, take_checks(sums))
 
 
 def _dataset_rows(sources: list[_Loader]) -> int | None:

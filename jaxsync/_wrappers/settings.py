@@ -8,7 +8,8 @@ from typing import Any
 from flax import nnx
 
 from jaxsync._core import Fixed, is_array, is_converted
-from jaxsync._model import MISSING, attributes, dotted, put, walk
+from jaxsync._model import attributes, dotted, put, walk
+from jaxsync._watch import MISSING
 
 
 class Settings(types.SimpleNamespace):

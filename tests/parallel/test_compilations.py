@@ -14,7 +14,7 @@ from twins import assert_close, sgd
 import jaxsync
 import torch_bridge
 from jaxsync import Trainer
-from jaxsync._parallel import program
+from jaxsync._parallel import programs
 from jaxsync._partition import Plan
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -73,7 +73,7 @@ def test_dropped_programs_are_freed(monkeypatch):
         plans = sum(type(value) is Plan for value in gc.get_objects())
         return plans, len(jax.devices()[0].client.live_executables())
 
-    monkeypatch.setattr(program, "MAX_CACHED_PROGRAMS", 1)
+    monkeypatch.setattr(programs, "MAX_CACHED_PROGRAMS", 1)
     trainer = Trainer(Model(), sgd(), lambda model, x: model(x), devices=[0, 1])
     counts = []
     for length in range(1, 5):

@@ -161,7 +161,7 @@ def test_both_towers_move_the_statistics_with_each_part(wrap):
 def test_the_model_sees_one_part_and_runs_twice_only_if_it_must(loss, runs, monkeypatch):
     texts = []
     monkeypatch.setattr(
-        "jaxsync._parallel.program.trace_ahead",
+        "jaxsync._parallel.programs.trace_ahead",
         lambda mapped, operands: texts.append(mapped.lower(*operands).compile().as_text()),
     )
 

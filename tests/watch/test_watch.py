@@ -26,7 +26,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxsync.extend import LRU, MISSING, Snapshot, Watch, depends_on, fingerprint
+from jaxsync.extend import LRU, MISSING, Snapshot, Watch, depends_on, fingerprint, unwatched
 
 FACTOR = 1.0
 RNG = np.random.default_rng(0)
@@ -240,6 +240,14 @@ def test_a_watch_sees_globals_imports_the_environment_and_inner_watches(monkeypa
         assert watch.reason_to_rerun() is None
         edit()
         assert "has changed" in watch.reason_to_rerun()
+
+
+def test_a_draw_by_another_thread_is_not_the_codes_own():
+    thread = threading.Thread(target=np.random.rand)
+    with Watch({}) as watch, unwatched():
+        thread.start()
+        thread.join()
+    assert watch.reason_to_rerun() is None
 
 
 def test_the_cache_drops_what_was_used_longest_ago():

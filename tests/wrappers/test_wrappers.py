@@ -70,11 +70,18 @@ def test_an_assignment_in_forward_is_never_lost():
             self.calls = self.calls + 1
             return x
 
-    with pytest.raises(ValueError, match=r"assigned `module.calls`.*nnx.Variable"):
-        DataParallel(Counting(0))(np.ones(2))
-    parallel = DataParallel(Counting(jnp.zeros((), int)))
-    parallel(parallel(np.ones(2)))
-    assert parallel.calls == 2
+    for zero in (0, jnp.zeros((), int)):
+        parallel = DataParallel(Counting(zero))
+        parallel(parallel(np.ones(2)))
+        assert parallel.calls == 2
+
+    class Growing(nnx.Module):
+        def __call__(self, x):
+            self.last = nnx.Variable(x.sum())
+            return x
+
+    with pytest.raises(ValueError, match=r"assigned `module.last`.*nnx.Variable"):
+        DataParallel(Growing())(np.ones(2))
 
 
 def test_an_assignment_in_a_torch_forward_reaches_the_module():

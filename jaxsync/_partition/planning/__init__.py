@@ -15,5 +15,11 @@ from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 from jaxsync._partition.planning.planner import BY_ROWS, make_plan
 from jaxsync._partition.planning.rules import CONVOLUTIONS, ELEMENTWISE, scan_counts
 from jaxsync._partition.planning.scalars import with_own_scalars
-from jaxsync._partition.planning.scaling import copy_scaling, note_changes, note_scaling, numbers_in
+from jaxsync._partition.planning.scaling import (
+    copy_scaling,
+    is_same_constant,
+    note_changes,
+    note_scaling,
+    numbers_in,
+)
 from jaxsync._partition.planning.work import repeated_share

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 from jaxsync._core import AXIS, Tracing, is_library_file, trace_parallel_call
 from jaxsync._partition.planning.layout import Shape
 
-_CALLS = {"jit", "closed_call", "call"}
+_CALLS = {"jit", "closed_call", "call", "jaxsync_kept_call"}
 #: The primitives whose inner programs are split too, and how to find those among their parameters.
 _BODIES = {
     "scan": lambda params: [params["jaxpr"]],
@@ -35,6 +35,8 @@ CONSTANT = Primitive("constant")
 #: Stands for whoever reads the results of a program.
 RETURN = Primitive("return")
 _LARGEST_INSPECTED_CONSTANT = 1 << 16
+#: What `_constant` makes.
+_CONSTANT_FORMS = {"constant", "broadcast_in_dim", "iota", "random_wrap"}
 
 
 @dataclass(eq=False)
@@ -126,7 +128,7 @@ def _graph(program: ClosedJaxpr | Jaxpr, keeps_collectives: bool) -> JaxprGraph:
     inputs = [SymbolicArray(var.aval) for var in getattr(program, "jaxpr", program).invars]
     ops: list[Op] = []
     outputs = _inline(program, inputs, ops, keeps_collectives)
-    return JaxprGraph(inputs, _live(ops, outputs), outputs)
+    return JaxprGraph(inputs, _constants_by_use(_live(ops, outputs), outputs), outputs)
 
 
 def _inline(
@@ -182,6 +184,16 @@ def _add(op: Op, avals: Sequence[Any], ops: list[Op]) -> list[SymbolicArray]:
 
 def _constant(array: Any, aval: Any, ops: list[Op]) -> SymbolicArray:
     """`np.arange(len(x))` and `np.ones(len(x))` become what `jnp` makes, which fits any batch."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key) and not isinstance(
+        array, jax.core.Tracer
+    ):
+        # As its raw data, which can reach the devices like any other number.
+        with jax.core.eval_context():
+            data, kind = np.asarray(jax.random.key_data(array)), jax.random.key_impl(array)
+        program = jax.make_jaxpr(lambda data: jax.random.wrap_key_data(data, impl=kind))(data)
+        return _inline(
+            program, _add(Op(CONSTANT, {"value": data}, []), program.in_avals, ops), ops
+        )[0]
     is_on_host = not isinstance(array, jax.Array) and hasattr(array, "__array__")
     if is_on_host and 1 < aval.size <= _LARGEST_INSPECTED_CONSTANT:
         host, shape, dtype = np.asarray(array), aval.shape, aval.dtype
@@ -202,3 +214,24 @@ def _live(ops: Sequence[Op], outputs: Sequence[SymbolicArray]) -> list[Op]:
             needed.update(op.inputs)
             kept.append(op)
     return kept[::-1]
+
+
+def _constants_by_use(ops: Sequence[Op], outputs: Sequence[SymbolicArray]) -> list[Op]:
+    """Each constant goes just before its first reader, whichever call it came in through."""
+    ordered: dict[Op, None] = {}
+    waiting = set[Op | None]()
+
+    def add_constants(values: Sequence[SymbolicArray]) -> None:
+        for op in (value.producer for value in values):
+            if op and op in waiting:
+                add_constants(op.inputs)
+                ordered[op] = None
+
+    for op in ops:
+        if op.name in _CONSTANT_FORMS and all(value.producer in waiting for value in op.inputs):
+            waiting.add(op)
+        else:
+            add_constants(op.inputs)
+            ordered[op] = None
+    add_constants(outputs)
+    return list(ordered)

@@ -52,16 +52,23 @@ def note_changes(graph: JaxprGraph, earlier: JaxprGraph) -> bool:
     """
     if (pairs := _pair_ops(graph, earlier)) is None:
         return False
-    constants = [(op, twin) for op, twin in pairs if _has_array(op) and _has_array(twin)]
-    _number(graph, {op for op, twin in constants if op.number is not None or _differ(op, twin)})
+    _number(
+        graph,
+        {op for op, twin in pairs if _has_array(op) and _has_array(twin) and _is_data(op, twin)},
+    )
     return True
 
 
-def _differ(op: Op, twin: Op) -> bool:
+def _is_data(op: Op, twin: Op) -> bool:
+    return op.number is not None or twin.number is not None or not is_same_constant(op, twin)
+
+
+def is_same_constant(op: Op, twin: Op) -> bool:
+    """An array on a device is not fetched: another one is taken to have other values."""
     new, old = op.params["value"], twin.params["value"]
-    return twin.number is not None or (
-        new is not old and not np.array_equal(new, old, equal_nan=True)
-    )
+    if isinstance(new, jax.Array) or isinstance(old, jax.Array):
+        return new is old
+    return new is old or np.asarray(new).tobytes() == np.asarray(old).tobytes()
 
 
 def _number(graph: JaxprGraph, chosen: set[Op]) -> None:
@@ -69,10 +76,15 @@ def _number(graph: JaxprGraph, chosen: set[Op]) -> None:
         op.number = number
 
 
-def numbers_in(graph: JaxprGraph) -> list[np.ndarray]:
+def numbers_in(graph: JaxprGraph) -> list[np.ndarray | jax.Array]:
     """The constants that reach the devices as data."""
+
+    def typed(value: object, dtype: np.dtype) -> np.ndarray | jax.Array:
+        is_ready = isinstance(value, jax.Array) and not value.weak_type
+        return value if is_ready else np.asarray(value, dtype)  # type: ignore[return-value]
+
     ops = (op for op in graph.all_ops() if op.number is not None)
-    return [np.asarray(op.params["value"], op.outputs[0].aval.dtype) for op in ops]
+    return [typed(op.params["value"], op.outputs[0].aval.dtype) for op in ops]
 
 
 def _pair_ops(graph: JaxprGraph, other: JaxprGraph) -> list[tuple[Op, Op]] | None:

@@ -1,0 +1,161 @@
+"""Turns a trace into what each device runs."""
+
+import functools
+import logging
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from jaxsync import _partition
+from jaxsync._core import ALL_DEVICES, LRU, Tracing
+from jaxsync._norm import refuse_plain_batch_norm
+from jaxsync._parallel.matching import is_users_rule
+from jaxsync._parallel.trace import Trace, plan_of, trace
+from jaxsync._partition import Action, JaxprGraph, Layout, Plan, ShardedValue, Step, fingerprint
+from jaxsync._watch import Watch
+
+_log = logging.getLogger("jaxsync")
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceProgram:
+    """A plan. Batches of several sizes may share one, and so may traces with other numbers."""
+
+    #: The trace that it was made from.
+    trace: Trace
+    plan: Plan
+    #: The devices and the settings of JAX's that it is for.
+    setting: Hashable
+    #: Whether the graph has notes on what grows with the batch.
+    is_scaled: bool
+    has_users_rules: bool
+    #: For some batch sizes, the graph that it last ran.
+    latest: LRU[Tracing, JaxprGraph] = field(default_factory=lambda: LRU(4))
+
+    @functools.cached_property
+    def fingerprint(self) -> Hashable:
+        return fingerprint(self.plan), interface(self.trace)
+
+    @functools.cached_property
+    def new_state(self) -> dict[int, ShardedValue]:
+        """The outputs that are the model's changed arrays, by slot."""
+        outputs = self.plan.outputs[len(self.layouts) :]
+        return dict(zip(self.trace.changed_slots, outputs, strict=False))
+
+    @functools.cached_property
+    def layouts(self) -> list[Layout | None]:
+        """Where each output has its rows."""
+        return [sharded.layout for sharded in self.plan.outputs[: len(self.trace.form.array_paths)]]
+
+    @functools.cached_property
+    def constant_outputs(self) -> list[bool]:
+        """Which outputs are arrays that follow from the model alone."""
+        inputs = self.plan.inputs[len(self.trace.forward.skeleton.slots) :]
+        reached = self.plan.downstream(lambda step: step.op.uses_batch_size, inputs=inputs)
+        return [
+            sharded not in reached and sharded.value.ndim > 0
+            for sharded in self.plan.outputs[: len(self.layouts)]
+        ]
+
+    @functools.cached_property
+    def slots_that_may_differ(self) -> set[int]:
+        """The changed slots that need not come out bit for bit the same on all devices.
+
+        Those that do follow entry by entry from the state and from synchronized statistics. Any
+        sum might be taken in another order, and any other input may be a device's own.
+        """
+
+        def is_synchronized(step: Step) -> bool:
+            return step.name == "jaxsync_moments" and step.op.params["peers"] == ALL_DEVICES
+
+        def is_unsure(step: Step) -> bool:
+            if step.action is Action.STATISTICS:
+                return not is_synchronized(step)
+            return step.name not in _partition.ELEMENTWISE | {"constant", "broadcast_in_dim"}
+
+        unsure = self.plan.downstream(
+            is_unsure,
+            passes=lambda step: step.action is not Action.STATISTICS,
+            inputs=self.plan.inputs[len(self.trace.forward.skeleton.slots) :],
+        )
+        return {slot for slot, sharded in self.new_state.items() if sharded in unsure}
+
+    @functools.cached_property
+    def _batch_norms(self) -> list[Step]:
+        return [step for step in self.plan.all_steps() if step.name == "jaxsync_moments"]
+
+    def check_counts(self, counts: np.ndarray) -> None:
+        """Raises what the devices cannot, since they get their `counts` of rows as data."""
+        if self.plan.tracing.as_written:
+            _partition.check_rows_fit(self.plan, counts, self.is_scaled)
+        in_a_part, on_a_device = int(counts.sum(1).min()), int(counts[counts > 0].min())
+        for step in self._batch_norms:
+            (value, layout, *_), params = step.inputs[0], step.op.params
+            shape = value.shape
+            if step.action is Action.STATISTICS and layout and layout.length is None:
+                shape = layout.resized(
+                    shape, in_a_part if params["peers"].axis_name else on_a_device
+                )
+            params["minimum"].check(math.prod(shape[axis] for axis in params["axes"]))
+
+
+def interface(run: Trace) -> object:
+    """What the outputs of its graph stand for."""
+    return run.form.structure, tuple(run.form.array_paths), run.form.checks, run.changed_slots
+
+
+def device_program(
+    run: Trace, setting: Hashable, known: Sequence[DeviceProgram], has_own_scalars: bool
+) -> DeviceProgram:
+    """Plans the trace. Gives one of the `known` programs if that is the same."""
+    skeleton = run.forward.skeleton
+    changed = {skeleton.slots[i].path for i in run.changed_slots}
+    refuse_plain_batch_norm(skeleton.build(slot.plain for slot in skeleton.slots), changed)
+    scaled = (each.trace.graph for each in known if each.is_scaled)
+    is_scaled = any(_partition.copy_scaling(run.graph, g) for g in scaled) or _note_scaling(run)
+    for each in known:
+        if (graph := each.latest.get(run.tracing)) and _partition.note_changes(run.graph, graph):
+            break
+    plan = plan_of(run)
+    outputs = plan.outputs[: len(run.form.array_paths)]
+    scalars = [i for i, sharded in enumerate(outputs) if has_own_scalars and not sharded.value.ndim]
+    if scalars and not run.tracing.as_written:
+        plan = _partition.with_own_scalars(plan, scalars, is_scaled)
+    program = DeviceProgram(
+        run, plan, setting, is_scaled, any(map(is_users_rule, run.graph.all_ops()))
+    )
+    if program.has_users_rules:  # the fingerprint runs them, and they may read Python values too
+        with Watch({}) as rules:
+            _ = program.fingerprint
+        run.watch.include(rules)
+    program = next((each for each in known if each.fingerprint == program.fingerprint), program)
+    if program not in known and _log.isEnabledFor(logging.INFO):
+        gathers = (step for step in plan.all_steps() if step.action is Action.ALL_GATHER)
+        for place in dict.fromkeys(step.op.where() for step in gathers):
+            _log.info("Every device gets all rows for %s.", place)
+    return program
+
+
+def holds_tracers(run: Trace) -> bool:
+    """A function may close over a value of an enclosing `jax.grad`, which the next call lacks."""
+    return any(isinstance(op.params.get("value"), jax.core.Tracer) for op in run.graph.all_ops())
+
+
+def _note_scaling(run: Trace) -> bool:
+    """Runs the function on twice the rows, from the state that `run` found, and takes that back."""
+    if not run.watch.can_undo:
+        return False
+    redo = run.watch.undo() if run.watch.written else None
+    try:
+        doubled = trace(run.forward, run.tracing._replace(rows=2 * run.tracing.rows), Watch({}))
+        if doubled.watch.written:
+            doubled.watch.undo()
+    except Exception:  # it works for one batch size only, which costs speed and no more
+        return False
+    finally:
+        if redo:
+            redo()
+    return _partition.note_scaling(run.graph, doubled.graph)

@@ -1,0 +1,92 @@
+"""Tells whether a new trace is an earlier one with other numbers, without planning it."""
+
+import re
+import types
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from jaxsync._core import is_library_file
+from jaxsync._partition import CUSTOM_RULES, JaxprGraph, Op, is_same_constant
+
+
+def copy_numbers(graph: JaxprGraph, earlier: JaxprGraph) -> bool:
+    """If the graphs differ only in the constants that `earlier` gets as data, marks those.
+
+    Neither may have a derivative rule of the user's, which no graph shows.
+    """
+    pairs: list[tuple[Op, Op]] = []
+    if not _match(graph, earlier, pairs):
+        return False
+    for op, twin in pairs:
+        op.number = twin.number
+    return True
+
+
+def is_users_rule(op: Op) -> bool:
+    """Whether differentiating `op` may run Python code of the user's."""
+    if op.name not in CUSTOM_RULES:
+        return False
+    files = [source.partition(" at ")[2] for source in _sources(op)]
+    if op.name == "custom_vjp_call":  # JAX and Flax wrap such rules in functions of their own
+        return not re.search(r"[/\\](jaxsync|torch_bridge)[/\\]", files[-1])
+    return not all(map(is_library_file, files))
+
+
+def _sources(op: Op) -> list[str]:
+    """Where the function and its rule are defined."""
+    rule = op.params["bwd" if op.name == "custom_vjp_call" else "jvp_jaxpr_fun"]
+    parts = op.params["call_jaxpr"].jaxpr, rule
+    return [str(part.debug_info.func_src_info) for part in parts]
+
+
+def _match(graph: JaxprGraph, earlier: JaxprGraph, constants: list[tuple[Op, Op]]) -> bool:
+    twins = dict(zip(graph.inputs, earlier.inputs, strict=False))
+    if (len(graph.ops), len(graph.inputs)) != (len(earlier.ops), len(earlier.inputs)):
+        return False
+    for op, twin in zip(graph.ops, earlier.ops, strict=True):
+        if op.primitive is not twin.primitive or [twins[x] for x in op.inputs] != twin.inputs:
+            return False
+        if op.eqn is None or op.eqn is not twin.eqn:  # else both are from one kept call
+            is_typed_alike = [x.aval for x in op.outputs] == [x.aval for x in twin.outputs]
+            if not (is_typed_alike and len(op.bodies) == len(twin.bodies) and _is_same(op, twin)):
+                return False
+        if not all(_match(*pair, constants) for pair in zip(op.bodies, twin.bodies, strict=True)):
+            return False
+        if op.eqn is None:
+            constants.append((op, twin))
+        twins.update(zip(op.outputs, twin.outputs, strict=True))
+    return [twins[x] for x in graph.outputs] == earlier.outputs
+
+
+def _is_same(op: Op, twin: Op) -> bool:
+    """But for their bodies."""
+    if op.name == "constant":
+        is_data = twin.number is not None and not isinstance(op.params["value"], jax.core.Tracer)
+        return is_data or is_same_constant(op, twin)
+    if op.name in CUSTOM_RULES:
+        return op.name == "custom_jvp_call" and _sources(op) == _sources(twin)
+    names = (name for name in op.params if not (op.bodies and re.search("jaxpr|branches", name)))
+    return all(_are_equal(op.params[name], twin.params.get(name)) for name in names)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, tuple):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    if isinstance(first, Jaxpr | ClosedJaxpr):
+        constants = (tuple(getattr(jaxpr, "consts", ())) for jaxpr in (first, second))
+        return str(first) == str(second) and _are_equal(*constants)
+    if isinstance(first, types.FunctionType):  # a callback, which is made anew in each run
+        return first.__code__ is second.__code__ and _are_equal(_held(first), _held(second))
+    # A list that a callback fills is another list, even if both are empty.
+    is_container = isinstance(first, list | set | np.ndarray | jax.Array)
+    return not is_container and (first == second) is True
+
+
+def _held(function: types.FunctionType) -> tuple[object, ...]:
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    return *cells, function.__defaults__, function.__kwdefaults__

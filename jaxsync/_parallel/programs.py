@@ -1,0 +1,332 @@
+"""Runs a function of a model and a batch on several devices, with the result of one.
+
+`Trainer`, `DataParallel` and `MultiDevicesTrainStep` all come through `Programs.prepare`, which
+does no more of this than it must:
+
+1. Run the function's Python, which gives a trace. That is skipped only if the watch of the last
+   such run saw all that the code read, the code wrote nothing, and nothing has changed since.
+2. Plan the trace. That is skipped if it is an earlier trace with other numbers.
+3. Compile the plan. That is skipped if an earlier plan has the same fingerprint.
+
+So there are two caches: traces by the types of the model and the batch, and executables by plan.
+"""
+
+import collections
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsync._batch import Batch
+from jaxsync._core import (
+    LRU,
+    Devices,
+    Fixed,
+    Split,
+    Tracing,
+    chunk_sizes,
+    collector_paused,
+    is_staging,
+)
+from jaxsync._model import Skeleton
+from jaxsync._parallel.device_call import DeviceCall
+from jaxsync._parallel.device_program import DeviceProgram, device_program, holds_tracers, interface
+from jaxsync._parallel.kept_calls import KeptCalls
+from jaxsync._parallel.matching import copy_numbers
+from jaxsync._parallel.pmap import (
+    note_dropped_program,
+    parallelize,
+    trace_ahead,
+    tracing_context,
+)
+from jaxsync._parallel.recompilation import Compilations, note_compilation
+from jaxsync._parallel.sharding import Continued
+from jaxsync._parallel.specialize import specialize
+from jaxsync._parallel.stored_arrays import put_stored_arrays
+from jaxsync._parallel.trace import Forward, Trace, trace
+from jaxsync._partition import Share, numbers_in
+from jaxsync._watch import Watch, is_generator, is_watched
+
+#: Runs on each device, on the donated and the shared arguments. Returns a result that is the same
+#: on all devices, and one of the device's own.
+Body = Callable[[DeviceCall, Any, Any], tuple[Any, Any]]
+
+MAX_CACHED_TRACES, MAX_CACHED_PROGRAMS = 256, 64
+#: How often a batch is padded to more than twice its size before it gets a program of its own.
+_PATIENCE = 2
+
+_log = logging.getLogger("jaxsync")
+
+
+class Traced(NamedTuple):
+    """A trace, and how the devices run it."""
+
+    trace: Trace
+    program: DeviceProgram
+    #: The constants that the program takes as data.
+    numbers: Sequence[Any]
+    #: The leaves of the batch that it serves only these values of.
+    fixed: dict[int, Fixed]
+
+
+class Launch(NamedTuple):
+    """One call, with the user's function traced and nothing run yet."""
+
+    body: Body
+    trace: Trace
+    program: DeviceProgram
+    numbers: Sequence[Any]
+    batch: Batch
+    split: Split
+    devices: Devices
+    #: Why the function's Python ran again for this call, if it did.
+    reason: str | None
+
+
+class Result(NamedTuple):
+    replicated: Any
+    per_device: Any
+    launch: Launch
+
+
+class Programs:
+    """The traces and executables of one function.
+
+    Args:
+        has_own_scalars: Whether a scalar output is each device's own, as in `DataParallel`.
+        is_outermost: Whether no JAX transformation is ever applied around the call.
+    """
+
+    watched_attributes = ("function",)
+
+    def __init__(
+        self,
+        function: Callable[..., object],
+        *,
+        has_own_scalars: bool = False,
+        is_outermost: bool = False,
+    ) -> None:
+        self.function = function
+        self._has_own_scalars, self._is_outermost = has_own_scalars, is_outermost
+        self._traces = LRU[Hashable, Traced](MAX_CACHED_TRACES)
+        #: By body, program, parts and rows per device.
+        self._executables = LRU[tuple[Body, DeviceProgram, int, int], Any](
+            MAX_CACHED_PROGRAMS, self._note_dropped
+        )
+        self._kept_calls = KeptCalls()
+        self._compilations: Compilations = collections.defaultdict(list)
+        self._serial_numbers = itertools.count()
+        #: For each compiled size, how often each smaller one used it since it was last filled.
+        self._underfilled = collections.defaultdict[int, dict[int, int]](dict)
+
+    def prepare(
+        self,
+        body: Body,
+        skeleton: Skeleton,
+        batch: Batch,
+        devices: Devices,
+        counts: tuple[int, ...] | None = None,
+        parts: int = 1,
+    ) -> Launch:
+        """`counts` are the rows of each device. With `parts`, `gradients` takes them in turn."""
+        counts = counts or chunk_sizes(batch.rows, len(devices))
+        split = Split.of(counts, [device.process_index for device in devices.all], parts)
+        setting = devices, tracing_context(), hash(batch.signature)
+        key = setting, skeleton.summary, sum(counts), max(counts)
+        traced = self._traces.get(key)
+        reason = traced and _reason_to_rerun(traced, skeleton, batch)
+        if traced is None or reason:
+            _log.debug("The function runs %s.", f"again, since {reason}" if reason else "anew")
+            forward = Forward(self.function, skeleton, batch.signature, {})
+            traced = self._traced(forward, batch, counts, setting, traced)
+            if not holds_tracers(traced.trace):
+                self._traces[key] = traced
+        run, program, numbers, _ = traced
+        with _undone_on_error(run):
+            _refuse_unrepeatable_draws(run, devices)
+            program.check_counts(split.counts)
+        if not run.tracing.as_written:  # such code would see further padding
+            wanted = body, program, len(split.counts)
+            compiled = [key[-1] for key in self._executables if key[:-1] == wanted]
+            split = split._replace(size=self._size_among(compiled, split.size))
+        return Launch(body, run, program, numbers, batch, split, devices, reason)
+
+    def run(self, launch: Launch, donated: object = (), shared: object = ()) -> Result:
+        """`donated` and `shared` must be replicated on all devices."""
+        split, devices = launch.split, launch.devices
+        serial = np.uint32(next(self._serial_numbers))
+        places = np.stack([split.counts, split.starts])
+        common = shared, *_replicated(devices, (launch.numbers, places, serial))
+        operands = donated, (common, launch.batch.place(split, devices))
+        with collector_paused():
+            with _undone_on_error(launch.trace):
+                executable = self._executable(launch, operands)
+            (replicated, stored), per_device = executable(*operands)
+        if stored:
+            put_stored_arrays(launch.trace.stored, stored)
+        return Result(replicated, per_device, launch)
+
+    @collector_paused()
+    def _traced(
+        self,
+        forward: Forward,
+        batch: Batch,
+        counts: tuple[int, ...],
+        setting: tuple[Devices, object, int],
+        last: Traced | None,
+    ) -> Traced:
+        known = self._programs_for(forward, setting)
+        is_rerun = any(Tracing(sum(counts), len(counts)) in one.latest for one in known)
+        # A kept trace would keep what a derivative rule of the user's has read.
+        if is_rerun and not any(one.has_users_rules for one in known):
+            forward = forward._replace(kept_calls=self._kept_calls)
+        as_written = bool(known) and known[0].trace.tracing.as_written
+        tracer = functools.partial(_trace_for_devices, counts, as_written)
+        run, fixed = specialize(forward, batch, tracer, last.fixed if last else ())
+        program = next((one for one in known if _has_run_before(one, run)), None)
+        with _undone_on_error(run):
+            program = program or device_program(run, setting, known, self._has_own_scalars)
+        program.latest[run.tracing] = run.graph
+        numbers = numbers_in(run.graph)
+        if self._is_outermost:  # they are sent once, and not at each call
+            numbers = _replicated(setting[0], numbers)
+        return Traced(run, program, numbers, fixed)
+
+    def _programs_for(self, forward: Forward, setting: Hashable) -> list[DeviceProgram]:
+        """Those that take such arrays, the latest first. The model's plain values may differ."""
+        used = [key[1] for key in self._executables] + [t.program for t in self._traces.values()]
+        return [
+            program
+            for program in dict.fromkeys(reversed(used))
+            if program.setting == setting
+            and program.trace.forward.signature == forward.signature
+            and program.trace.forward.skeleton.slots == forward.skeleton.slots
+        ]
+
+    def _size_among(self, compiled: Sequence[int], needed: int) -> int:
+        """A short last batch is padded to a compiled size. One that keeps coming is not."""
+        size = min((size for size in compiled if size >= needed), default=needed)
+        uses = self._underfilled[size]
+        if size <= 2 * needed:
+            uses.clear()
+            return size
+        uses[needed] = uses.get(needed, 0) + 1
+        return size if uses[needed] <= _PATIENCE else needed
+
+    def _executable(self, launch: Launch, operands: tuple[object, ...]) -> Callable[..., Any]:
+        body, program, size = launch.body, launch.program, launch.split.size
+        key = body, program, len(launch.split.counts), size
+        if (mapped := self._executables.get(key)) is None:
+            on_device, then = _on_device(body, program, size)
+            mapped = parallelize(on_device, launch.devices, self._is_outermost, then)
+            trace_ahead(mapped, operands)  # whatever is going to raise does so before any donation
+            note_compilation(self._compilations, launch.trace.forward, size, launch.reason)
+            if not holds_tracers(program.trace):
+                self._executables[key] = mapped
+        return mapped
+
+    def _note_dropped(self) -> None:
+        alive = {key[1] for key in self._executables}
+        if note_dropped_program():  # every `tracing_context()` is a new one then
+            self._executables.clear()
+        for key in [key for key, traced in self._traces.items() if traced.program not in alive]:
+            del self._traces[key]
+
+
+def _replicated(devices: Devices, numbers: Any) -> Any:
+    with jax.enable_x64(True):  # so that an int64 stays whole
+        return devices.replicate(numbers)
+
+
+def _reason_to_rerun(traced: Traced, skeleton: Skeleton, batch: Batch) -> str | None:
+    _, its_skeleton, its_signature, *_ = traced.trace.forward
+    if (its_skeleton, its_signature) != (skeleton, batch.signature):
+        return "the model or the batch holds another object"
+    for index, value in traced.fixed.items():
+        if Fixed(batch.values[index]) != value:
+            return f"`{batch.signature.paths[index]}` has changed"
+    return traced.trace.watch.reason_to_rerun()
+
+
+def _has_run_before(program: DeviceProgram, run: Trace) -> bool:
+    """But for the numbers that it takes as data, which are then marked in the graph."""
+    earlier = program.latest.get(run.tracing)
+    if earlier is None or program.has_users_rules or interface(program.trace) != interface(run):
+        return False
+    return copy_numbers(run.graph, earlier)
+
+
+def _trace_for_devices(
+    counts: Sequence[int], was_as_written: bool, forward: Forward, watch: Watch
+) -> Trace:
+    """Traces on the rows of all devices together.
+
+    Only code that addresses devices, and so has no meaning there, is traced for one of them.
+    """
+    whole, own = Tracing(sum(counts), len(counts)), Tracing(max(counts), len(counts), True)
+    first, second = (own, whole) if was_as_written else (whole, own)
+
+    def fits(run: Trace) -> bool:
+        return run.tracing.as_written == any(op.addresses_devices for op in run.graph.all_ops())
+
+    try:
+        if fits(run := trace(forward, first, watch)):
+            return run
+    except Exception as error:  # `all_to_all` checks shapes against the number of devices
+        with contextlib.suppress(Exception):
+            if watch.can_undo:
+                if fits(run := trace(forward, second, Watch({}))):
+                    return run
+                run.watch.undo()
+        raise error
+    watch.undo()
+    if watch.has_iterator:
+        raise ValueError(
+            f"The function addresses devices, so its first call runs it twice, but {watch.gap}, "
+            "which cannot be turned back. Pass what it yields in the batch, as `jaxsync.Shared`."
+        )
+    return trace(forward, second, Watch({}))
+
+
+def _refuse_unrepeatable_draws(run: Trace, devices: Devices) -> None:
+    drawn = next((place for place in run.watch.written if is_generator(place.holder)), None)
+    if drawn and (devices.spans_hosts or (is_staging() and not is_watched())):
+        why = (
+            "each host would draw another" if devices.spans_hosts else "`jit` would keep the first"
+        )
+        raise ValueError(
+            f"The function draws a number from `{drawn.path}`, but {why}. Pass it in the batch, as "
+            "`jaxsync.Shared(value)`, or draw with `jax.random` and an `nnx.Rngs` in the model."
+        )
+
+
+@contextlib.contextmanager
+def _undone_on_error(run: Trace) -> Iterator[None]:
+    """A call that is refused leaves no mark, and no dead tracer."""
+    try:
+        yield
+    except BaseException:
+        if run.watch.written:
+            run.watch.undo()
+        raise
+
+
+def _on_device(body: Body, program: DeviceProgram, size: int) -> tuple[Any, Any]:
+    """`body` and what follows it, for `parallelize`. Their result gains the stored arrays."""
+
+    def on_device(donated: Any, inputs: Any) -> tuple[Any, Any]:
+        (shared, numbers, (counts, starts), serial), arrays = inputs
+        share = Share(counts, starts, counts.sum(), numbers, size, program.plan.tracing.as_written)
+        call = DeviceCall(program, share, arrays, serial, [])
+        replicated, per_device = body(call, donated, shared)
+        return (replicated, call.stored[0]), per_device
+
+    def then(donated: Any, shared: Any, replicated: Any, per_device: Any) -> tuple[Any, Any]:
+        return body.then(donated, shared, replicated[0], per_device), replicated[1]  # type: ignore[attr-defined]
+
+    return on_device, then if isinstance(body, Continued) else None
