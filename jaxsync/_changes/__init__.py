@@ -12,5 +12,5 @@ from jaxsync._changes.plain import (
     generator_states,
     set_generator_states,
 )
-from jaxsync._changes.reach import is_third_party
+from jaxsync._changes.reach import generators_in, is_third_party, slots_in
 from jaxsync._changes.values import Change, Changes, ResumeWarning, Values, lost_in, merged

@@ -16,7 +16,7 @@ from flax import nnx
 from jaxsync._changes.plain import SCALARS
 from jaxsync._core import is_array, is_converted, package_of
 from jaxsync._model import attributes
-from jaxsync._watch import MISSING, Place, Snapshot, is_generator
+from jaxsync._watch import MISSING, Place, Snapshot, global_generators, is_generator
 
 #: Longer ones hold data. They are compared as a whole, and their items are not opened.
 MAX_ITEMS, MAX_KEYS = 128, 1000
@@ -57,7 +57,9 @@ class Slot(NamedTuple):
             object.__setattr__(holder, key, value)
 
 
-def slots_in(roots: Mapping[str, object], is_skipped: Callable[[Any], bool]) -> dict[str, Slot]:
+def slots_in(
+    roots: Mapping[str, object], is_skipped: Callable[[Any], bool] = lambda _: False
+) -> dict[str, Slot]:
     """An object's contents are named after the first root that reaches it."""
     unopened: dict[int, dict[str, object]] = {}
 
@@ -85,6 +87,13 @@ def slots_in(roots: Mapping[str, object], is_skipped: Callable[[Any], bool]) -> 
                 )
                 slots.setdefault(path[1:] + " of the class" * issubclass(type(holder), type), slot)
     return slots
+
+
+def generators_in(slots: Mapping[str, Slot]) -> dict[str, Any]:
+    """The global random generators, and those in the slots."""
+    found = global_generators()
+    others = {path: slot.value for path, slot in slots.items() if is_generator(slot.value)}
+    return found | {path: x for path, x in others.items() if x not in found.values()}
 
 
 def follow(path: str, slots: Mapping[str, Slot], replaced: Mapping[str, object]) -> Slot | None:

@@ -26,7 +26,7 @@ from jaxsync._changes.plain import (
 )
 from jaxsync._changes.reach import Slot, follow, is_closed, slots_in
 from jaxsync._core import is_tensor, package_of
-from jaxsync._watch import MISSING, global_generators, is_generator, is_immutable, is_same
+from jaxsync._watch import MISSING, is_generator, is_immutable, is_same
 
 #: How many values of NumPy's and torch's arrays are copied in all. Of the others, a sample is kept.
 MAX_COPIED = 2**24
@@ -94,12 +94,6 @@ class Values:
         for path, slot in self.slots.items():
             if self._first_paths.setdefault(id(slot.value), path) == path:
                 self._copies[id(slot.value)] = self._copy(slot.value)
-
-    def generators(self) -> dict[str, Any]:
-        """The global random generators, and those that were found."""
-        found, slots = global_generators(), self.slots.items()
-        others = {path: slot.value for path, slot in slots if is_generator(slot.value)}
-        return found | {path: x for path, x in others.items() if x not in found.values()}
 
     def changes_since(self, old: "Values") -> Changes:
         # By holder where there is one, since an object's path may change.

@@ -117,7 +117,7 @@ class _Loop:
             else:
                 position.batches, position.averages = 0, Averages()
                 reader.begin(position.history.epochs)
-            self._run.python.catch_up()
+            self._run.python.catch_up(resumes=self._checkpoints is not None)
             position.reader, position.early_stop = reader, None
             self._run.saved_in = self._run.saved_in if self._checkpoints else None
             position.was_without_checkpoints = self._checkpoints is None
@@ -204,13 +204,19 @@ class _Loop:
             if self._agreed_notice() == Notice.SAVE_AND_END:
                 raise _Preempted
 
+        # A loss that counts its calls, or draws numbers, is not to notice a validation that the
+        # uninterrupted run would not have made.
+        undo = self._run.python.undoing() if self._checkpoints else lambda: None
         self._hosts.before_batch = leave_if_preempted
         try:
             figures |= {f"val_{n}": x for n, x in self._recipe.trainer.evaluate(val_loader).items()}
         except _Preempted:
+            undo()
             self._act_on(Notice.SAVE_AND_END)
         finally:
             self._hosts.before_batch = None
+        if self._upcoming:
+            undo()
         return figures
 
     def _pause(self) -> History:

@@ -6,8 +6,8 @@ A resumed script builds them afresh, and does not call the callbacks of earlier 
 
 import contextlib
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from flax import nnx
 
@@ -18,14 +18,19 @@ from jaxsync._changes import (
     Stored,
     Values,
     generator_states,
+    generators_in,
     is_third_party,
     lost_in,
     merged,
     set_generator_states,
 )
 from jaxsync._core import is_torch_module, is_torch_optimizer, package_of, warn_user
+from jaxsync._hosts import signals_held
 from jaxsync._step import StateStore
 from jaxsync._watch import global_generators
+
+#: `"values"` and `"generators"`, each by path.
+Saved: TypeAlias = dict[str, dict[str, Any]]
 
 _CALLBACKS = "on_epoch", "on_step"
 #: An installed package's object is opened if it has one of these, as a config does, or is callable.
@@ -49,9 +54,9 @@ class PythonState:
         self._changes: Changes = {}
         #: What each of those paths held at first, to go back to an earlier checkpoint.
         self._originals: dict[str, Stored] = {}
-        #: Those of a checkpoint that need the callbacks, which only `fit` has.
-        self._waiting: dict[str, Stored] = {}
-        self._generators: dict[str, Any] = {}
+        #: Outside `fit`, the values and generators of a checkpoint that need the callbacks.
+        self._set_aside: Saved = {"values": {}, "generators": {}}
+        self._was_restored = False
         self._look_again()
 
     @contextlib.contextmanager
@@ -59,15 +64,15 @@ class PythonState:
         """For the length of a `fit`. What the script has set since the last step is its own."""
         if self._store.steps != self._steps:
             self._note_changes()
-        self._callbacks, self._loaders = callbacks, loaders
-        self._look_again()
         try:
+            self._callbacks, self._loaders = callbacks, loaders
+            self._look_again()
             yield
         finally:
-            self._waiting, self._generators = self.to_json().values()
-            self._waiting = {p: x for p, x in self._waiting.items() if _needs_callbacks(p, x)}
-            self._callbacks, self._loaders = {}, []
-            self._look_again()
+            with signals_held():
+                self._set_aside = _for_callbacks(self.to_json())
+                self._callbacks, self._loaders = {}, []
+                self._look_again()
 
     def named(self) -> dict[str, object]:
         """The objects that a resumed script has under the same paths."""
@@ -75,52 +80,75 @@ class PythonState:
         unchanged = {path: slot.value for path, slot in slots if not path.startswith(changed)}
         return global_generators() | unchanged
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Saved:
         now = self._note_changes()
-        changes = {p: x for p, x in self._changes.items() if p not in self._waiting}
-        stored = self._waiting | now.store(changes, self.named())
+        changes = {
+            p: x
+            for p, x in self._changes.items()
+            if self._callbacks or not p.startswith(_CALLBACKS)
+        }
+        stored = now.store(changes, self.named()) | self._set_aside["values"]
         # A callback that counts steps may be there to pause each job, unless it steers the run.
-        is_steered = not all(path.startswith(_CALLBACKS) for path in stored)
+        # The config that a layer copies in its first call is no sign of that.
+        copies = [path for path, (form, *_) in stored.items() if form in ("copy", "same")]
+        is_steered = not all(path.startswith((*_CALLBACKS, *copies)) for path in stored)
         left_out = {path for path in stored if path.startswith("on_step") and not is_steered}
         left_out |= {path for path in lost_in(stored) if path.startswith(_CALLBACKS)}
-        generators = {p: x for p, x in now.generators().items() if p not in global_generators()}
+        generators = {p: x for p, x in generators_in(now.slots).items() if "." in p}
         return {
             "values": {path: x for path, x in stored.items() if path not in left_out},
-            "generators": self._generators | generator_states(generators),
+            "generators": self._set_aside["generators"] | generator_states(generators),
         }
 
     @contextlib.contextmanager
-    def restoring(self, saved: Mapping[str, Any]) -> Iterator[None]:
+    def restoring(self, saved: Saved) -> Iterator[None]:
         """Puts a checkpoint's values in place of the present ones, unless the block raises.
 
         The model's come first, since freezing a layer changes what the optimizer has. And only
         those come back inside a `fit`, whose run keeps its place.
         """
         wanted = self._originals | saved["values"]
-        waiting = {path: x for path, x in wanted.items() if _needs_callbacks(path, x)}
-        own = {p: x for p, x in wanted.items() if p.startswith("model") and p not in waiting}
-        changes = dict.fromkeys(wanted, Change.ALTERED) | _changes_in(saved["values"])
-        before = self._values().store(merged(changes, self._changes)) if wanted else {}
-        failed = self._restore(own)
+        later, undo = _for_callbacks(saved | {"values": wanted}), self.undoing()
+        now = {path: x for path, x in wanted.items() if path not in later["values"]}
+        if not self._callbacks:  # what the script has set is its own
+            self._look_again()
+        failed = self._restore({path: x for path, x in now.items() if path.startswith("model")})
         try:
             yield
         except BaseException:
-            self._restore({path: before[path] for path in own})
+            undo()
             raise
         if not self._callbacks:
-            failed += self._restore({p: x for p, x in wanted.items() if p not in own | waiting})
-            self._waiting, self._generators = waiting, saved["generators"]
-            set_generator_states(self._values().generators(), self._generators)
-            self._look_again()
-        self._changes, self._originals = merged(changes, self._changes), before | self._originals
+            failed += self._restore({p: x for p, x in now.items() if not p.startswith("model")})
+            set_generator_states(generators_in(self._start.slots), saved["generators"])
+            self._set_aside, self._was_restored = later, True
+        self._note_changes(with_modes=True)
+        self._look_again()
         _warn_of(failed, saved["values"])
 
-    def catch_up(self) -> None:
+    def catch_up(self, resumes: bool) -> None:
         """Restores what had to wait for the callbacks, once the loader is in its place."""
-        waiting, generators = self._waiting, self._generators
-        self._waiting, self._generators = {}, {}
-        _warn_of(self._restore(waiting), waiting)
-        set_generator_states(self._start.generators(), generators)
+        later, self._set_aside = self._set_aside, {"values": {}, "generators": {}}
+        if self._was_restored:
+            values = later["values"].items()
+            wanted = {path: x for path, x in values if resumes or not path.startswith(_CALLBACKS)}
+            _warn_of(self._restore(wanted), wanted)
+            set_generator_states(
+                generators_in(self._start.slots), later["generators"] if resumes else {}
+            )
+        self._was_restored = False
+
+    def undoing(self) -> Callable[[], None]:
+        """A function that takes back all that changes from now on."""
+        before = self._values()
+        states = generator_states(generators := generators_in(before.slots))
+
+        def undo() -> None:
+            changes = self._values().changes_since(before)
+            self._restore(before.store(changes, self.named()))
+            set_generator_states(generators, states)
+
+        return undo
 
     def _restore(self, stored: Mapping[str, Stored]) -> list[str]:
         if not stored:
@@ -131,12 +159,13 @@ class PythonState:
     def _look_again(self) -> None:
         self._start, self._steps = self._values(), self._store.steps
 
-    def _note_changes(self) -> Values:
+    def _note_changes(self, with_modes: bool = False) -> Values:
         now = self._values()
         changes = now.changes_since(self._start)
         for path, change in list(changes.items()):
             is_log = path.startswith(_CALLBACKS) and change & Change.GROWN
-            if is_log or (path.endswith(_MODES) and not self._callbacks):
+            # A script that saves after `eval()` does not mean the next one to start so.
+            if is_log or (path.endswith(_MODES) and not (self._callbacks or with_modes)):
                 del changes[path]
         new = {path: change for path, change in changes.items() if path not in self._originals}
         self._originals |= self._start.store(new)
@@ -173,16 +202,15 @@ def _is_saved_apart(value: object) -> bool:
     return is_foreign and not is_data
 
 
-def _needs_callbacks(path: str, stored: Stored) -> bool:
-    """Whether the path is a callback's, or the value an object that a callback names."""
-    return path.startswith(_CALLBACKS) or (stored[0] != "indices" and "'named'" in str(stored))
-
-
-def _changes_in(stored: Mapping[str, Stored]) -> Changes:
+def _for_callbacks(saved: Saved) -> Saved:
+    """What lies under a callback, or is an object that only a callback names."""
     return {
-        path: (Change.REORDERED if form == "order" else Change.ALTERED)
-        | (0 if is_in_place else Change.ASSIGNED)
-        for path, (form, _, is_in_place) in stored.items()
+        kind: {
+            p: x
+            for p, x in entries.items()
+            if p.startswith(_CALLBACKS) or "'named', 'on_" in str(x)
+        }
+        for kind, entries in saved.items()
     }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,16 +15,21 @@ from jaxsync._changes import (
     are_equal,
     checksum,
     generator_states,
+    generators_in,
     lost_in,
     merged,
     set_generator_states,
+    slots_in,
 )
+from jaxsync._core import is_array
 from jaxsync._loaders.bookmark import END, Bookmark, Epoch
 from jaxsync._loaders.sources import epoch_listeners, is_dataloader, length_of, own_state, reopened
 from jaxsync._loaders.workers import Workers, has_persistent_workers
 
 #: How many epochs a bookmark remembers, unless it is known that all must be read again.
 MAX_EPOCHS = 100
+#: How many values of data, such as images, it holds. Indices do not count.
+MAX_DATA = 2**16
 
 
 class Reader:
@@ -45,7 +51,7 @@ class Reader:
     ) -> None:
         self.loader, self.val_loader, self.others = loader, val_loader, others
         self._asks_loader = asks_loader
-        slots = Values({"loader": loader, "val_loader": val_loader}).slots
+        slots = slots_in({"loader": loader, "val_loader": val_loader})
         first_paths = {id(slot.value): path for path, slot in reversed(slots.items())}
         found = {path: slots[path].value for path in reversed(first_paths.values())}
         self._dataloaders = [x for path, x in found.items() if is_dataloader(x) and _is_own(path)]
@@ -76,7 +82,7 @@ class Reader:
         self.unused += self.waiting if isinstance(self.loader, Iterator) else []
         self.mark, self._start = self._bookmark_at_start(number), self.values()
         self._iterator, self._has_ended, self._is_finished, self.waiting = None, False, False, []
-        self._generators = self._start.generators()
+        self._generators = generators_in(self._start.slots)
         # Only these are put back in the middle of an epoch: a thread may be using the others.
         shared = {id(value) for value in self.others.values()}
         self._shared = {path: x for path, x in self._generators.items() if id(x) in shared}
@@ -99,7 +105,7 @@ class Reader:
             with contextlib.suppress(StopIteration):
                 self.waiting = [next(self._iterator)]  # type: ignore[arg-type]
             self._has_ended, self._is_intact = not self.waiting, True
-            if (epoch := self.mark.epochs[-1]).first is None:
+            if (epoch := self.mark.epochs[-1]).first is None and not self.mark.batches:
                 epoch.first = self.upcoming()
         return bool(self.waiting)
 
@@ -174,7 +180,7 @@ class Reader:
         return Values({"loader": self.loader})
 
     def generators(self) -> dict[str, Any]:
-        return Values({"loader": self.loader, "val_loader": self.val_loader}).generators()
+        return generators_in(slots_in({"loader": self.loader, "val_loader": self.val_loader}))
 
     def _note_place(self) -> None:
         """Before a batch is read."""
@@ -190,7 +196,17 @@ class Reader:
         changes = {path: change for path, change in found if _matters(now, path, change)}
         mark.by_loader = merged(mark.by_loader, changes)
         kept = _without_caches(mark.by_loader)
-        hidden = lost_in(now.store({path: kept[path] for path in changes.keys() & kept.keys()}))
+        new = {path: kept[path] for path in changes.keys() & kept.keys() if not mark.hidden}
+        sizes = {
+            p: _data_in(now.slots[p].value)
+            for p in new.keys() & now.slots.keys()
+            if new[p] & Change.ALTERED
+        }
+        hidden = (
+            [max(sizes, key=sizes.__getitem__)]
+            if sum(sizes.values()) > MAX_DATA
+            else lost_in(now.store(new))
+        )
         if any(change & Change.ASSIGNED for change in kept.values()):
             # An assignment may say which file is open, or what is cached.
             hidden += mark.by_loader.keys() - kept.keys()
@@ -237,6 +253,13 @@ def _shortened(epoch: Epoch, following: Epoch, by_callbacks: Changes) -> Epoch:
 
 def _without_caches(changes: Changes) -> Changes:
     return {path: x for path, x in changes.items() if x & ~Change.ASSIGNED != Change.GROWN}
+
+
+def _data_in(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_data_in, value.values() if isinstance(value, dict) else value))
+    is_data = is_array(value) and not str(value.dtype).endswith(("int32", "int64"))
+    return math.prod(value.shape) if is_data else 0
 
 
 def _is_own(path: str) -> bool:

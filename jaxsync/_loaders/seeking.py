@@ -60,7 +60,9 @@ class _Search:
     def __init__(self, reader: Reader, mark: Bookmark) -> None:
         self._reader, self._mark = reader, mark
         *self._earlier, self._epoch = mark.epochs
-        self._is_between_epochs = self._epoch.first is None and bool(self._earlier)
+        self._is_between_epochs = (
+            bool(self._earlier) and self._epoch.first is None and not mark.batches
+        )
         self.problems: list[str] = []
 
     def run(self) -> bool:

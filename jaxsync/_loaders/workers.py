@@ -14,7 +14,13 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from jaxsync._changes import Values, are_equal, generator_states, set_generator_states
+from jaxsync._changes import (
+    are_equal,
+    generator_states,
+    generators_in,
+    set_generator_states,
+    slots_in,
+)
 from jaxsync._loaders.bookmark import States, WorkerStates
 from jaxsync._loaders.sources import epoch_listeners, is_dataloader
 
@@ -132,7 +138,7 @@ class _Recorder:
         if (info := _torch_data().get_worker_info()) is None:
             return
         self._worker = worker
-        self._generators = Values({"worker": [info.dataset, self.user_collate]}).generators()
+        self._generators = generators_in(slots_in({"worker": [info.dataset, self.user_collate]}))
         if len(self._initial) == len(self._slots):
             set_generator_states(self._generators, self._initial[worker])
         self._write(worker)

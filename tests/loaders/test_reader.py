@@ -1,6 +1,7 @@
 """A reader that is moved to a saved bookmark reads on as a plain loop over the loader does."""
 
 import os
+import pickle
 import random
 import tempfile
 from pathlib import Path
@@ -123,6 +124,17 @@ def test_other_data_is_reported_and_left_as_it_is(rows):
     with pytest.warns(ResumeWarning, match="`loader.rows` holds other data"):
         read(other, mark=mark)
     assert min(other.rows) == 100
+
+
+class Rebatching:
+    def __iter__(self):
+        self.batches = [np.random.rand(2**15) for _ in range(STEPS)]
+        return (batch[:4] for batch in self.batches)
+
+
+def test_data_stays_out_of_a_bookmark():
+    _, mark = read(Rebatching(), 7)
+    assert mark.hidden and len(pickle.dumps(mark)) < 2**17
 
 
 def test_an_order_that_nothing_can_repeat_is_reported():

@@ -105,6 +105,42 @@ def test_a_resumed_run_has_what_callbacks_changed(script, tmp_path):
     assert run("cut", 4) == run("whole", 4)
 
 
+def test_a_loss_that_counts_and_draws_does_not_notice_a_pause(tmp_path):
+    def run(directory, stop=None):
+        def loss_fn(model, rows):
+            state.calls += 1
+            return (model.w - rows * state.calls - state.generator.random() - random.random()) ** 2
+
+        random.seed(0)
+        state = types.SimpleNamespace(calls=0, generator=np.random.default_rng(0))
+        return Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0]).fit(
+            [np.ones(4)] * 2,
+            3,
+            val_loader=[np.ones(4)],
+            on_step=lambda _, result: result.step == stop,
+            checkpoints=tmp_path / directory,
+        )
+
+    run("cut", stop=3)
+    assert run("cut") == run("whole")
+
+
+def test_a_second_fit_in_one_process_leaves_callbacks_and_generators_as_they_are(tmp_path):
+    def on_epoch(*_):
+        state["epochs"] += 1
+        generator.random()
+
+    trainer, state, generator = level_trainer(), {"epochs": 0}, random.Random(0)
+    trainer.fit([np.ones(4)], 2, checkpoints=tmp_path, on_epoch=on_epoch)
+    state["epochs"] = 0
+    generator.seed(1)
+    trainer.fit([np.ones(4)], 3, checkpoints=tmp_path, on_epoch=on_epoch)
+    assert (state["epochs"], generator.random()) == (
+        1,
+        [*map(random.Random.random, [random.Random(1)] * 2)][1],
+    )
+
+
 def test_patience_comes_back_but_not_a_log_or_a_count_of_this_jobs_steps(tmp_path):
     def run():
         state, log = {"steps": 0, "patience": 4}, []
