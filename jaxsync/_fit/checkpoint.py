@@ -107,6 +107,7 @@ def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
             "counters": dict(state.counters),
             "extras": copy.deepcopy(state.extras),
             "python": python,
+            "padding": [programs.padding() for programs in run.engine.losses],
             "position": run.position.to_json(bookmarks),
             "figures": by_fit and dict(by_fit.figures),
         }
@@ -156,6 +157,8 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
         hosts.together(lambda: _refuse_mismatches(path, problems), "to restore")
         load_state(run.engine.store, state)
         run.engine.pending.clear()
+        for programs, padding in zip(run.engine.losses, content.get("padding", []), strict=False):
+            programs.inherit_padding(padding)
         if not run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
             run.position, run.restored = position, Restored(path, state.counters["steps"])
             run.saved_in, run.owes_save = path.parent, False

@@ -49,7 +49,7 @@ from jaxsync._parallel.sharding import Continued
 from jaxsync._parallel.specialize import specialize
 from jaxsync._parallel.stored_arrays import put_stored_arrays
 from jaxsync._parallel.trace import Forward, Trace, trace
-from jaxsync._partition import Share, numbers_in
+from jaxsync._partition import Action, Share, numbers_in
 from jaxsync._watch import Watch, is_generator, is_watched
 
 #: Runs on each device, on the donated and the shared arguments. Returns a result that is the same
@@ -59,6 +59,8 @@ Body = Callable[[DeviceCall, Any, Any], tuple[Any, Any]]
 MAX_CACHED_TRACES, MAX_CACHED_PROGRAMS = 256, 64
 #: How often a batch is padded to more than twice its size before it gets a program of its own.
 _PATIENCE = 2
+#: And how often in a row to less than that.
+_NEAR_PATIENCE = 100
 
 _log = logging.getLogger("jaxsync")
 
@@ -123,6 +125,18 @@ class Programs:
         self._serial_numbers = itertools.count()
         #: For each compiled size, how often each smaller one used it since it was last filled.
         self._underfilled = collections.defaultdict[int, dict[int, int]](dict)
+        #: Each kind of call with a size that it was padded to: here, and in a run that is resumed.
+        self._sizes, self._inherited = set[tuple[str, int]](), set[tuple[str, int]]()
+
+    def padding(self) -> list[Any]:
+        """As JSON, what decides how far a batch is padded. Other padding gives other rounding."""
+        uses = [[size, list(counts.items())] for size, counts in self._underfilled.items()]
+        return [sorted(self._sizes | self._inherited), uses]
+
+    def inherit_padding(self, padding: list[Any]) -> None:
+        """Goes on to pad as the programs of another process did."""
+        self._inherited = set(map(tuple, padding[0]))
+        self._underfilled.update((size, dict(counts)) for size, counts in padding[1])
 
     def prepare(
         self,
@@ -150,11 +164,15 @@ class Programs:
         with _undone_on_error(run):
             _refuse_unrepeatable_draws(run, devices)
             program.check_counts(split.counts)
+        launch = Launch(body, run, program, numbers, batch, split, devices, reason)
         if not run.tracing.as_written:  # such code would see further padding
             wanted = body, program, len(split.counts)
             compiled = [key[-1] for key in self._executables if key[:-1] == wanted]
+            if self._inherited and split.size not in compiled:
+                kind = _kind_of_call(launch)
+                compiled += [size for its_kind, size in self._inherited if its_kind == kind]
             split = split._replace(size=self._size_among(compiled, split.size))
-        return Launch(body, run, program, numbers, batch, split, devices, reason)
+        return launch._replace(split=split)
 
     def run(self, launch: Launch, donated: object = (), shared: object = ()) -> Result:
         """`donated` and `shared` must be replicated on all devices."""
@@ -212,11 +230,11 @@ class Programs:
         """A short last batch is padded to a compiled size. One that keeps coming is not."""
         size = min((size for size in compiled if size >= needed), default=needed)
         uses = self._underfilled[size]
-        if size <= 2 * needed:
+        count = uses.get(needed, 0) + 1
+        if is_near := size <= 2 * needed:
             uses.clear()
-            return size
-        uses[needed] = uses.get(needed, 0) + 1
-        return size if uses[needed] <= _PATIENCE else needed
+        uses[needed] = count
+        return size if count <= (_NEAR_PATIENCE if is_near else _PATIENCE) else needed
 
     def _executable(self, launch: Launch, operands: tuple[object, ...]) -> Callable[..., Any]:
         body, program, size = launch.body, launch.program, launch.split.size
@@ -228,6 +246,8 @@ class Programs:
             note_compilation(self._compilations, launch.trace.forward, size, launch.reason)
             if not holds_tracers(program.trace):
                 self._executables[key] = mapped
+            if not any(step.action is Action.ALL_GATHER for step in program.plan.all_steps()):
+                self._sizes.add((_kind_of_call(launch), size))
         return mapped
 
     def _note_dropped(self) -> None:
@@ -236,6 +256,12 @@ class Programs:
             self._executables.clear()
         for key in [key for key, traced in self._traces.items() if traced.program not in alive]:
             del self._traces[key]
+
+
+def _kind_of_call(launch: Launch) -> str:
+    """The same in every process."""
+    body, arrays = getattr(launch.body, "__name__", ""), launch.batch.signature.describe_arrays()
+    return f"{body} {launch.split.counts.shape} {launch.devices.all[0].device_kind} {arrays}"
 
 
 def _replicated(devices: Devices, numbers: Any) -> Any:

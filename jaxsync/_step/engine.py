@@ -28,7 +28,7 @@ class Engine:
         micro_batches: int,
         max_skipped_steps: int,
     ) -> None:
-        self.store, self._losses, self._hosts, self._devices = store, losses, hosts, store.devices
+        self.store, self.losses, self._hosts, self._devices = store, losses, hosts, store.devices
         self._parts = micro_batches
         self.pending = PendingSteps(max_skipped_steps)
         self._checked: Skeleton | None = None
@@ -49,11 +49,11 @@ class Engine:
         staged = nothing_staged()
         assigned: Assignments = ()
         # Each phase's Python sees what those before it have done.
-        for programs in self._losses:
+        for programs in self.losses:
             skeleton = store.skeleton.with_assignments(assigned)
             launch = programs.prepare(body, skeleton, batch.own, self._devices, counts, self._parts)
             assigned += launch.trace.assigned
-            if programs is not self._losses[-1]:
+            if programs is not self.losses[-1]:
                 state = store.arrays._replace(workspace=Workspace())
                 staged = programs.run(launch, None, self._inputs_after(staged, state)).replicated
         self._fit_workspace(launch)

@@ -58,6 +58,20 @@ def test_the_same_devices_continue_bit_for_bit(tmp_path):
     assert_identical(first.model, second.model)
 
 
+def test_a_resume_at_the_short_last_batch_pads_as_the_run_did(tmp_path, compilations):
+    data, (whole, resumed) = batches(34, 19, 34), (new_trainer([0, 1]) for _ in range(2))
+    whole.step(data[0])
+    whole.save(tmp_path)
+    resumed.restore(tmp_path)
+    for batch in data[1:]:
+        assert whole.step(batch).loss == resumed.step(batch).loss
+    assert_identical(resumed.model, whole.model)
+    assert len(compilations) == 2
+    for _ in range(101):  # as if the script had been given a smaller batch size
+        resumed.step(data[1])
+    assert len(compilations) == 3
+
+
 def test_random_keys_in_the_optimizer_are_kept(tmp_path):
     first, second = (
         Trainer(Net(), optax.add_noise(0.1, 0.5, key=key), squared_error, devices=[0])
