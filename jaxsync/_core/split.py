@@ -21,7 +21,13 @@ def chunk_sizes(rows: int, chunks: int) -> tuple[int, ...]:
 
 
 class Split(NamedTuple):
-    """Which rows each device has, in each of the parts that a batch runs in."""
+    """Which rows each device has, in each of the parts that a batch runs in.
+
+    Examples:
+        >>> split = Split.of(counts=[4, 3], hosts=[0, 0], parts=2)
+        >>> split.counts.tolist(), split.pad(np.arange(7), axis=0, positions=[0, 1]).tolist()
+        ([[2, 2], [2, 1]], [[0, 1, 4, 5], [2, 3, 6, 6]])
+    """
 
     #: The real rows, by part and device.
     counts: np.ndarray

@@ -1,4 +1,14 @@
-"""Count, mean and variance over the values of all devices, without cancellation."""
+"""Count, mean and variance over the values of all devices, without cancellation.
+
+`E[x^2] - E[x]^2` loses every digit of a small variance beside a large mean. So each device takes
+the mean and the variance of its own values, and those are merged, weighted by their counts:
+
+    mean = sum(share * own_mean)
+    var = sum(share * (own_var + (own_mean - mean) ** 2))
+
+A device with `[0]` and one with `[2, 2, 2]` have the shares 1/4 and 3/4. The mean is 1.5, and the
+variance `1/4 * 1.5^2 + 3/4 * 0.5^2 = 0.75`.
+"""
 
 import functools
 import math

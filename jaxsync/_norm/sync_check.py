@@ -1,4 +1,8 @@
-"""Refuses to train a plain Flax batch norm, which would see one device's rows and its padding."""
+"""Refuses to train a plain Flax batch norm.
+
+It takes its variance as a difference of two large sums, and in code that addresses devices it sees
+only one device's rows, padding included.
+"""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -33,7 +37,7 @@ def refusing_plain_linen_batch_norm() -> AbstractContextManager[None]:
 
 def _unsynchronized(path: str, plain: str, synchronized: str) -> ValueError:
     return ValueError(
-        f"`{path or 'The model'}` is a plain `{plain}` in training mode, so its statistics would "
-        "not be those of the whole batch. Call `model = jaxsync.convert_model(model)`, or use "
+        f"`{path or 'The model'}` is a plain `{plain}` in training mode, and only a synchronized "
+        "batch norm is trained here. Call `model = jaxsync.convert_model(model)`, or use "
         f"`{synchronized}`, with `axis_name=None` if each device should keep to itself."
     )

@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 from jax import lax
 from jax.experimental import io_callback
+from jax.interpreters import ad, mlir
 from twins import arrays_of, assert_close
 
 import jaxsync
@@ -141,6 +142,9 @@ SPLITTABLE = {
     ),
     "one draw for all rows": lambda m, x: m(x) * jax.random.uniform(jax.random.key(3), (3,)),
     "statistics of each row": lambda m, x: jaxsync.batch_norm(m(x), feature_axes=(0, 2))[0] * x,
+    "batch mean under vmap": lambda m, x: jax.vmap(
+        lambda row: m(row) * batch_mean(m(row)), axis_name="batch"
+    )(x),
     "batch norm under vmap": lambda m, x: (
         jax.vmap(lambda row: jaxsync.batch_norm(m(row))[0], axis_name="batch")(x) * x
     ),
@@ -174,12 +178,18 @@ def misfolded(m, x):
     return m(x).swapaxes(0, 1).reshape(x.shape) * x
 
 
+clipping = jax.extend.core.Primitive("clipping")
+clipping.def_abstract_eval(lambda x: x)
+mlir.register_lowering(clipping, lambda _, x: [x])
+ad.deflinear2(clipping, lambda cotangent, _: [cotangent.clip(0.01, 0.02)])
+
 MIXING = {
     "contrastive": lambda m, x: jax.nn.logsumexp(m(x[:, 0]) @ x[:, 1].T, 1),
     "one row replaced": lambda m, x: lax.dynamic_update_slice(m(x), x[:1], (0, 0, 0)) ** 2,
     "half of the rows": lambda m, x: m.bn(m(x[::2, 0])) ** 3,
     "hardest rows again": lambda m, x: m.bn(m(x[lax.top_k(m(x)[:, 0, 0], 5)[1], 0])) ** 3,
     "an unknown primitive": lambda m, x: m(x) * jax.pure_callback(np.flipud, jax.typeof(x), x),
+    "an unknown primitive that clips its gradient": lambda m, x: clipping.bind(m(x)) * x,
     "loop over rows": lambda m, x: sum(m(row) ** (i + 1) for i, row in enumerate(x)),
     "a condition for each row": lambda m, x: m(
         jax.vmap(lambda row: lax.while_loop(lambda h: abs(h).sum() < 9, lambda h: h * 2, row))(x)
@@ -324,6 +334,11 @@ def test_a_ring_gives_the_whole_batchs_loss_and_refuses_padding():
         check(ring, 6, micro_batches=2)
 
 
+def test_a_backward_rule_alone_cannot_address_devices():
+    with pytest.raises(ValueError, match=r"derivative rule of `custom_vjp_call` .* addresses dev"):
+        check(lambda m, x: with_backward(from_the_left)(m(x)))
+
+
 def test_code_that_addresses_devices_may_mask_the_padding():
     def masked(m, x):
         return batch_mean((m(x) * from_the_left(m(x))).mean(2), from_the_left(jaxsync.batch_mask()))
@@ -365,7 +380,8 @@ def test_class_weights_stay_those_and_row_weights_too(size):
 def test_derivatives_of_any_order_and_direction_pass_through():
     def function(m, x):
         y = jax.nn.relu(jaxsync.batch_norm(m(x))[0]) / len(x)
-        return (jnp.sin(y[::-1]) * x).sum() + y.max()
+        solved = jnp.linalg.solve(y @ y.T + jnp.eye(len(y)), x)
+        return (jnp.sin(y[::-1]) * solved).sum() + y.max()
 
     call = jaxsync.extend.ParallelCall(function, range(3))
     x = jnp.array(np.random.default_rng(0).normal(size=(5, 3)))

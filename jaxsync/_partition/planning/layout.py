@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     length: int | None = None
 
     def at(self, axis: int | None) -> "Layout | None":
+        """The same fold along another axis."""
         return None if axis is None else self._replace(axis=axis)
 
     def rows_in(self, shape: Shape) -> int:

@@ -12,6 +12,16 @@ from jaxsync._partition.planning.rules import CONVOLUTIONS, convolution_axes, li
 #: A layout for each operand and then for each result of an operation.
 Placement = tuple[Layout | None, ...]
 
+#: The parameters with an entry for each axis of the first operand (0) or of the result (-1).
+_SHAPE_PARAMETERS = {
+    **dict.fromkeys(
+        ["broadcast_in_dim", "iota", "empty", "random_bits", "random_split"], (-1, ["shape"])
+    ),
+    **dict.fromkeys(["dynamic_slice", "gather"], (0, ["slice_sizes"])),
+    "reshape": (-1, ["new_sizes"]),
+    "slice": (0, ["start_indices", "limit_indices"]),
+}
+
 
 def placements(op: Op, position: int, layout: Layout) -> Iterator[Placement]:
     """The ways to run `op` in pieces in which its array at `position` has `layout`."""
@@ -32,7 +42,11 @@ def placements(op: Op, position: int, layout: Layout) -> Iterator[Placement]:
 
 
 def _reshaped(op: Op, position: int, layout: Layout, rows: int) -> Iterator[Placement]:
-    """In memory, rows are a fixed stride apart. The other shape must have an axis to hold that."""
+    """In memory, rows are a fixed stride apart. The other shape must have an axis to hold that.
+
+    The rows of `(B, 5, 3)` are 15 entries apart. In `(B * 5, 3)` that is 5 steps along axis 0, so
+    its layout has `run=5`. `(15, B)` has no such axis, and needs the rows gathered.
+    """
     if op.params["dimensions"] is not None:
         return
     own, other = (op.inputs[0], op.outputs[0])[:: 1 if position == 0 else -1]
@@ -81,20 +95,17 @@ def resized_params(op: Op, placement: Placement, local_rows: int) -> dict[str, A
     def scaled(size: int) -> int:
         return size // rows * local_rows
 
-    def scale(key: str, axis: int) -> None:
-        params[key] = tuple(scaled(n) if i == axis else n for i, n in enumerate(params[key]))
-
-    first, last = placement[0], placement[-1]
-    if last and name in ("broadcast_in_dim", "iota", "empty", "reshape"):
-        scale("new_sizes" if name == "reshape" else "shape", last.axis)
-    elif last and not first and name in ("random_bits", "random_split"):
-        scale("shape", last.axis)
-    elif first and name == "slice":
-        scale("start_indices", first.axis)
-        scale("limit_indices", first.axis)
-    elif first and (name == "dynamic_slice" or (name == "gather" and not placement[1])):
-        scale("slice_sizes", first.axis)
-    elif first and name == "split" and params["axis"] == first.axis:
+    position, shapes = _SHAPE_PARAMETERS.get(name, (0, []))
+    has_a_key_for_each_row = name.startswith("random_") and placement[0]
+    has_indices_for_each_row = "indices_are_sorted" in params and placement[1]
+    if (layout := placement[position]) and not (has_a_key_for_each_row or has_indices_for_each_row):
+        for key in shapes:
+            params[key] = tuple(
+                scaled(n) if i == layout.axis else n for i, n in enumerate(params[key])
+            )
+    if has_indices_for_each_row:  # padding repeats rows
+        params.update(indices_are_sorted=False, unique_indices=False)
+    elif name == "split" and layout and params["axis"] == layout.axis:
         params["sizes"] = tuple(map(scaled, params["sizes"]))
     elif name == "scan":
         params["length"] = scaled(params["length"])
@@ -103,6 +114,4 @@ def resized_params(op: Op, placement: Placement, local_rows: int) -> dict[str, A
     elif name in CONVOLUTIONS and all(placement):
         geometry = params["geometry"]
         params["geometry"] = dataclasses.replace(geometry, groups=scaled(geometry.groups))
-    if "indices_are_sorted" in params and placement[1]:  # padding repeats rows
-        params.update(indices_are_sorted=False, unique_indices=False)
     return params

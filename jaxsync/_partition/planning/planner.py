@@ -1,8 +1,20 @@
-"""Decides, operation by operation, which arrays stay cut among the devices.
+"""Decides, operation by operation, which arrays stay sharded among the devices.
 
-An operation runs in pieces if its links allow that for an operand that has rows. Otherwise its
-operands are gathered, and every device computes it whole. Both are right for any program, so the
-choices made here affect only speed.
+An operation runs on each device's own rows if `rules.py` allows that for an operand that has rows.
+Otherwise its operands are gathered, and every device computes it whole. Both are right for any
+program, so the choices made here affect only speed.
+
+Take `(x @ w * x[::-1]).sum()`, where `x` has its rows along axis 0 and `w` is whole:
+
+    operation       its rule for axis 0             steps
+    a = x @ w       the result keeps it             LOCAL, and `a` has rows
+    b = x[::-1]     none, since it reverses it      ALL_GATHER `x`; LOCAL, and `b` is whole
+    c = a * b       all three arrays share it       SLICE `b` to own rows; LOCAL, and `c` has rows
+    d = c.sum()     the result lacks it             PARTIAL; ALL_REDUCE, and `d` is whole
+
+Cheap operations without rows among their operands are *deferred*. A dropout mask starts from a key
+alone, and only the product that reads it shows which of its axes holds the rows. It is computed
+then, and each device draws only its own part.
 """
 
 import functools
@@ -18,14 +30,14 @@ from jaxsync._partition.planning.placement import Placement, placements
 from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 from jaxsync._partition.planning.rules import CONVOLUTIONS, ELEMENTWISE, links
 
-#: Without rows among their operands, these wait until a reader says which layout it needs.
 _DEFERRED = ELEMENTWISE | {"broadcast_in_dim", "iota", "empty", "random_bits", "random_split"}
 _DEFERRED |= {"random_seed", "random_fold_in", "bitcast_convert_type", "reshape", "transpose"}
+#: A deferred chain is planned by recursion, which this bounds.
 _LONGEST_DEFERRED_CHAIN = 50
-#: These are worth cutting a gathered array again.
+#: For these it pays to shard an array again after it was gathered.
 _COSTLY = CONVOLUTIONS | {"dot_general", "jaxsync_moments", "jaxsync_row_sum"}
 
-#: To want for an output: cut along the rows of the batch, wherever it has them, or else whole.
+#: In `wanted`: sharded along whichever axis has the rows of the batch, or whole if none has.
 BY_ROWS = Layout(axis=-1)
 
 
@@ -64,6 +76,7 @@ class _Planner:
         self._gathered: set[SymbolicArray] = set()
 
     def add(self, op: Op) -> None:
+        """Defers `op`, or adds its step, after those that bring its operands into place."""
         if op.name == "jaxsync_weights_lead":
             op = self._whether_weights_lead(op)
         has_rows = any(map(self._home.get, op.inputs))
@@ -94,34 +107,35 @@ class _Planner:
             if placement := next(placements(op, len(op.inputs), layout), ()) if layout else whole:
                 self._emit(op, placement)
                 return sharded
-        if layout is None:
-            self.steps.append(
-                Step(Action.ALL_GATHER, reader, [ShardedValue(value, self._home[value])], [sharded])
-            )
-        else:
-            self.steps.append(
-                Step(Action.SLICE, reader, [self.place(value, None, reader)], [sharded])
-            )
+        source = (
+            self.place(value, None, reader) if layout else ShardedValue(value, self._home[value])
+        )
+        action = Action.SLICE if layout else Action.ALL_GATHER
+        self.steps.append(Step(action, reader, [source], [sharded]))
         self._available.add(sharded)
         return sharded
 
     def likely_layout(self, value: SymbolicArray) -> Layout | None:
+        """Its own, or one along an axis that grows with the batch. A gathered value stays whole."""
         if value in self._gathered:
             return self._home.get(value)
         return self._home.get(value) or next(self._growing_layouts(value), None)
 
     def batch_layout(self, value: SymbolicArray) -> Layout | None:
+        """Where it has the rows of the batch itself, if anywhere."""
         home = self._home.get(value)
         if home and home.length is None and home.axis in (value.growing_axes or [home.axis]):
             return home
         return next(self._growing_layouts(value), None)
 
     def _whether_weights_lead(self, op: Op) -> Op:
+        """Answers `weights_lead_p` of `_core/sums.py`, as a constant."""
         values, weights = map(self.batch_layout, op.inputs)
         leads = bool(weights) == bool(values and values.axis < op.inputs[1].ndim)
         return Op(CONSTANT, {"value": np.bool_(leads)}, [], op.outputs)
 
     def _choose(self, op: Op) -> tuple[Placement, Sequence[Plan]]:
+        """The placement that moves the least data, and the plans of the bodies of `op`."""
         options = [
             placement
             for position, value in enumerate(op.inputs)
@@ -132,13 +146,14 @@ class _Planner:
             return min(options, key=functools.partial(self._entries_sent, op)), ()
         if op.bodies:
             plan = functools.partial(make_plan, self._tracing)
-            return place_with_bodies(op, self._as_they_are(op.inputs), plan)
+            return place_with_bodies(op, self._present_layouts(op.inputs), plan)
         whole = (None,) * (len(op.inputs) + len(op.outputs))
         if op.is_collective:  # each device passes its own rows
-            return (*self._as_they_are(op.inputs), *whole[len(op.inputs) :]), ()
+            return (*self._present_layouts(op.inputs), *whole[len(op.inputs) :]), ()
         return next(self._fresh_cuts(op), whole), ()
 
-    def _as_they_are(self, values: Sequence[SymbolicArray]) -> list[Layout | None]:
+    def _present_layouts(self, values: Sequence[SymbolicArray]) -> list[Layout | None]:
+        """A deferred value, such as a loop's first state, follows another of the same shape."""
         by_shape = {value.shape: self._home[value] for value in values if self._home.get(value)}
         return [
             (value in self._deferred and by_shape.get(value.shape)) or self.likely_layout(value)

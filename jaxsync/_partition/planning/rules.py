@@ -3,6 +3,9 @@
 A *link* is one such dimension of an operation: its axis in each operand and then in each result,
 or None where that array lacks it. As in an `einsum`, a link that no result has is reduced. A
 primitive that is not listed here has no links, and gets its operands whole.
+
+A matrix product `ik,kj->ij` has three: `(0, None, 0)` for `i`, `(None, 1, 1)` for `j`, and
+`(1, 0, None)` for `k`. A sort of a matrix along axis 1 has only `(0, 0)`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -42,6 +45,10 @@ def links(op: Op) -> Iterator[Link]:
         sizes = {v.shape[axis] for v, axis in zip(values, link, strict=True) if axis is not None}
         if len(sizes) == 1 and (link[-1] is not None or _can_all_reduce(op)):
             yield link
+
+
+def is_listed(op: Op) -> bool:
+    return op.name in ELEMENTWISE or op.name in _RULES or op.name == "reshape"
 
 
 def _can_all_reduce(op: Op) -> bool:

@@ -1,4 +1,9 @@
-"""`DataParallel` returns a scalar once for each device, reduced over that device's rows alone."""
+"""`DataParallel` returns a scalar once for each device, reduced over that device's rows alone.
+
+`losses.mean()` is planned as a partial sum, an all-reduce, and a division by the batch size. For
+each device's own mean, those steps are copied with `is_own` set. The interpreter then skips the
+all-reduce, and divides by the device's rows.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -21,9 +26,7 @@ def with_own_scalars(plan: Plan, positions: Iterable[int], knows_numbers: bool) 
 
     def can_be_own(step: Step) -> bool:
         if step.action is Action.PARTIAL:
-            is_batch = all(
-                sharded.layout is None or sharded.layout.length is None for sharded in step.inputs
-            )
+            is_batch = not any(layout and layout.length for layout in step.layouts)
             return _mixes(step) and is_batch and mixed.isdisjoint(step.inputs)
         if _is_number(step):
             return step.op.is_proportional and not step.bodies

@@ -5,6 +5,7 @@ batch size. So it is traced on the whole batch too, and planned like any other c
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -21,7 +22,6 @@ from jaxsync._partition.planning import (
     Plan,
     ShardedValue,
     Step,
-    SymbolicArray,
     is_zero,
     make_plan,
     trace_graph,
@@ -38,7 +38,11 @@ _Replay = Callable[[Plan, Arrays, Share], Arrays]
 
 
 def is_float(sharded: ShardedValue) -> bool:
-    return jax.dtypes.issubdtype(sharded.value.aval.dtype, jnp.inexact)
+    return _is_inexact(sharded.value.aval)
+
+
+def _is_inexact(aval: object) -> bool:
+    return jax.dtypes.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
 
 
 def differentiable_inputs(step: Step) -> list[int]:
@@ -46,18 +50,23 @@ def differentiable_inputs(step: Step) -> list[int]:
     return [i for i, sharded in enumerate(step.inputs) if i >= first and is_float(sharded)]
 
 
-def rule_function(step: Step, varied: Sequence[int], which: Pass) -> Callable[..., Arrays]:
+def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
     """One pass of the rule on the whole batch, for derivatives in the `varied` operands.
 
-    It takes the operands, and then the tangents or the cotangents, if the pass has any.
+    The plan takes the operands, and then the tangents or the cotangents, if the pass has any.
     """
-    floats = [i for i, sharded in enumerate(step.outputs) if is_float(sharded)]
+    changing, floats = [step.inputs[i] for i in varied], list(filter(is_float, step.outputs))
+    given, results = {
+        "jvp": (changing, [*step.outputs, *floats]),
+        "forward": ([], list(step.outputs)),
+        "backward": (floats, changing),
+    }[which]
 
     def run(args: Arrays, given: Arrays) -> Arrays:
         def function(changed: Arrays) -> tuple[Arrays, Arrays]:
             new = dict(zip(varied, changed, strict=True))
             results = _bind(step.op, [new.get(i, arg) for i, arg in enumerate(args)])
-            return [results[i] for i in floats], results
+            return list(itertools.compress(results, map(is_float, step.outputs))), results
 
         primals = [args[i] for i in varied]
         if which == "jvp":
@@ -66,19 +75,17 @@ def rule_function(step: Step, varied: Sequence[int], which: Pass) -> Callable[..
         _, pull_back, results = jax.vjp(function, primals, has_aux=True)
         return results if which == "forward" else pull_back(given)[0]
 
-    return run
-
-
-def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
-    changing, floats = [step.inputs[i] for i in varied], list(filter(is_float, step.outputs))
-    given, results = {
-        "jvp": (changing, [*step.outputs, *floats]),
-        "forward": ([], list(step.outputs)),
-        "backward": (floats, changing),
-    }[which]
     tracing = step.bodies[0].tracing
-    types = ([abstract(sharded.value) for sharded in group] for group in (step.inputs, given))
-    graph = trace_graph(tracing, rule_function(step, varied, which), *types)
+    types = (
+        [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value, *_ in group]
+        for group in (step.inputs, given)
+    )
+    graph = trace_graph(tracing, run, *types)
+    if not tracing.as_written and any(op.addresses_devices for op in graph.all_ops()):
+        raise ValueError(
+            f"The derivative rule of {step.op.where()} addresses devices, but the function itself "
+            "does not, and so runs on the whole batch. Write the rule for the whole batch too."
+        )
     wanted = {position: sharded.layout for position, sharded in enumerate(results)}
     return make_plan(tracing, graph, [sharded.layout for sharded in (*step.inputs, *given)], wanted)
 
@@ -103,12 +110,11 @@ def has_additive_gradient(step: Step) -> bool:
         return False
     if step.name == "custom_jvp_call":  # linear by contract
         return not any(map(_mixes_rows, rule.steps))
+    # The values of which each part has only an addend. They may only be scaled and added.
     sums = {cotangent for cotangent in rule.inputs[len(step.inputs) :] if not cotangent.layout}
     for inner in rule.steps:
         reads_sum = [value in sums for value in inner.inputs]
-        if (
-            inner.action is Action.PARTIAL and inner.name not in EXTREMES and not any(reads_sum)
-        ) or (any(reads_sum) and not inner.has_rows and _is_linear(inner.name, reads_sum)):
+        if _gives_a_sum(inner, reads_sum):
             sums.update(inner.outputs)
         elif any(reads_sum) or _mixes_rows(inner):
             return False
@@ -119,14 +125,22 @@ def _mixes_rows(step: Step) -> bool:
     return any(inner.action not in (Action.LOCAL, Action.SLICE) for inner in step.with_nested())
 
 
-def _is_linear(name: str, is_variable: list[bool]) -> bool:
-    if name in ("mul", "div"):
-        return is_variable == [True, False] or (name, is_variable) == ("mul", [False, True])
-    return name in _LINEAR and all(is_variable)
+def _gives_a_sum(step: Step, reads_sum: list[bool]) -> bool:
+    if step.has_rows:
+        return step.action is Action.PARTIAL and step.name not in EXTREMES and not any(reads_sum)
+    is_scaled = (step.name, *reads_sum) in [
+        ("mul", True, False),
+        ("mul", False, True),
+        ("div", True, False),
+    ]
+    return is_scaled or (step.name in _LINEAR and all(reads_sum))
 
 
-def abstract(value: SymbolicArray) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(value.shape, value.aval.dtype)
+def with_tangents(linear: Callable[[jax.Array], jax.Array], arrays: Arrays) -> Arrays:
+    """`arrays` as they are, but `linear` is applied to their tangents, and so to cotangents."""
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(lambda primals, tangents: (identity(*primals), linear(*tangents)))
+    return [identity(x) if _is_inexact(jax.typeof(x)) else x for x in arrays]
 
 
 def _bind(op: Op, args: Arrays) -> Arrays:

@@ -21,7 +21,8 @@ from jaxsync._partition.planning import (
     indexed_axes,
     resized_params,
 )
-from jaxsync._partition.running.custom_rules import CUSTOM_RULES, run_with_rule
+from jaxsync._partition.planning.rules import is_listed
+from jaxsync._partition.running.custom_rules import CUSTOM_RULES, run_with_rule, with_tangents
 from jaxsync._partition.running.loops import run_with_bodies
 from jaxsync._partition.running.random import random_rows
 from jaxsync._partition.running.reductions import all_reduce, partial_result
@@ -71,7 +72,7 @@ def _run(step: Step, args: Arrays, share: Share) -> Arrays:
     if step.action is Action.ALL_REDUCE:
         return [all_reduce(op, args[0], share)]
     if (layout := next(filter(None, step.layouts), None)) is None:
-        return op.bind(args) if share.is_alone else _on_whole_arrays(op, args)
+        return op.bind(args) if share.is_alone else _on_whole_arrays(op, args, share)
     match step.action:
         case Action.ALL_GATHER:
             return [share.all_gather(args[0], layout, layout.rows_in(step.inputs[0].value.shape))]
@@ -96,19 +97,17 @@ def _constant(op: Op, share: Share, is_own: bool) -> jax.Array:
     return lax.div(number, whole) * own
 
 
-def _on_whole_arrays(op: Op, args: Arrays) -> Arrays:
+def _on_whole_arrays(op: Op, args: Arrays, share: Share) -> Arrays:
     """Every device has the same operands, and must get the same results."""
     if op.name in _CALLBACKS:  # they have effects, so only the first device calls them
         zeros = [jnp.zeros(value.shape, value.aval.dtype) for value in op.outputs]
         results = lax.cond(lax.axis_index(AXIS) == 0, op.bind, lambda _: zeros, args)
         return [lax.psum(x, AXIS).astype(x.dtype) for x in results]
-    results = op.bind(args)
-    if op.name == "custom_linear_solve":
-        # A solver that stops early is not linear, so it must not get a partial cotangent. The
-        # transpose of `pmean` gives every device the same fraction of the true one.
-        unknowns = len(args) - sum(op.params["const_lengths"])
-        results[:unknowns] = lax.pmean(results[:unknowns], AXIS)
-    return results
+    if is_listed(op) or op.has_effects:
+        return op.bind(args)
+    # Its backward pass may not be linear, as that of a solver with few steps is not. So it gets the
+    # true cotangent, where a listed primitive makes do with each device's part.
+    return with_tangents(share.psum, op.bind(with_tangents(share.as_partial, args)))
 
 
 def _on_rows(step: Step, args: Arrays, layout: Layout, share: Share) -> Arrays:
