@@ -304,7 +304,7 @@ def behaviour(name, thing):
     if name in VALUES:
         return json.loads(json.dumps(VALUES[name][1](thing)))
     model = nnx.merge(*thing) if name in SPLIT else thing
-    if isinstance(model, nn.Module):
+    if not isinstance(model, nnx.Module):
         return model(torch.from_numpy(X)).flatten().tolist()
     arrays = [model(X), model(X + 1)]
     for kind in (nnx.Param, nnx.BatchStat):

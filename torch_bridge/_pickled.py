@@ -6,7 +6,7 @@ A name stays here for good, also when its class is renamed.
 from jaxsync.extend import publish
 from torch_bridge._base import OutOfRangeError
 from torch_bridge._module import TorchContainer
-from torch_bridge._state import Boxed, Buffer, CallThrough, Frozen, Origin
+from torch_bridge._state import Boxed, Buffer, CallThrough, Frozen, Origin, Param
 from torch_bridge._verify import Difference, VerificationReport
 from torch_bridge._weights import IncompatibleKeys
 from torch_bridge.nn._explain import Explanation
@@ -22,6 +22,7 @@ __all__ = [
     "IncompatibleKeys",
     "Origin",
     "OutOfRangeError",
+    "Param",
     "Router",
     "TorchContainer",
     "VerificationReport",

@@ -27,8 +27,9 @@ def is_tensor(value: object) -> bool:
 
 
 def is_torch_module(value: object) -> bool:
+    """Not for a converted module, which `isinstance` takes for one of its torch class."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.nn.Module)
+    return torch is not None and issubclass(type(value), torch.nn.Module)
 
 
 def is_torch_optimizer(value: object) -> bool:

@@ -9,7 +9,7 @@ class ForwardAdaptor(torch.nn.Module):
     """A torch module whose call runs `module.<name>`, on the same weights."""
 
     def __init__(self, module: torch.nn.Module, name: str) -> None:
-        if not isinstance(module, torch.nn.Module):
+        if not issubclass(type(module), torch.nn.Module):
             raise TypeError(f"Expected a `torch.nn.Module`, but got a {type(module).__name__}.")
         if not isinstance(name, str) or not callable(getattr(module, name, None)):
             raise ValueError(f"{type(module).__name__} has no method {name!r} to run as `forward`.")

@@ -1,7 +1,8 @@
 """Turns a torch module into a tree of NNX modules with the same shape."""
 
-import weakref
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import torch
@@ -22,8 +23,10 @@ from torch_bridge._state import (
     Frozen,
     Node,
     Origin,
+    Param,
     Ties,
     join,
+    loaded,
     named_weights,
     tie_key,
 )
@@ -41,34 +44,55 @@ NodeFactory = Callable[[Origin, dict[str, object]], Node]
 
 
 class Builder:
-    """Converts `module`. The result is in `root`."""
+    """Converts `modules`, and lists the results in `roots`.
+
+    Each node gets an origin: a copy of its module with meta tensors in place of the weights.
+
+    Args:
+        known: What a conversion has already, by the `id` of a module, a weight or a plain value.
+            Such a node is updated in place, such a variable is kept, and such a value is shared.
+    """
 
     def __init__(
         self,
-        module: nn.Module,
-        path: str,
+        modules: Sequence[nn.Module],
+        make_node: NodeFactory,
         axis_name: str | None,
         scratch: frozenset[str],
-        seed: int,
-        make_node: NodeFactory,
+        known: Mapping[int, Any],
+        seed: int = 0,
     ) -> None:
-        _check(module, path, [], set())
         self._axis_name, self._scratch, self._make_node = axis_name, scratch, make_node
-        self._rngs = nnx.RngStream(jax.random.key(seed), tag="dropout")
-        weights = {join(path, name): tensor for name, tensor in named_weights(module).items()}
+        self._known, self._seed = known, seed
+        paths = [known[id(x)]._origin.path if id(x) in known else "" for x in modules]
+        weights: dict[str, torch.Tensor] = {}
+        for number, (module, path) in enumerate(zip(modules, paths, strict=True)):
+            _check(module, path, [], set())
+            path = join(f"({number})" * bool(number), path)
+            weights |= {join(path, name): x for name, x in named_weights(module).items()}
         self._registered, self._ties = set(map(id, weights.values())), Ties(weights)
-        #: The weight that each placeholder stands for, by the placeholder's `id`.
-        self._sources: dict[int, torch.Tensor] = {}
-        self._variables: dict[Hashable, nnx.Variable] = {}
-        self._nodes: dict[int, Node] = {}
         self._copier = Copier(self._without_values)
-        self.root = self._node(self._copier(module), path)
-        is_narrowed = jax_dtype(torch.float64).itemsize < 8
-        if is_narrowed and any(tensor.dtype == torch.float64 for tensor in module.parameters()):
+        shared = ((key, x) for key, x in known.items() if not isinstance(x, Node | nnx.Variable))
+        self._copier.memo.update(shared)
+        self._copier(list(modules))
+        #: Each torch module and weight, with what it became.
+        self.nodes: list[tuple[nn.Module, Node]] = []
+        self.variables: list[tuple[torch.Tensor, nnx.Variable]] = []
+        self._made: dict[Hashable, Any] = {}
+        self._renewals: list[tuple[Node, Origin, dict[str, object]]] = []
+        self.roots = list(map(self._node, modules, paths))
+        for node, origin, held in self._renewals:  # last, when nothing can fail any more
+            node._renew(origin, held)
+        new = (x for x in weights.values() if isinstance(x, nn.Parameter) and id(x) not in known)
+        if jax_dtype(torch.float64).itemsize < 8 and any(x.dtype == torch.float64 for x in new):
             warn_user(
                 "The module's float64 parameters were rounded to float32. To keep them, first "
                 'call `jax.config.update("jax_enable_x64", True)`.'
             )
+
+    @functools.cached_property
+    def _rngs(self) -> nnx.RngStream:
+        return nnx.RngStream(jax.random.key(self._seed), tag="dropout")
 
     def _without_values(self, tensor: torch.Tensor) -> torch.Tensor:
         """A placeholder for a weight or a view of one, and a copy of any other tensor."""
@@ -82,7 +106,6 @@ class Builder:
         if tensor.is_cuda:
             setattr(made, GPU, tensor.device)
         if is_weight:
-            self._sources[id(made)] = tensor
             vars(made).update(self._copier(vars(tensor)))
             if obstacle := self._ties.obstacle(tensor):
                 setattr(made, OBSTACLE, obstacle)
@@ -90,23 +113,25 @@ class Builder:
             setattr(made, DERIVATION, derivation._replace(weights=self._copier(derivation.weights)))
         return made
 
-    def _node(self, module: nn.Module, path: str) -> Node:
-        if id(module) in self._nodes:
-            return self._nodes[id(module)]
-        held: dict[str, object] = {}
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+    def _node(self, source: nn.Module, path: str) -> Node:
+        if id(source) in self._made:
+            return self._made[id(source)]
+        module, held = self._copier.memo[id(source)], dict[str, object]()
+        for name, tensor in (source._parameters | source._buffers).items():
             if tensor is not None:
-                held[name] = self._variable(module, name, self._sources[id(tensor)], path)
+                held[name] = self._variable(source, name, tensor, path)
         for name, child in module._modules.items():
             if child is not None:
-                held[name] = self._node(child, join(path, name))
-        if _may_be_random(module):
-            held["_rngs"] = self._rngs
-        origin = Origin(module, path, self._axis_name, self._scratch)
-        for name, tensor in module._parameters.items():
-            if tensor is not None:
-                origin.source_parameters[name] = weakref.ref(self._sources[id(tensor)])
-        node = self._nodes[id(module)] = self._make_node(origin, held)
+                held[name] = self._node(source._modules[name], join(path, name))  # type: ignore[arg-type]
+        if (node := self._known.get(id(source))) is not None:
+            self._renewals.append((node, node._origin.renewed(module), held))
+        else:
+            origin = Origin(module, path, self._axis_name, self._scratch)
+            origin.note_source(source)
+            rngs = {"_rngs": self._rngs} if _may_be_random(module) else {}
+            node = self._make_node(origin, held | rngs)
+        self._made[id(source)] = node
+        self.nodes.append((source, node))
         return node
 
     def _variable(
@@ -114,14 +139,17 @@ class Builder:
     ) -> nnx.Variable | Boxed:
         kind: type[nnx.Variable] = nnx.BatchStat if isinstance(module, _BatchNorm) else Buffer
         if name in module._parameters:
-            kind = nnx.Param if tensor.requires_grad else Frozen
+            kind = Param if tensor.requires_grad else Frozen
         key = kind, tie_key(tensor)
-        if key not in self._variables:
+        if id(tensor) in self._known:
+            self._made[key] = self._known[id(tensor)]
+        elif key not in self._made:
             try:
-                self._variables[key] = kind(to_jax(tensor, f"`{join(path, name)}`"))
+                self._made[key] = kind(to_jax(loaded(tensor), f"`{join(path, name)}`"))
             except OverflowError:  # such as a hash's primes, which stay whole as a constant
                 return Boxed(tensor.detach().to("cpu", copy=True))
-        return self._variables[key]
+        self.variables.append((tensor, self._made[key]))
+        return self._made[key]
 
 
 def _may_be_random(module: nn.Module) -> bool:
@@ -142,6 +170,10 @@ def _check(module: nn.Module, path: str, ancestors: list[nn.Module], seen: set[i
     if id(module) in seen:
         return
     seen.add(id(module))
+    if isinstance(module, Node):
+        raise TypeError(
+            f"{title} is converted already. Put its torch module there, and convert all."
+        )
     if isinstance(module, torch.jit.ScriptModule):
         raise TypeError(f"{title} is TorchScript. Convert the Python module that it was made from.")
     tensors = (*module._parameters.values(), *module._buffers.values())

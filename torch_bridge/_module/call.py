@@ -84,6 +84,12 @@ def read_arguments(
                 "call. Pass the converted modules in it, or call it first and pass its output."
             )
         elif is_array(leaf):
+            if any(map(jax.export.is_symbolic_dim, leaf.shape)):
+                raise CaptureError(
+                    f"`{path}` has the symbolic shape {leaf.shape}, but torch code needs numbers. "
+                    "Export for each size. For any number of rows, put the model in eval mode and "
+                    "export `jax.vmap(lambda row: model(row[None])[0])`."
+                )
             arrays.append(leaf if isinstance(leaf, jax.Array) else to_jax(leaf, f"`{path}`"))
             leaf = ArraySpec(tuple(leaf.shape), _dtype_in_torch(arrays[-1], flat), device)
         leaves.append(leaf)

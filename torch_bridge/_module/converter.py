@@ -7,7 +7,7 @@ from flax import nnx
 from torch import nn
 
 from torch_bridge._module.builder import Builder
-from torch_bridge._module.module import TorchModule, make_node
+from torch_bridge._module.module import TorchModule
 
 
 def convert(
@@ -44,15 +44,14 @@ def convert(
         >>> model(torch.ones(4, 3)).shape, int(model[1].num_batches_tracked[...])
         ((4, 2), 1)
     """
-    if not isinstance(module, nn.Module):
+    if not issubclass(type(module), nn.Module):
         raise TypeError(f"`convert` takes a `torch.nn.Module`, but got {_describe(module)}.")
     if isinstance(scratch, str):
         raise TypeError(f"`scratch` takes a list of names. Write `scratch=[{scratch!r}]`.")
     if not isinstance(axis_name, Hashable):
         raise TypeError(f"`axis_name` must be a name or None, but is {axis_name!r}.")
-    return cast(
-        TorchModule, Builder(module, "", axis_name, frozenset(scratch), seed, make_node).root
-    )
+    builder = Builder([module], TorchModule.make, axis_name, frozenset(scratch), {}, seed)
+    return cast(TorchModule, builder.roots[0])
 
 
 def _describe(value: object) -> str:

@@ -1,61 +1,128 @@
-"""Methods that need the weights' values, such as `save_pretrained`, run in torch itself."""
+"""Runs a method that is no computation on arrays, such as `save_pretrained`, in torch itself."""
 
-import re
+import contextlib
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
 import jax
 import torch
+from flax import nnx
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from jaxsync.extend import is_array
-from torch_bridge._base import CaptureError, flatten_call, leaves_in, map_arrays, to_jax
+from torch_bridge._base import CaptureError, flatten, flatten_call, leaves_in, to_jax, to_torch
 from torch_bridge._module.call import call
-from torch_bridge._state import (
-    FlatModel,
-    Node,
-    Replica,
-    changed_trainability,
-    changes_since,
-    hook_changes,
-    hook_tables,
-    is_being_captured,
-    is_immutable,
-    snapshot,
-)
+from torch_bridge._module.twin import Twin
+from torch_bridge._state import MODULE_INTERNALS, Node, NoValues, is_being_captured, without_loading
 
-#: Such a method writes files, and a capture would leave them half written.
-_WRITES_FILES = re.compile(r"(save|export|dump|push_to)(_.*)?")
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+#: These of `nn.Module`'s methods read no values, and give the variables themselves.
+_ON_VARIABLES = {
+    *("parameters", "named_parameters", "get_parameter", "requires_grad_"),
+    *("buffers", "named_buffers", "get_buffer"),
+}
 
 
 def call_method(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
-    """Captures the call if it can. One without arrays may read values too, outside any trace."""
-    if is_being_captured() or any(map(is_array, flatten_call(args, kwargs).leaves)):
+    """A method that is given arrays is captured. Any other runs on a twin, if it can."""
+    leaves = leaves_in((args, kwargs))
+    has_arrays = any(is_array(leaf) or isinstance(leaf, nnx.Variable) for leaf in leaves)
+    is_torchs = hasattr(nn.Module, method) or type(node._origin.module) in CONTAINERS
+    if not is_being_captured() and method != "forward" and (is_torchs or not has_arrays):
+        with contextlib.suppress(NoValues, _Samples):
+            return _run_in_torch(node, method, args, kwargs)
+    try:
         return call(node, method, *args, **kwargs)
-    if any(isinstance(weight.array, jax.core.Tracer) for weight in FlatModel(node).weights):
-        return call(node, method, *args, **kwargs)
-    refusal = None
-    if not _WRITES_FILES.fullmatch(method):
-        try:
-            return call(node, method, *args, **kwargs)
-        except CaptureError as error:
-            refusal = error
-    replica = Replica.with_values(node)
-    before, hooks = snapshot(replica), hook_tables(replica)
-    result = getattr(replica.root, method)(*args, **kwargs)
-    # Savers note things in a config, which is no loss. A new number or tensor is state.
-    changes = [change.value for change in changes_since(before, replica)]
-    if refusal is None and any(is_array(value) or is_immutable(value) for value in changes):
-        return call(node, method, *args, **kwargs)
-    if refusal is not None and (
-        changes or hook_changes(hooks, replica) or not _is_as_built(replica, result)
-    ):
-        raise refusal
-    return map_arrays(to_jax, result)
+    except CaptureError as error:
+        if is_being_captured() or method == "forward":
+            raise
+        raise CaptureError(
+            f"`{method}` cannot be converted, so call it in PyTorch: "
+            f"`net.load_state_dict(torch_bridge.state_dict(model))`, then `net.{method}(...)`, "
+            f"where `net` is the torch module. The reason: {error}"
+        ) from error
 
 
-def _is_as_built(replica: Replica, result: object) -> bool:
-    own = {None, *replica.modules}
-    return not (
-        changed_trainability(replica)
-        or any(not own.issuperset(module._modules.values()) for module in replica.modules)
-        or any(isinstance(leaf, torch.nn.Module) for leaf in leaves_in(result))
-    )
+class _Samples(Exception):
+    """The method returns random numbers, which have to come from the model's own stream."""
+
+
+def _run_in_torch(node: Node, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    twin, generator = Twin(node), torch.get_rng_state()
+    given = flatten_call(args, kwargs)
+    leaves = [_in_torch(twin, leaf) for leaf in given.leaves]
+    if any(new is not old for new, old in zip(leaves, given.leaves, strict=True)):
+        args, kwargs = given.structure.unflatten(leaves)
+    with without_loading() if method in _ON_VARIABLES else contextlib.nullcontext():
+        result = getattr(twin.module_of(node), method)(*args, **kwargs)
+        if isinstance(result, Iterator | KeysView | ValuesView | ItemsView):
+            result = iter(list(result)) if isinstance(result, Iterator) else list(result)
+    if any(isinstance(x.variable.get_raw_value(), jax.core.Tracer) for x in twin.flipped()):
+        raise NoValues  # out of a trace, Flax brings a new variable, but not an old one's class
+    has_drawn = not torch.get_rng_state().equal(generator)
+    if has_drawn and any(type(leaf) is torch.Tensor for leaf in leaves_in(result)):
+        torch.set_rng_state(generator)
+        raise _Samples
+    return _converted(twin, node, result, gives_variables=method in _ON_VARIABLES)
+
+
+def _in_torch(twin: Twin, value: object) -> object:
+    """Also replaces the converted layers in a torch module: `nn.Sequential(dropout, model.fc)`."""
+    if isinstance(value, Node):
+        return twin.module_of(value)
+    if isinstance(value, nn.Module):
+        value._modules.update({k: _in_torch(twin, x) for k, x in value._modules.items()})  # type: ignore[misc]
+    if isinstance(value, nnx.Variable):
+        return twin.tensor_of(value)
+    return to_torch(value) if isinstance(value, jax.Array) else value
+
+
+def _converted(twin: Twin, node: Node, result: object, gives_variables: bool = False) -> Any:
+    """Pushes what a method has changed, and gives its result in the converted model's terms."""
+    is_lazy = isinstance(result, Iterator)
+    leaves, _, structure = flatten(list(result) if is_lazy else result, "result")  # type: ignore[call-overload]
+    twin.push()
+    known = twin.converted()
+    if new := [leaf for leaf in leaves if isinstance(leaf, nn.Module) and id(leaf) not in known]:
+        twin.push(*(module for module in new if not isinstance(module, Node)))
+        known = twin.converted()
+
+    def convert(leaf: Any) -> object:
+        if isinstance(found := known.get(id(leaf), leaf), nnx.Variable) and not gives_variables:
+            return found[...]
+        if isinstance(leaf, RemovableHandle):
+            return _Handle(node, leaf.id)
+        if isinstance(leaf, contextlib.AbstractContextManager):
+            return _entered(twin, node, leaf)
+        return to_jax(found) if isinstance(found, torch.Tensor) else found
+
+    whole = convert(result) if id(result) in known else structure.unflatten(map(convert, leaves))
+    return iter(whole) if is_lazy else whole  # type: ignore[call-overload]
+
+
+@contextlib.contextmanager
+def _entered(twin: Twin, node: Node, manager: Any) -> Iterator[object]:
+    """The model may be trained or edited inside the block, so the twin catches up at its end."""
+    with contextlib.ExitStack() as stack:
+        twin.refresh()
+        stack.callback(twin.push)
+        value = stack.enter_context(manager)
+        stack.callback(twin.refresh)
+        yield _converted(twin, node, value)
+
+
+class _Handle(contextlib.ExitStack):
+    """Removes a hook, by `remove()` or at the end of a `with`, as torch's handle does."""
+
+    def __init__(self, node: Node, number: int) -> None:
+        super().__init__()
+        self.id = number
+        self.callback(call_method, node, "apply", self._remove_from)
+
+    def remove(self) -> None:
+        self.close()
+
+    def _remove_from(self, module: nn.Module) -> None:
+        for name in (name for name in MODULE_INTERNALS if "_hooks" in name):
+            vars(module)[name].pop(self.id, None)

@@ -1,7 +1,9 @@
 """The converted module, as its user sees it."""
 
+import copyreg
 import functools
 import inspect
+import types
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,42 +12,73 @@ from flax import nnx
 from torch import nn
 
 from torch_bridge._base import leaves_in, to_jax
-from torch_bridge._module.builder import Builder
 from torch_bridge._module.call import call
-from torch_bridge._module.eager import call_method
+from torch_bridge._module.eager import CONTAINERS, call_method
 from torch_bridge._module.hooks import run_hook
 from torch_bridge._record import is_thread_based
 from torch_bridge._state import (
     HOOK,
+    MODULE_INTERNALS,
     CallThrough,
     Node,
     Origin,
     Replica,
     contents,
     is_immutable,
-    join,
     walk,
 )
 
-_KEPT_METHODS = {
-    *("forward", "requires_grad_", "get_submodule"),
-    *("children", "named_children", "modules", "named_modules"),
-}
+#: The methods of `nn.Module` that could not do here what they do in torch, and what to use.
 _INSTEAD = {
-    "state_dict": "`torch_bridge.state_dict(model)`",
-    "load_state_dict": "`torch_bridge.load_state_dict(model, source)`",
-    **dict.fromkeys(["parameters", "named_parameters"], "`nnx.state(model, nnx.Param)`"),
+    "state_dict": "`torch_bridge.state_dict(model)`, which gives copies",
+    "zero_grad": "`nnx.grad` or `jaxsync.Trainer`, which keep no gradients",
+    "compile": "`nnx.jit`",
     **dict.fromkeys(
-        ["to", "cuda", "cpu", "half", "float", "double"], "`jaxsync.deep_to(model, ...)`"
+        ["to", "to_empty", "cpu", "cuda", "xpu", "ipu", "mtia", "double", "type", "_apply"],
+        "`jaxsync.deep_to(model, ...)`",
     ),
+    **dict.fromkeys(
+        [
+            "register_backward_hook",
+            "register_full_backward_hook",
+            "register_full_backward_pre_hook",
+        ],
+        "a `torch.autograd.Function`, or `torch_bridge.nn.DataParallel`",
+    ),
+    "share_memory": "it on the torch module",
 }
+_MISSING = object()
 
 
 class TorchModule(Node):
     """An NNX module that computes what a torch module does. `convert` makes them.
 
-    Submodules, parameters, buffers, methods and plain attributes have their torch names.
+    Submodules, parameters, buffers, methods and plain attributes have their torch names, and
+    `isinstance` finds the torch class. What cannot take effect as it does in PyTorch raises.
+
+    Examples:
+        >>> import torch_bridge
+        >>> model = torch_bridge.convert(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
+        >>> for layer in model.modules():
+        ...     if isinstance(layer, nn.BatchNorm1d):
+        ...         layer.weight.requires_grad = False
+        >>> [name for name, weight in model.named_parameters() if weight.requires_grad]
+        ['0.weight', '0.bias', '1.bias']
     """
+
+    @classmethod
+    def make(cls, origin: Origin, contents: dict[str, object]) -> "TorchModule":
+        is_container = isinstance(origin.module, CONTAINERS)
+        return (TorchContainer if is_container else TorchModule)(origin, contents)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this too. JAX, Flax and `type` see the real class."""
+        return type(vars(self)["_origin"].module if "_origin" in vars(self) else self)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Pickle's own way would believe `__class__`."""
+        return copyreg._reconstructor, (type(self), object, None), self.__getstate__()  # type: ignore[attr-defined]
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return call(self, "__call__", *args, **kwargs)
@@ -85,62 +118,80 @@ class TorchModule(Node):
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
-        if isinstance(value, nn.Module):
-            origin = self._origin
-            path = join(origin.path, name)
-            value = Builder(value, path, origin.axis_name, origin.scratch, 0, make_node).root
-        elif isinstance(value, nnx.Module) and not isinstance(value, Node):
+        if isinstance(value, nnx.Module) and not isinstance(value, Node):
             raise TypeError(
                 f"`{name}` is called from torch code, so it cannot be a Flax module. Assign a "
                 "torch module, or assign `torch.nn.Identity()` and call both from a Flax module "
                 "of your own."
             )
-        super().__setattr__(name, value)
+        has_setter = isinstance(getattr(self.__class__, name, None), property)
+        if _is_torch_part(value) or (has_setter and not hasattr(type(self), name)):
+            call_method(self, "__setattr__", name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         origin: Origin | None = vars(self).get("_origin")
         if origin is None or (name.startswith(("__", "_pytree__")) and name != HOOK):
             raise AttributeError(name)
-        module = origin.module
-        if (boxed := vars(self).get(f"_boxed_{name}")) is not None:
+        module, boxed = origin.module, vars(self).get(f"_boxed_{name}")
+        if name in MODULE_INTERNALS:
+            return self._table(name, boxed.value if boxed else vars(module).get(name))
+        if boxed is not None:
             return boxed.value
         if name in origin.scratch or name in ("deterministic", "use_running_average"):
             raise AttributeError(f"A converted {type(module).__name__} does not keep `{name}`.")
+        if name in _INSTEAD and name not in vars(module):
+            raise AttributeError(f"A converted module has no `{name}`. Use {_INSTEAD[name]}.")
         for table in (module._parameters, module._buffers, module._modules):
             if name in table and table[name] is None:
                 return None
         found = origin.own_attributes.get(name, inspect.getattr_static(module, name, _MISSING))
-        if name == HOOK and isinstance(module, CallThrough) and module.awaits_hooks:
-            return lambda ctx, copy_id: setattr(self, "awaits_hooks", False)
-        if name == HOOK and found is not _MISSING and not is_thread_based(module):
-            return functools.partial(run_hook, self)
-        if found is _MISSING or name == HOOK:
-            if isinstance(module, CallThrough) and name != HOOK:
-                return getattr(next(iter(contents(self).values())), name)
-            raise AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}")
-        if callable(getattr(nn.Module, name, None)) and name not in _KEPT_METHODS:
-            instead = _INSTEAD.get(name, "it on the torch module, before `convert`")
-            raise AttributeError(f"A converted module has no `{name}`. Use {instead}.")
-        if isinstance(found, property | functools.cached_property):
-            return call(self, "__getattribute__", name)
-        if inspect.isroutine(found) or isinstance(
-            found, functools.partial | functools.partialmethod
-        ):
+        if name == HOOK:
+            return self._replication_hook(found)
+        if found is _MISSING:
+            return self._forwarded(name)
+        if inspect.isroutine(found) and not isinstance(found, functools.cached_property):
             return functools.partial(call_method, self, name)
-        return self._plain(name, found)
+        if isinstance(found, functools.partial | functools.partialmethod):
+            return functools.partial(call_method, self, name)
+        if isinstance(found, torch.Tensor) and not found.is_meta:
+            return to_jax(found)
+        kinds = property, functools.cached_property, torch.Tensor, nn.Module
+        if not is_immutable(found) and any(
+            isinstance(x, kinds) for x in (found, *leaves_in(found))
+        ):
+            return call_method(self, "__getattribute__", name)
+        return found
 
-    def _plain(self, name: str, value: object) -> Any:
-        if is_immutable(value):
-            return value
-        if isinstance(value, torch.Tensor) and not value.is_meta:
-            return to_jax(value)
-        if any(isinstance(x, torch.Tensor | nn.Module) for x in leaves_in(value)):
-            return call(self, "__getattribute__", name)
-        return value
+    def _table(self, name: str, own: object) -> object:
+        """One of torch's own tables, such as `_modules`, to read. An edit of it would be lost."""
+        if not isinstance(own, dict):
+            return frozenset(own) if isinstance(own, set) else own
+        held = contents(self)
+        if name in ("_parameters", "_buffers", "_modules"):
+            new = (key for key in held if isinstance(held[key], Node) and name == "_modules")
+            own = {key: held.get(key) for key in (*own, *new) if key in held or own[key] is None}
+        return types.MappingProxyType(own)
+
+    def _replication_hook(self, found: object) -> Any:
+        module = self._origin.module
+        if isinstance(module, CallThrough) and module.awaits_hooks:
+            return lambda ctx, copy_id: setattr(self, "awaits_hooks", False)
+        if found is _MISSING or is_thread_based(module):
+            raise AttributeError(HOOK)
+        return functools.partial(run_hook, self)
+
+    def _forwarded(self, name: str) -> Any:
+        """What a wrapper, such as a peft model, gets from the model inside it."""
+        if (kind := self.__class__) is CallThrough:
+            return getattr(next(iter(contents(self).values())), name)
+        if kind.__getattr__ is not nn.Module.__getattr__:
+            return kind.__getattr__(self, name)  # type: ignore[attr-defined]
+        raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:
-        own = set(dir(self._origin.module)) - set(dir(nn.Module()))
-        return sorted({*super().__dir__(), *own, *_KEPT_METHODS})
+        return sorted({*dir(type(self)), *vars(self), *dir(self._origin.module)} - {*_INSTEAD})
 
     def __repr__(self) -> str:
         replica = Replica.without_values(self)
@@ -187,7 +238,13 @@ class TorchContainer(TorchModule):
         )
 
     def __setitem__(self, index: int | str, value: object) -> None:
-        setattr(self, index if isinstance(index, str) else list(self._entries())[index], value)
+        if _is_torch_part(value) or isinstance(value, Node):
+            call_method(self, "__setitem__", index, value)
+        else:
+            setattr(self, index if isinstance(index, str) else list(self._entries())[index], value)
+
+    def __delitem__(self, index: int | str | slice) -> None:
+        call_method(self, "__delitem__", index)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._entries() if self._is_mapping() else self._entries().values())
@@ -196,13 +253,10 @@ class TorchContainer(TorchModule):
         return len(self._entries())
 
 
-CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_MISSING = object()
-
-
-def make_node(origin: Origin, held: dict[str, object]) -> TorchModule:
-    return (TorchContainer if isinstance(origin.module, CONTAINERS) else TorchModule)(origin, held)
+def _is_torch_part(value: object) -> bool:
+    return issubclass(type(value), nn.Module) or isinstance(value, nn.Parameter | nn.Buffer)
 
 
 def _overrides(node: Node, method: str) -> bool:
-    return inspect.getattr_static(node._origin.module, method) is not getattr(nn.Module, method)
+    own = inspect.getattr_static(node._origin.module, method)
+    return own is not getattr(nn.Module, method) or method in contents(node)

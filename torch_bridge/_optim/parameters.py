@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from flax import nnx
 
-from torch_bridge._state import Frozen, Node
+from torch_bridge._state import Frozen, Node, Param
 
 
 def variables_by_source(model: nnx.Module) -> dict[torch.Tensor, list[nnx.Variable]]:
@@ -21,7 +21,7 @@ def set_trainable(model: nnx.Module, flags: Mapping[torch.Tensor, bool]) -> None
     flipped: dict[int, nnx.Variable] = {}
     for node, name, variable, tensor in list(_parameters(model)):
         if tensor in flags and flags[tensor] != isinstance(variable, nnx.Param):
-            kind = nnx.Param if flags[tensor] else Frozen
+            kind = Param if flags[tensor] else Frozen
             setattr(node, name, flipped.setdefault(id(variable), kind(variable.get_raw_value())))
 
 

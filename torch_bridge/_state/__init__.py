@@ -12,8 +12,19 @@ from torch_bridge._state.changes import (
     snapshot,
 )
 from torch_bridge._state.copying import HOOK, CallThrough, Copier, copy_module, named_weights
+from torch_bridge._state.deferred import (
+    Deferred,
+    LoadingTable,
+    NoValues,
+    as_tensor,
+    deferred_class,
+    holds,
+    loaded,
+    undeferred,
+    without_loading,
+)
 from torch_bridge._state.fingerprints import Fingerprints, fingerprint, is_immutable
-from torch_bridge._state.node import Boxed, Buffer, Frozen, Node, Origin, contents, join, walk
+from torch_bridge._state.node import MODULE_INTERNALS, Boxed, Node, Origin, contents, join, walk
 from torch_bridge._state.replica import (
     GPU,
     FlatModel,
@@ -25,3 +36,4 @@ from torch_bridge._state.replica import (
     is_being_captured,
 )
 from torch_bridge._state.sharing import DERIVATION, OBSTACLE, Derivation, Obstacle, Ties, tie_key
+from torch_bridge._state.variables import Buffer, Frozen, Param, set_trainable

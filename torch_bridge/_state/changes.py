@@ -7,8 +7,9 @@ from flax import nnx
 
 from torch_bridge._base import CaptureError
 from torch_bridge._state.fingerprints import Fingerprints
-from torch_bridge._state.node import MODULE_INTERNALS, Frozen, Node, join
+from torch_bridge._state.node import MODULE_INTERNALS, Node, join
 from torch_bridge._state.replica import FlatModel, Replica
+from torch_bridge._state.variables import Frozen, Param
 
 _HOOK_TABLES = {name for name in MODULE_INTERNALS if name.startswith("_forward_")}
 
@@ -90,7 +91,7 @@ def flip_trainability(flat: FlatModel, positions: list[int]) -> None:
     flipped = {}
     for position in positions:
         weight = flat.weights[position]
-        kind = Frozen if isinstance(weight.holder, nnx.Param) else nnx.Param
+        kind = Frozen if isinstance(weight.holder, nnx.Param) else Param
         flipped[position] = kind(weight.array)
     for node, held in zip(flat.nodes, flat.positions, strict=True):
         for name, position in held.items():

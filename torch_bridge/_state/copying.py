@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import types
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import nn
 
 from jaxsync.extend import in_parallel_call, is_stand_in
 from torch_bridge._record import BranchChoices, is_thread_based
+from torch_bridge._state.deferred import LoadingTable
 from torch_bridge._state.fingerprints import IMMUTABLE
 from torch_bridge._state.sharing import Ties, tie_key
 
@@ -56,10 +58,10 @@ class Copier:
             return value
         if isinstance(value, torch.Tensor):
             return self._keep(value, self._replace(value))
-        if isinstance(value, nn.Module):
+        if issubclass(type(value), nn.Module):  # a converted one only claims to be
             return self._module(value)
-        if type(value) in (dict, OrderedDict):
-            mapping = self._keep(value, type(value)())
+        if type(value) in (dict, OrderedDict, LoadingTable):
+            mapping = self._keep(value, OrderedDict() if type(value) is OrderedDict else {})
             mapping.update((key, self(item)) for key, item in value.items())
             return mapping
         if type(value) is list:
@@ -69,7 +71,7 @@ class Copier:
         if type(value) in (tuple, set):
             return type(value)(map(self, value))
         if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, self(value.__self__))
+            return types.MethodType(self(value.__func__), self(value.__self__))
         if type(value) is functools.partial:
             return functools.partial(self(value.func), *self(value.args), **self(value.keywords))
         return self._object(value)
@@ -100,7 +102,7 @@ class Copier:
 
     def _function(self, function: Any) -> Any:
         cells = list(function.__closure__)
-        bound = [i for i, cell in enumerate(cells) if self._belongs_to_model(cell)]
+        bound = [i for i, cell in enumerate(cells) if _holds_part_of_model(cell, {id(function)})]
         if not bound:
             return function
         for i in bound:
@@ -114,15 +116,6 @@ class Copier:
             cells[i].cell_contents = self(function.__closure__[i].cell_contents)
         return made
 
-    def _belongs_to_model(self, cell: types.CellType) -> bool:
-        try:
-            content = cell.cell_contents
-        except ValueError:  # not assigned yet
-            return False
-        if isinstance(content, types.MethodType):
-            content = content.__self__
-        return isinstance(content, nn.Module | torch.Tensor)
-
     def _object(self, value: object) -> object:
         known = len(self.memo)
         try:
@@ -135,6 +128,22 @@ class Copier:
             for unfinished in list(self.memo)[known:]:
                 del self.memo[unfinished]
             return self._keep(value, value)
+
+
+def _holds_part_of_model(value: object, seen: set[int]) -> bool:
+    """Also through other functions, as when `forward` has been wrapped twice."""
+    if issubclass(type(value), nn.Module | torch.Tensor) or id(value) in seen:
+        return id(value) not in seen
+    seen.add(id(value))
+    if isinstance(value, types.CellType):
+        held = gc.get_referents(value)  # nothing, if it is not assigned yet
+    elif isinstance(value, types.FunctionType):
+        held = [*(value.__closure__ or ())]
+    elif isinstance(value, types.MethodType):
+        held = [value.__self__, value.__func__]
+    else:
+        held = [value.func, *value.args] if type(value) is functools.partial else []
+    return any(_holds_part_of_model(part, seen) for part in held)
 
 
 def _is_just_attributes(value: object) -> bool:

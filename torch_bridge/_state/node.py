@@ -16,22 +16,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch_bridge._base import leaves_in, to_jax
 from torch_bridge._state.copying import Copier
 from torch_bridge._state.fingerprints import fingerprint, is_immutable
+from torch_bridge._state.variables import Frozen, Param
 
 MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
 _BOXED = "_boxed_"
 _MODES = ("deterministic", "use_running_average")
 _OWN = {"_origin", "_rngs", *_MODES}
-
-
-class Frozen(nnx.Variable):
-    """A parameter with `requires_grad=False`. It is no `nnx.Param`, so optimizers leave it be."""
-
-    #: Tells it from a buffer, which a trainer's moving average leaves alone.
-    is_frozen_parameter = True
-
-
-class Buffer(nnx.Variable):
-    """A buffer of any layer but batch norm, whose buffers are `nnx.BatchStat`s."""
 
 
 class Origin:
@@ -60,8 +50,23 @@ class Origin:
         #: The same object in all deep copies.
         self.lineage = object()
         self.captures: dict[tuple[Hashable, ...], Any] = {}
-        #: The parameters that it was converted from, by which a torch optimizer finds their copies.
+        #: The module and the parameters that it was converted from, which a torch optimizer trains.
+        self.source: weakref.ref[torch.nn.Module] | None = None
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
+        #: The modules of this node's earlier origins, to which its parents may still refer.
+        self.earlier: tuple[torch.nn.Module, ...] = ()
+
+    def note_source(self, source: torch.nn.Module) -> None:
+        parameters = ((name, x) for name, x in source._parameters.items() if x is not None)
+        self.source = weakref.ref(source)
+        self.source_parameters = {name: weakref.ref(x) for name, x in parameters}
+
+    def renewed(self, module: torch.nn.Module) -> "Origin":
+        """For the same node, whose module has changed in more than its plain attributes."""
+        made = Origin(module, self.path, self.axis_name, self.scratch)
+        made.source, made.source_parameters = self.source, self.source_parameters
+        made.earlier = (*self.earlier, self.module) if self.path else ()
+        return made
 
     def attribute(self, name: str) -> object:
         return self.own_attributes.get(name, vars(self.module)[name])
@@ -93,7 +98,7 @@ class Origin:
         return made
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {"own_attributes": self.own_attributes}
+        state = {"own_attributes": self.own_attributes, "earlier": self.earlier}
         return Origin, (self.module, self.path, self.axis_name, self.scratch), state
 
     def __repr__(self) -> str:
@@ -139,6 +144,11 @@ class Node(nnx.Module):
         for name, value in contents.items():
             self._put(name, value)
 
+    @classmethod
+    def make(cls, origin: Origin, contents: dict[str, object]) -> "Node":
+        """A node of the class that suits this origin."""
+        return cls(origin, contents)
+
     @property
     def training(self) -> bool:
         return not vars(self)[self._origin.mode_name]
@@ -172,6 +182,16 @@ class Node(nnx.Module):
             (name, own[name] if name in own and own[name] == x else x) for name, x in attributes
         )
 
+    def _renew(self, origin: Origin, held: dict[str, object]) -> None:
+        """Takes another origin, with these weights and submodules. Plain attributes stay."""
+        plain = vars(origin.module).keys() - MODULE_INTERNALS
+        for name in contents(self).keys() - held.keys() - plain:
+            delattr(self, name)
+        self._origin = origin
+        for name, value in held.items():
+            if vars(self).get(name) is not value:
+                self._put(name, value)
+
     def _assigned(self) -> dict[str, object]:
         """All that the node holds itself, by the torch module's names."""
         held = {
@@ -184,7 +204,7 @@ class Node(nnx.Module):
         if isinstance(value, dataclasses.Field):  # `nnx.data` or `nnx.static`
             value = value.metadata["nnx_value"]
         if isinstance(value, torch.nn.Parameter):
-            value = (nnx.Param if value.requires_grad else Frozen)(to_jax(value, f"`{name}`"))
+            value = (Param if value.requires_grad else Frozen)(to_jax(value, f"`{name}`"))
         elif isinstance(value, torch.Tensor | np.ndarray):
             value = to_jax(value, f"`{name}`")
         if isinstance(value, jax.Array) and isinstance(old := vars(self).get(name), nnx.Variable):

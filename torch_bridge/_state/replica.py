@@ -216,11 +216,12 @@ class Replica:
 
     def _redirect_references(self, number: int, copier: Copier) -> None:
         """Points every reference to the weightless module or its tensors at the replica's."""
-        source = self.flat.nodes[number]._origin.module
-        copier.memo[id(source)] = self.modules[number]
-        for name, position in self.flat.positions[number].items():
-            if (placeholder := _placeholder(source, name)) is not None:
-                copier.memo[id(placeholder)] = self.tensors[position]
+        origin = self.flat.nodes[number]._origin
+        for source in (*origin.earlier, origin.module):
+            copier.memo[id(source)] = self.modules[number]
+            for name, position in self.flat.positions[number].items():
+                if (placeholder := _placeholder(source, name)) is not None:
+                    copier.memo[id(placeholder)] = self.tensors[position]
 
     def _fill(self, number: int, copier: Copier, by_node: dict[int, torch.nn.Module]) -> None:
         node, module = self.flat.nodes[number], self.modules[number]

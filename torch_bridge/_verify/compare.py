@@ -58,7 +58,7 @@ def verify(module: torch.nn.Module, /, *args: object, **kwargs: object) -> Verif
         >>> verify(torch.nn.Linear(3, 2), torch.ones(4, 3)).ok
         True
     """
-    if not isinstance(module, torch.nn.Module):
+    if not issubclass(type(module), torch.nn.Module):
         raise TypeError(
             f"`verify` takes the `torch.nn.Module` itself, but got a {type(module).__name__}."
         )

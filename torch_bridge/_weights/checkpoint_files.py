@@ -25,8 +25,10 @@ class CheckpointError(jaxsync.CheckpointError, ValueError, RuntimeError):
     """
 
 
-class _Skipped:
+class Skipped:
     """Stands in for a value that is saved beside the weights, and keeps nothing of it."""
+
+    __slots__ = ()
 
     def __init__(self, *args: object) -> None:
         pass
@@ -67,7 +69,7 @@ _DICT_NAMES = (
 _STAND_INS: list[Any] = [
     *((_PlainDict, name) for name in _DICT_NAMES),
     *(
-        (_Skipped, f"{module}.{name}")
+        (Skipped, f"{module}.{name}")
         for module, names in _SKIPPED_NAMES.items()
         for name in names.split()
     ),

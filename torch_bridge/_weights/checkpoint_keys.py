@@ -16,7 +16,8 @@ from torch_bridge._weights.checkpoint_files import CheckpointError
 MAX_DEPTH = 16
 MAX_LISTED = 8
 
-Shapes = Mapping[str, tuple[int, ...]]
+#: None for extra state, which may be anything.
+Shapes = Mapping[str, tuple[int, ...] | None]
 
 _ARRAYS = (torch.Tensor, jax.Array, np.ndarray, np.generic)
 _WRAPPER_NAMES = ("module", "_orig_mod", "model")
@@ -58,14 +59,16 @@ class Match:
     place: str
     #: Its arrays that the model has a key for, under the model's keys.
     weights: dict[str, Any]
-    #: Its other keys.
-    unexpected: list[str]
+    #: Its other arrays, which a load hook may still know what to do with.
+    unexpected: dict[str, Any]
+    #: The versions that torch noted for its modules, by their `plain_spelling` with a dot after it.
+    metadata: dict[str, Any]
 
 
 def find_weights(checkpoint: object, wanted: ExpectedKeys, origin: str) -> Match:
-    """Returns the state dict in `checkpoint` that fits best. Errors call the file `origin`."""
+    """The state dict in `checkpoint` that fits best, if at all. Errors call the file `origin`."""
     shapes = wanted.shapes
-    matches = [_match(place, arrays, wanted) for place, arrays in _state_dicts(checkpoint)]
+    matches = [_match(place, mapping, wanted) for place, mapping in _state_dicts(checkpoint)]
     if not matches:
         raise CheckpointError(
             f"{origin} holds no state dict: no mapping from names to tensors within {MAX_DEPTH} "
@@ -73,11 +76,7 @@ def find_weights(checkpoint: object, wanted: ExpectedKeys, origin: str) -> Match
         )
     paired = [match for match in matches if match.weights]
     if not paired:
-        keys = max((match.unexpected for match in matches), key=len)
-        raise CheckpointError(
-            f"{origin} has no key that matches the model. It has {list_keys(keys)}; "
-            f"the model has {list_keys(shapes)}. {rename_hint(shapes, keys)}"
-        )
+        return max(matches, key=lambda match: len(match.unexpected))
 
     def merit(match: Match) -> tuple[int, bool, int, int]:
         fitting = sum(fits(array, shapes[key]) for key, array in match.weights.items())
@@ -95,23 +94,23 @@ def find_weights(checkpoint: object, wanted: ExpectedKeys, origin: str) -> Match
     return best
 
 
-def fits(array: Any, shape: tuple[int, ...]) -> bool:
+def fits(array: Any, shape: tuple[int, ...] | None) -> bool:
     # Like torch, take one value for a scalar: early releases had no 0-d tensors.
-    return tuple(array.shape) == shape or (tuple(array.shape), shape) == ((1,), ())
+    return shape is None or tuple(array.shape) == shape or (tuple(array.shape), shape) == ((1,), ())
 
 
-def _state_dicts(checkpoint: object) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields the arrays of each mapping that has some, with the mapping's place."""
+def _state_dicts(checkpoint: object) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yields each mapping that has arrays, with its place."""
     visits: Counter[int] = Counter()
 
-    def walk(node: Any, place: str, parents: tuple[int, ...]) -> Iterator[tuple[str, dict]]:
+    def walk(node: Any, place: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         visits[id(node)] += 1
         # Two visits show that a shared state dict is ambiguous; more could take exponential time.
         if id(node) in parents or visits[id(node)] > 2 or len(parents) > MAX_DEPTH:
             return
         items = list(node.items() if isinstance(node, Mapping) else enumerate(node))
-        if arrays := {key: value for key, value in items if _is_state(key, value)}:
-            yield place, arrays
+        if any(_is_state(key, value) for key, value in items):
+            yield place, node
         for key, child in items:
             if isinstance(child, Mapping | list | tuple):
                 yield from walk(child, f"{place}[{key!r}]", (*parents, id(node)))
@@ -121,12 +120,13 @@ def _state_dicts(checkpoint: object) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _is_state(key: object, value: object) -> bool:
-    # A module's extra state cannot be loaded, so it must be reported, unlike an epoch number.
+    """An epoch number beside the weights is none, and so is not unexpected."""
     return isinstance(key, str) and (isinstance(value, _ARRAYS) or key.endswith("_extra_state"))
 
 
-def _match(place: str, arrays: dict[str, Any], wanted: ExpectedKeys) -> Match:
-    """Linear in `arrays`, not in the model: an optimizer's state is many small mappings."""
+def _match(place: str, mapping: Mapping[str, Any], wanted: ExpectedKeys) -> Match:
+    """Linear in `mapping`, not in the model: an optimizer's state is many small mappings."""
+    arrays = {key: value for key, value in mapping.items() if _is_state(key, value)}
     # One prefix for all comes first, because a model's own keys can start with "model." too.
     prefix = _common_prefix(arrays, wanted.shapes)
     exact = (key for key in arrays if key.startswith(prefix) and key[len(prefix) :] in wanted)
@@ -138,15 +138,18 @@ def _match(place: str, arrays: dict[str, Any], wanted: ExpectedKeys) -> Match:
         if len(keys) == len(names) == 1:
             found[names[0]] = spare.pop(keys[0])
 
-    unexpected = []
+    unexpected = {}
     for key, array in spare.items():
         if (name := wanted.translate(key.removeprefix(prefix))) is None:
             continue
         if name in wanted and name not in found:
             found[name] = array
         else:
-            unexpected.append(key.removeprefix(prefix))
-    return Match(place, {name: found[name] for name in found if name in wanted.shapes}, unexpected)
+            unexpected[key.removeprefix(prefix)] = array
+    metadata = getattr(mapping, "_metadata", {})
+    versions = {plain_spelling(f"{path}." if path else ""): x for path, x in metadata.items()}
+    weights = {name: found[name] for name in found if name in wanted.shapes}
+    return Match(place, weights, unexpected, versions)
 
 
 def _common_prefix(keys: Collection[str], shapes: Shapes) -> str:
@@ -161,7 +164,9 @@ def _common_prefix(keys: Collection[str], shapes: Shapes) -> str:
                 break
 
     def merit(prefix: str) -> tuple[int, int]:
-        return hits[prefix], -prefix.count(".")
+        """If no key matches, as before a load hook renames them, all that they share goes."""
+        is_shared = not hits[prefix] and all(key.startswith(prefix) for key in keys)
+        return hits[prefix], prefix.count(".") * (1 if is_shared else -1)
 
     best, *others = sorted(hits, key=merit, reverse=True)
     if others and merit(others[0]) == merit(best):
@@ -178,11 +183,14 @@ def _common_prefix(keys: Collection[str], shapes: Shapes) -> str:
 def _by_plain_spelling(keys: Collection[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for key in keys:
-        spelling = key
-        for pattern, replacement in _RESPELLINGS:
-            spelling = pattern.sub(replacement, spelling)
-        groups.setdefault(spelling, []).append(key)
+        groups.setdefault(plain_spelling(key), []).append(key)
     return groups
+
+
+def plain_spelling(key: str) -> str:
+    for pattern, replacement in _RESPELLINGS:
+        key = pattern.sub(replacement, key)
+    return key
 
 
 def list_keys(keys: Collection[str]) -> str:

@@ -9,7 +9,7 @@ from flax import nnx
 
 from torch_bridge._base import to_torch
 from torch_bridge._state import Node, Replica
-from torch_bridge._weights.flax_layout import Rename, find_entries, unwrapped
+from torch_bridge._weights.flax_layout import COUNTER, Rename, TorchEntry, find_entries, unwrapped
 
 
 def state_dict(model: nnx.Module, *, rename: Rename | None = None) -> dict[str, torch.Tensor]:
@@ -32,13 +32,15 @@ def state_dict(model: nnx.Module, *, rename: Rename | None = None) -> dict[str, 
 
 def _export_flax_model(model: nnx.Module, rename: Rename | None = None) -> dict[str, torch.Tensor]:
     """The state dict of the PyTorch model that has the same layers at the same paths."""
-    entries = find_entries(model, rename)
     tensors: dict[Hashable, torch.Tensor] = {}
     state = OrderedDict()
-    for key, entry in entries.items():
+    for key, entry in find_entries(model, rename).items():
+        if isinstance(entry, TorchEntry):
+            state[key] = entry.value.detach() if torch.is_tensor(entry.value) else entry.value
+            continue
         tie = (key if entry.variable is None else id(entry.variable), entry.layout)
         if tie not in tensors:
             tensor = to_torch(entry.layout.to_torch(np.asarray(entry.value)))
-            tensors[tie] = tensor.to(entry.dtype or tensor.dtype)
+            tensors[tie] = tensor.long() if key.rpartition(".")[2] == COUNTER else tensor
         state[key] = tensors[tie]
     return state

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from flax import nnx
 
-from torch_bridge._state import Node, Replica, join
+from torch_bridge._module import Twin
+from torch_bridge._state import Node, join
 from torch_bridge._weights.checkpoint_keys import list_keys
 
 Rename = Mapping[str, str] | Callable[[str], str]
@@ -38,15 +38,11 @@ class AxisOrder(NamedTuple):
 
 
 class StateEntry(NamedTuple):
-    """The variable behind one key of a state dict, and how torch lays it out."""
+    """The variable of a Flax layer behind one key of a state dict, and how torch lays it out."""
 
     #: None for the batch counter, which Flax's batch norm does not keep.
     variable: nnx.Variable | None
     layout: AxisOrder = AxisOrder(())
-    #: To export with, if not the variable's own.
-    dtype: torch.dtype | None = None
-    #: Whether a checkpoint may lack it.
-    optional: bool = False
 
     @property
     def value(self) -> Any:
@@ -58,7 +54,22 @@ class StateEntry(NamedTuple):
         return tuple(self.value.shape[axis] for axis in self.layout.order)
 
 
-def find_entries(model: nnx.Module, rename: Rename | None = None) -> dict[str, StateEntry]:
+class TorchEntry(NamedTuple):
+    """One key of what a converted module's own `state_dict` gives, hooks and extra state too."""
+
+    twin: Twin
+    key: str
+    value: Any
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return None if self.key.endswith("_extra_state") else getattr(self.value, "shape", None)
+
+
+Entry = StateEntry | TorchEntry
+
+
+def find_entries(model: nnx.Module, rename: Rename | None = None) -> dict[str, Entry]:
     """The model's variables by their PyTorch keys. A shared one has a key for each of its paths."""
     if not isinstance(model, nnx.Module):
         raise TypeError(
@@ -67,9 +78,9 @@ def find_entries(model: nnx.Module, rename: Rename | None = None) -> dict[str, S
         )
     found = list(_walk(model, "", ()))
     own_keys = [key for key, _ in found]
-    entries: dict[str, StateEntry] = {}
+    entries: dict[str, Entry] = {}
     for key, (own_key, entry) in zip(_renamed(own_keys, rename), found, strict=True):
-        if entries.setdefault(key, entry).variable is not entry.variable:
+        if _holder(entries.setdefault(key, entry)) is not _holder(entry):
             raise ValueError(
                 f"Two variables get the key {key!r}, one of them from {own_key!r}. "
                 "Give each a name of its own."
@@ -77,13 +88,18 @@ def find_entries(model: nnx.Module, rename: Rename | None = None) -> dict[str, S
     return entries
 
 
-def _walk(node: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, StateEntry]]:
+def _holder(entry: Entry) -> object:
+    return entry.variable if isinstance(entry, StateEntry) else entry.value
+
+
+def _walk(node: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Entry]]:
     # Flax's own traversals visit a shared variable under only one of its paths.
     if id(node) in parents:
         return
     parents = (*parents, id(node))
     if isinstance(node, Node):
-        yield from _converted_entries(node, path)
+        for key, value in (twin := Twin(node)).root.state_dict(keep_vars=True).items():
+            yield join(path, key), TorchEntry(twin, key, value)
     elif _is_wrapper(node):
         yield from _walk(vars(node)["module"], path, parents)
     else:
@@ -93,18 +109,9 @@ def _walk(node: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[s
                 yield from _walk(child, child_path, parents)
             elif not isinstance(child, _NOT_WEIGHTS) and hasattr(child.get_value(), "shape"):
                 layout = _kernel_layout(node, child_path) if name == "kernel" else None
-                yield _entry(child_path, child, layout)
+                yield child_path, StateEntry(child, layout or AxisOrder(tuple(range(child.ndim))))
         if isinstance(node, nnx.BatchNorm) and COUNTER not in vars(node):
-            yield join(path, COUNTER), StateEntry(None, optional=True)
-
-
-def _converted_entries(model: Node, path: str) -> Iterator[tuple[str, StateEntry]]:
-    """The keys are those of the source's own `state_dict`, hooks included."""
-    replica = Replica.without_values(model)
-    weights = dict(zip(map(id, replica.tensors), replica.flat.weights, strict=True))
-    for key, tensor in replica.root.state_dict(keep_vars=True).items():
-        if (weight := weights.get(id(tensor))) and isinstance(weight.holder, nnx.Variable):
-            yield _entry(join(path, key), weight.holder, dtype=weight.dtype)
+            yield join(path, COUNTER), StateEntry(None)
 
 
 def unwrapped(model: nnx.Module) -> nnx.Module:
@@ -117,19 +124,6 @@ def unwrapped(model: nnx.Module) -> nnx.Module:
 def _is_wrapper(model: object) -> bool:
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     return "jaxsync" in packages and isinstance(getattr(model, "module", None), nnx.Module)
-
-
-def _entry(
-    key: str,
-    variable: nnx.Variable,
-    layout: AxisOrder | None = None,
-    dtype: torch.dtype | None = None,
-) -> tuple[str, StateEntry]:
-    is_counter = key.rpartition(".")[2] == COUNTER
-    layout = layout or AxisOrder(tuple(range(len(variable.shape))))
-    return key, StateEntry(
-        variable, layout, dtype or (torch.int64 if is_counter else None), is_counter
-    )
 
 
 def _children(node: object) -> list[tuple[str, Any]]:

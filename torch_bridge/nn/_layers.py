@@ -40,7 +40,7 @@ def convert_model(module: nn.Module) -> nn.Module:
         >>> type(model).__name__, type(model.module[0]).__name__
         ('DataParallelWithCallback', 'SynchronizedBatchNorm2d')
     """
-    if not isinstance(module, nn.Module):
+    if not issubclass(type(module), nn.Module):
         raise TypeError(
             f"`convert_model` takes a `torch.nn.Module`, but got a {type(module).__name__}. "
             "For a Flax model, use `jaxsync.convert_model`."

@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     ctc,
     elementary,
     embedding,
+    experts,
     fft,
     grid_sample,
     indexing,

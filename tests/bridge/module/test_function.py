@@ -168,7 +168,7 @@ def test_under_a_trainer_noise_comes_from_its_seed():
         lambda model, batch: torch.cat([model(batch[0])]).sum().item(),
         lambda model, batch: model(batch[0].float().double()).pow(2).mean(dim=1),
         lambda model, batch: model(batch[0]).view(batch[0].size(0), -1).sum(1),
-        lambda model, batch: sum(p.sum() for p in model.parameters()),
+        lambda model, batch: sum(p.pow(2).sum() for p in model.parameters()),
         nn.CrossEntropyLoss(),
     ],
 )

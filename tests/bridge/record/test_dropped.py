@@ -216,19 +216,20 @@ def test_hooks_that_a_call_installs_are_not_lost():
     expected = 2 * model(X.float())
     model.double_output()
     assert np.array_equal(model(X.float()), expected)
-    with pytest.raises(CaptureError, match="registers a hook"):
-        model.add_bias_again()
+    model.add_bias_again()
+    model.bias[...] += 1
+    assert_close(model(X.float()), expected + 2 + model.bias[...], tolerance=1e-6)
 
 
-def test_a_method_may_read_values_if_it_changes_nothing():
+def test_a_method_may_read_values():
     net = WithMethods(3, 2)
     model = convert(net)
     assert model.sparsity() == net.sparsity()
     model.save_bias()
     assert model.bias[...].tolist() == [7, 7]
     net.weight.data.fill_(-1)
-    with pytest.raises(CaptureError, match="depends on the values"):
-        convert(net).prune()
+    (model := convert(net)).prune()
+    assert (model.weight[...] == -6).all()
 
 
 def test_a_deep_copy_has_a_config_of_its_own():
