@@ -33,7 +33,6 @@ from jaxsync._core.pickle_paths import publish, redirect
 from jaxsync._core.scope import (
     AXIS,
     AxisName,
-    MinimumCount,
     Tracing,
     bound_axis,
     collector_paused,

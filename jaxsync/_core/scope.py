@@ -30,21 +30,6 @@ class Tracing(NamedTuple):
     as_written: bool = False
 
 
-class MinimumCount(NamedTuple):
-    """The fewest values per channel that the layer called `name` can train on."""
-
-    name: str
-    least: int
-
-    def check(self, count: int) -> None:
-        if count < self.least:
-            raise ValueError(
-                f"Expected more than {self.least - 1} value per channel when training "
-                f"{self.name}, but the whole batch, on all devices together, has {count}. "
-                "Use a larger batch (`drop_last=True` drops a short last one), or eval mode."
-            )
-
-
 def trace_parallel_call(
     tracing: Tracing, function: Callable[..., object], *args: object
 ) -> ClosedJaxpr:

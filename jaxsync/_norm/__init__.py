@@ -3,7 +3,7 @@ of NNX, Linen and PyTorch.
 """
 
 from jaxsync._norm.flax_norm import SyncBatchNorm
-from jaxsync._norm.functional import batch_norm
+from jaxsync._norm.functional import batch_norm, check_count
 from jaxsync._norm.linen_norm import SyncBatchNorm as LinenSyncBatchNorm
 from jaxsync._norm.linen_norm import synchronizing
 from jaxsync._norm.statistics import Moments, moments, sum_over_peers
@@ -13,4 +13,3 @@ from jaxsync._norm.torch_style_norm import (
     SynchronizedBatchNorm2d,
     SynchronizedBatchNorm3d,
 )
-from jaxsync._norm.whole_batch import moments_p

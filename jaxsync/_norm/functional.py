@@ -14,14 +14,13 @@ from jaxsync._core import (
     ALL_DEVICES,
     AXIS,
     AxisName,
-    MinimumCount,
     Peers,
     at_least_float32,
     bound_axis,
     in_parallel_call,
 )
 from jaxsync._norm.statistics import Groups, Moments, moments, peers_along
-from jaxsync._norm.whole_batch import statistics_by_entry, whole_batch_moments
+from jaxsync._norm.whole_batch import moments_p, statistics_by_entry
 
 EpsMode = Literal["plus", "clamp"]
 
@@ -87,7 +86,7 @@ def batch_norm(
     if statistics is None:
         axes = tuple(axis for axis in range(x.ndim) if axis not in feature_axes)
         peers = peers_along(bound_axis(axis_name, name), axis_index_groups)
-        batch = _batch_moments(wide, mask, axes, peers, MinimumCount(name, min_count))
+        batch = _batch_moments(wide, mask, axes, peers, (name, min_count))
         statistics = batch.mean, batch.var
 
     def per_feature(values: jax.Array) -> jax.Array:
@@ -106,15 +105,20 @@ def batch_norm(
 
 
 def _batch_moments(
-    x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: Peers, minimum: MinimumCount
+    x: jax.Array,
+    mask: jax.Array | None,
+    axes: tuple[int, ...],
+    peers: Peers,
+    minimum: tuple[str, int],
 ) -> Moments:
     if jnp.iscomplexobj(x):
         real, imag = (_batch_moments(part, mask, axes, peers, minimum) for part in (x.real, x.imag))
         return Moments(real.count, lax.complex(real.mean, imag.mean), real.var + imag.var)
     if _is_traced_whole(peers):
-        return whole_batch_moments(x, mask, axes, peers, minimum)
+        operands = [x] if mask is None else [x, mask]
+        return Moments(*moments_p.bind(*operands, axes=axes, peers=peers, minimum=minimum))
     devices = 1 if peers.axis_name is None else lax.axis_size(peers.axis_name)
-    minimum.check(devices * math.prod(x.shape[axis] for axis in axes))
+    check_count(devices * math.prod(x.shape[axis] for axis in axes), *minimum)
     return moments(x, mask, axes, peers)
 
 
@@ -136,6 +140,15 @@ def _normalize_jvp(
     dx, dmean, dfactor, dshift = tangents
     # Not `x - mean`: XLA on CPU would share that with the forward pass, and write it out.
     return _normalize(*primals), dx * factor + (x + -mean) * dfactor + (dshift - dmean * factor)
+
+
+def check_count(count: int, name: str, least: int) -> None:
+    if count < least:
+        raise ValueError(
+            f"Expected more than {least - 1} value per channel when training {name}, but the whole "
+            f"batch, on all devices together, has {count}. Use a larger batch (`drop_last=True` "
+            "drops a short last one), or eval mode."
+        )
 
 
 def check_eps_mode(eps_mode: str) -> None:

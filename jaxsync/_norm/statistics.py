@@ -44,10 +44,11 @@ class Moments(NamedTuple):
         count, batch_mean, batch_var = lax.stop_gradient(self)
         if unbiased:
             batch_var = batch_var * count / jnp.maximum(count - 1, 1)
+        kept, taken = jnp.where(count > 0, 1 - rate, 1), jnp.where(count > 0, rate, 0)
 
         def move(old: jax.Array, new: jax.Array) -> jax.Array:
             wide = old.astype(jnp.promote_types(old.dtype, new.dtype))
-            moved = jnp.where(count > 0, (1 - rate) * wide + rate * new, wide)
+            moved = kept * wide + taken * new
             return moved if jnp.iscomplexobj(moved) else moved.astype(old.dtype)
 
         return move(mean, batch_mean), move(var, batch_var)
@@ -106,7 +107,11 @@ def _summarize(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...]) -> _
     The passes share no term. XLA on CPU would write a shared one out, at the size of `x`.
     """
     uniform = _uniform_axes(mask, axes)
-    sample = x[tuple(slice(1 if axis in uniform else None) for axis in range(x.ndim))]
+    # An axis that is sharded over an explicit mesh cannot be sliced, so it is averaged.
+    sharded = tuple(axis for axis in uniform if jax.typeof(x).sharding.spec[axis])
+    sliced = set(uniform) - set(sharded)
+    sample = x[tuple(slice(1 if axis in sliced else None) for axis in range(x.ndim))]
+    sample = sample.mean(sharded, keepdims=True) if sharded else sample
     samples = jnp.ones((), x.dtype) if mask is None else mask.sum(axes).astype(x.dtype)
     count = samples * float(math.prod(x.shape[axis] for axis in uniform))
 

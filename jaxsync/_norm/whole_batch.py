@@ -13,7 +13,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsync._core import (
-    MinimumCount,
     Peers,
     axes_under_vmap,
     divide_or_zero,
@@ -22,16 +21,9 @@ from jaxsync._core import (
 )
 from jaxsync._norm.statistics import Moments, moments
 
-#: Takes the values and, if there is one, their mask.
+#: Takes the values and, if there is one, their mask. `minimum` has the arguments of `check_count`.
 moments_p = Primitive("jaxsync_moments")
 moments_p.multiple_results = True
-
-
-def whole_batch_moments(
-    x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...], peers: Peers, minimum: MinimumCount
-) -> Moments:
-    operands = [x] if mask is None else [x, mask]
-    return Moments(*moments_p.bind(*operands, axes=axes, peers=peers, minimum=minimum))
 
 
 def statistics_by_entry(

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsync import _partition
 from jaxsync._core import ALL_DEVICES, LRU, Tracing
-from jaxsync._norm import refuse_plain_batch_norm
+from jaxsync._norm import check_count, refuse_plain_batch_norm
 from jaxsync._parallel.matching import is_users_rule
 from jaxsync._parallel.trace import Trace, plan_of, trace
 from jaxsync._partition import Action, JaxprGraph, Layout, Plan, ShardedValue, Step, fingerprint
@@ -99,7 +99,7 @@ class DeviceProgram:
                 shape = layout.resized(
                     shape, in_a_part if params["peers"].axis_name else on_a_device
                 )
-            params["minimum"].check(math.prod(shape[axis] for axis in params["axes"]))
+            check_count(math.prod(shape[axis] for axis in params["axes"]), *params["minimum"])
 
 
 def interface(run: Trace) -> object:

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import flax.linen as nn
@@ -9,7 +10,7 @@ import torch
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 from twins import assert_close
 
@@ -305,3 +306,33 @@ def test_a_misnamed_axis_raises_and_none_means_each_device(x64, mapper):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         call(np.ones((4, 3), np.float32))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize("spec", [P("a", "b"), P("a", None, "b")], ids=["height", "features"])
+def test_the_layers_work_under_jit_on_a_mesh_and_gather_nothing(kind, spec):
+    x = np.random.default_rng(0).normal(size=(4, 6, 2)).astype(np.float32)
+    masks = [None, x > -1, x[:, :1, :1] > -0.6]
+
+    def run(nnx_layer, linen_layer, x, masks):
+        results = []
+        for mask in masks:
+            layer = nnx_layer(2, rngs=nnx.Rngs(0))
+            results.append((layer(x, mask=mask), layer.mean[...], layer.var[...]))
+        layer = linen_layer(use_running_average=False)
+        results.append(layer.init_with_output(jax.random.key(0), x)[:1])
+        return sum((y**3).sum() for y, *_ in results), results
+
+    def gradient(*layers):
+        return jax.jit(jax.grad(functools.partial(run, *layers), has_aux=True))
+
+    expected = gradient(nnx.BatchNorm, nn.BatchNorm)(x, masks)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2, devices=jax.devices()[:4])):
+        inputs = jax.device_put((x, masks), (spec, [None, spec, P("a")]))
+        compiled = (
+            gradient(jaxsync.SyncBatchNorm, jaxsync.linen.SyncBatchNorm).lower(*inputs).compile()
+        )
+        found = compiled(*inputs)
+    jax.tree.map(functools.partial(assert_close, tolerance=1e-4), found, expected)
+    assert all(y.sharding.is_equivalent_to(inputs[0].sharding, 3) for y, *_ in found[1])
+    assert "all-gather" not in compiled.as_text()

@@ -44,17 +44,16 @@ class SymbolicArray:
     """An array of the traced program."""
 
     aval: Any
-    producer: "Op | None" = field(default=None, repr=False)
+    shape: Shape
+    ndim: int
+    producer: "Op | None" = field(repr=False)
     #: The axes that grow with the batch. A hint, from `scaling`.
     growing_axes: tuple[int, ...] = ()
 
-    @property
-    def shape(self) -> Shape:
-        return getattr(self.aval, "shape", ())
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+def _array(aval: Any, producer: "Op | None" = None) -> SymbolicArray:
+    shape = getattr(aval, "shape", ())  # a token has none
+    return SymbolicArray(aval, shape, len(shape), producer)
 
 
 @dataclass(eq=False)
@@ -125,7 +124,7 @@ def trace_graph(tracing: Tracing, function: Callable[..., object], *args: object
 
 
 def _graph(program: ClosedJaxpr | Jaxpr, keeps_collectives: bool) -> JaxprGraph:
-    inputs = [SymbolicArray(var.aval) for var in getattr(program, "jaxpr", program).invars]
+    inputs = [_array(var.aval) for var in getattr(program, "jaxpr", program).invars]
     ops: list[Op] = []
     outputs = _inline(program, inputs, ops, keeps_collectives)
     return JaxprGraph(inputs, _constants_by_use(_live(ops, outputs), outputs), outputs)
@@ -177,7 +176,7 @@ def _on_a_single_device(op: Op) -> ClosedJaxpr:
 
 
 def _add(op: Op, avals: Sequence[Any], ops: list[Op]) -> list[SymbolicArray]:
-    op.outputs = [SymbolicArray(aval, op) for aval in avals]
+    op.outputs = [_array(aval, op) for aval in avals]
     ops.append(op)
     return op.outputs
 

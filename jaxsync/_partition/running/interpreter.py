@@ -19,9 +19,9 @@ from jaxsync._partition.planning import (
     ShardedValue,
     Step,
     indexed_axes,
+    is_listed,
     resized_params,
 )
-from jaxsync._partition.planning.rules import is_listed
 from jaxsync._partition.running.custom_rules import CUSTOM_RULES, run_with_rule, with_tangents
 from jaxsync._partition.running.loops import run_with_bodies
 from jaxsync._partition.running.random import random_rows
