@@ -3,7 +3,9 @@
 import copy
 import enum
 import io
+import itertools
 import operator
+import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -32,6 +34,7 @@ from jaxsync._watch import MISSING, is_generator, is_immutable, is_same
 MAX_COPIED = 2**24
 _SAMPLED = 251  # a prime, so that the stride seldom falls in step with the rows
 _NOT_COPIED = object()
+_COUNTABLE = {itertools.count, *(type(iter(x)) for x in ([], (), range(0)))}
 
 
 class ResumeWarning(UserWarning):
@@ -55,14 +58,15 @@ def merged(old: Changes, new: Changes) -> Changes:
 
 
 def lost_in(stored: Mapping[str, Stored]) -> list[str]:
-    """The paths whose values could only be described."""
-    return [path for path, (form, *_) in stored.items() if form == "object"]
+    """The paths whose values could only be described, and iterators, which never go back."""
+    return [path for path, (form, *_) in stored.items() if form in ("object", "iterator")]
 
 
 class _Copy(NamedTuple):
     #: The value as it was. Of an array that is too large, `_NOT_COPIED`.
     value: Any
-    sample: int | None = None
+    #: The checksum of a sample of an array, or how far an iterator has come.
+    sample: float | None = None
 
 
 class Values:
@@ -153,13 +157,15 @@ class Values:
                 if value is not slot.value and not (stored[path][2] and _refill(slot.value, value)):
                     slot.assign(value)
                     replaced[path] = value
-            except (TypeError, KeyError, ValueError, AttributeError):
+            except (TypeError, KeyError, ValueError, AttributeError, StopIteration):
                 failed.append(path)
         return failed
 
     def _copy(self, value: Any) -> _Copy:
         if is_immutable(value) or self._is_skipped(value) or isinstance(value, jax.Array):
             return _Copy(value)
+        if type(value) in _COUNTABLE:
+            return _Copy(value, _progress(value))
         if has_values(value):
             size = int(np.prod(value.shape))
             spaced = np.linspace(0, size - 1, min(size, _SAMPLED), dtype=np.int64)
@@ -208,7 +214,9 @@ class Values:
         if path not in self.slots:
             return ["missing", None]
         value = self.slots[path].value
-        held = self._copies[id(value)].value
+        held, progress = self._copies[id(value)]
+        if isinstance(value, Iterator) and progress is not None:
+            return ["iterator", progress]
         try:
             if change & ~Change.ASSIGNED == Change.REORDERED:
                 return order_of(held)
@@ -232,6 +240,10 @@ def _revived(stored: Stored, slot: Slot, named: Mapping[str, object]) -> object:
     if form == "variable":
         kind = _variable_class(value) or refuse(value)
         return slot.value if type(slot.value) is kind else kind(slot.value.get_raw_value())
+    if form == "iterator":
+        while (progress := _progress(slot.value)) < value:
+            next(slot.value)
+        return slot.value if progress == value else refuse(slot.value)
     if form == "copy" and value == _description(slot.value):
         return copy.copy(slot.value)
     if form == "object" and value == getattr(slot.value, "__name__", None):
@@ -274,6 +286,14 @@ def _starts_with(new: Any, old: Any) -> bool:
     if _are_buckets(old) and _are_buckets(new):
         return new[: len(old)] == old
     return all(map(operator.is_, new, old)) or all(map(is_same, new, old))
+
+
+def _progress(iterator: Any) -> float:
+    """A number that grows with each `next`, for a count or an iterator over a sequence."""
+    if type(iterator) is not itertools.count:
+        return -operator.length_hint(iterator)
+    start, step, *_ = *map(float, re.findall(r"-?\d[\d.e+-]*", repr(iterator))), 1
+    return start / step if step else 0
 
 
 def _is_empty(value: object) -> bool:

@@ -23,6 +23,7 @@ from jaxsync._changes import (
     lost_in,
     merged,
     set_generator_states,
+    slots_in,
 )
 from jaxsync._core import is_torch_module, is_torch_optimizer, package_of, warn_user
 from jaxsync._hosts import signals_held
@@ -65,7 +66,8 @@ class PythonState:
         if self._store.steps != self._steps:
             self._note_changes()
         try:
-            self._callbacks, self._loaders = callbacks, loaders
+            parts = (slot.value for slot in slots_in({"loaders": loaders}).values())
+            self._callbacks, self._loaders = callbacks, [*loaders, *filter(_gives_rows, parts)]
             self._look_again()
             yield
         finally:
@@ -188,6 +190,15 @@ class PythonState:
             return id(value) in saved or _is_saved_apart(value)
 
         return Values(self._roots | self._callbacks, is_skipped)
+
+
+def _gives_rows(value: object) -> bool:
+    """Whether this part of a loader is a dataset or a sampler, which its bookmark puts back."""
+    kind = type(value)
+    is_plain = (
+        issubclass(kind, list | tuple | str) or hasattr(kind, "keys") or hasattr(kind, "shape")
+    )
+    return (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")) and not is_plain
 
 
 def _is_saved_apart(value: object) -> bool:

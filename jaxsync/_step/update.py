@@ -37,7 +37,7 @@ from jaxsync._step.gradient_sums import sum_whole
 from jaxsync._step.phases import figure_name
 from jaxsync._step.step_result import StepReport
 from jaxsync._step.unused import inputs_behind
-from jaxsync._step.workspace import Workspace
+from jaxsync._step.workspace import Workspace, refilled
 
 _SMALL_ARRAY = 4096
 
@@ -241,7 +241,7 @@ class Update:
             jax.tree.map(unless_skipped, staged.optimizers, state.optimizers),
             jax.tree.map(unless_skipped, averages, state.averages),
             jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
-            state.workspace.returned(kept, is_finite),
+            refilled(state.workspace, kept, is_finite),
         )
         return state, StepReport(self._with_total(staged.means), in_a_row, staged.checked)
 

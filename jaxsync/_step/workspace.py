@@ -28,15 +28,16 @@ class Workspace(NamedTuple):
     gradients: Sequence[jax.Array | ShardedArray | None] = ()
     activations: Sequence[jax.Array] = ()
 
-    def returned(
-        self, gradients: Sequence[jax.Array | ShardedArray], last: jax.Array
-    ) -> "Workspace":
-        """What the step returns. `last` is a scalar that is known only after the backward pass."""
-        pairs = zip(self.gradients, gradients, strict=False)
-        return Workspace(
-            tuple(None if old is None else new for old, new in pairs),
-            tuple(jnp.full_like(buffer, last) for buffer in self.activations),
-        )
+
+def refilled(
+    workspace: Workspace, gradients: Sequence[jax.Array | ShardedArray], last: jax.Array
+) -> Workspace:
+    """What the step returns. `last` is a scalar that is known only after the backward pass."""
+    pairs = zip(workspace.gradients, gradients, strict=False)
+    return Workspace(
+        tuple(None if old is None else new for old, new in pairs),
+        tuple(jnp.full_like(buffer, last) for buffer in workspace.activations),
+    )
 
 
 def new_workspace(

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import itertools
 import random
 import types
 from collections import deque
@@ -14,7 +15,7 @@ import optax
 import pytest
 import torch
 from flax import nnx
-from loader_kinds import Level, level_trainer, seed_everything
+from loader_kinds import Endless, Level, Wrapping, level_trainer, seed_everything
 
 from jaxsync import ResumeWarning, Trainer
 
@@ -123,6 +124,20 @@ def test_a_loss_that_counts_and_draws_does_not_notice_a_pause(tmp_path):
 
     run("cut", stop=3)
     assert run("cut") == run("whole")
+
+
+def test_iterators_go_on_and_a_dataset_that_the_loss_reaches_is_the_loaders(tmp_path):
+    def run(directory, epochs):
+        def loss_fn(model, rows):
+            return (model.w - rows * next(weights) * next(factors) - bool(dataset)) ** 2
+
+        seed_everything()
+        weights, factors, dataset = iter(range(99)), itertools.count(1, -0.25), Endless()
+        trainer = Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0])
+        return trainer.fit(Wrapping(dataset), epochs, checkpoints=tmp_path / directory)
+
+    run("cut", 2)
+    assert run("cut", 3) == run("whole", 3)
 
 
 def test_a_second_fit_in_one_process_leaves_callbacks_and_generators_as_they_are(tmp_path):
