@@ -18,9 +18,6 @@ class RowArray:
     row_shape: tuple[int, ...]
     dtype: np.dtype
 
-    def shape(self, rows: int) -> tuple[int, ...]:
-        return (*self.row_shape[: self.axis], rows, *self.row_shape[self.axis :])
-
 
 @dataclass(frozen=True)
 class DeviceArray:
@@ -53,10 +50,12 @@ class Signature(NamedTuple):
     paths: tuple[str, ...]
 
     def abstract_arrays(self, rows: int) -> list[jax.ShapeDtypeStruct]:
-        return [
-            jax.ShapeDtypeStruct(s.shape(rows) if isinstance(s, RowArray) else s.shape, s.dtype)
-            for s in self.array_specs()
-        ]
+        def shape(spec: RowArray | DeviceArray) -> tuple[int, ...]:
+            if isinstance(spec, DeviceArray):
+                return spec.shape
+            return *spec.row_shape[: spec.axis], rows, *spec.row_shape[spec.axis :]
+
+        return [jax.ShapeDtypeStruct(shape(spec), spec.dtype) for spec in self.array_specs()]
 
     def array_specs(self) -> list[RowArray | DeviceArray]:
         return [spec for spec in self.specs if isinstance(spec, RowArray | DeviceArray)]

@@ -44,27 +44,28 @@ class Shell(NamedTuple):
     #: Set if the container is a registered pytree, which JAX puts together.
     treedef: jax.tree_util.PyTreeDef | None = None
 
-    def fill(self, children: list[object]) -> object:
-        if self.treedef is not None:
-            return self.treedef.unflatten(children)
-        if issubclass(self.kind, list | tuple):
-            return self.kind(children)
-        items = dict(zip(self.keys, children, strict=False))
-        if self.kind is types.MappingProxyType:
-            return types.MappingProxyType(items)
-        # A constructor would check and convert values that have been through it already.
-        node: Any = self.kind.__new__(self.kind)  # type: ignore[call-overload]
-        store: Any = OrderedDict.__setitem__ if isinstance(node, OrderedDict) else dict.__setitem__
-        for key, child in items.items():
-            store(node, key, child)
-        if isinstance(node, defaultdict):
-            node.default_factory = self.default_factory
-        if self.is_own_dict:
-            object.__setattr__(node, "__dict__", node)
-        attributes = zip(self.attributes, children[len(self.keys) :], strict=True)
-        for name, child in [*((name, items[name]) for name in self.aliases), *attributes]:
-            object.__setattr__(node, name, child)
-        return node
+
+def _filled(shell: Shell, children: list[object]) -> object:
+    if shell.treedef is not None:
+        return shell.treedef.unflatten(children)
+    if issubclass(shell.kind, list | tuple):
+        return shell.kind(children)
+    items = dict(zip(shell.keys, children, strict=False))
+    if shell.kind is types.MappingProxyType:
+        return types.MappingProxyType(items)
+    # A constructor would check and convert values that have been through it already.
+    node: Any = shell.kind.__new__(shell.kind)  # type: ignore[call-overload]
+    store: Any = OrderedDict.__setitem__ if isinstance(node, OrderedDict) else dict.__setitem__
+    for key, child in items.items():
+        store(node, key, child)
+    if isinstance(node, defaultdict):
+        node.default_factory = shell.default_factory
+    if shell.is_own_dict:
+        object.__setattr__(node, "__dict__", node)
+    attributes = zip(shell.attributes, children[len(shell.keys) :], strict=True)
+    for name, child in [*((name, items[name]) for name in shell.aliases), *attributes]:
+        object.__setattr__(node, name, child)
+    return node
 
 
 class Structure(NamedTuple):
@@ -79,7 +80,7 @@ class Structure(NamedTuple):
     def _fill(self, leaves: Iterator[object]) -> object:
         if self.shell is None:
             return next(leaves)
-        return self.shell.fill([child._fill(leaves) for child in self.children])
+        return _filled(self.shell, [child._fill(leaves) for child in self.children])
 
     def register_with_jax(self) -> None:
         """Makes pytrees of the containers' classes, so that they can leave `jit` and `pmap`."""
@@ -239,7 +240,7 @@ def _register(kind: type) -> None:
         children = list(data)
         for index, setting in settings:
             children.insert(index, setting)
-        return shell.fill(children)
+        return _filled(shell, children)
 
     with contextlib.suppress(ValueError):  # registered already
         jax.tree_util.register_pytree_with_keys(kind, take_apart, put_together)  # type: ignore[arg-type]

@@ -14,11 +14,11 @@ from jaxsync._model.nodes import Path, attributes, dotted, put, walk
 class Freezing:
     def __init__(self, patterns: str | Iterable[str], batch_norm: bool) -> None:
         self._patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
-        self._batch_norm = batch_norm
+        self.batch_norm = batch_norm
 
     def frozen_variables(self, model: nnx.Module) -> set[int]:
         """Their ids. A tied variable is frozen if any of its paths is."""
-        if not (self._patterns or self._batch_norm):
+        if not (self._patterns or self.batch_norm):
             return set()
         held = dict(_variables(model, (), frozenset()))
         frozen: set[Path] = set()
@@ -30,7 +30,7 @@ class Freezing:
                     f"start with {sorted({str(path[0]) for path in held})}."
                 )
             frozen |= matches
-        if self._batch_norm:
+        if self.batch_norm:
             layers = {path for path, node in walk(model) if _is_batch_norm(node)}
             # Those of Linen show only in their variables.
             statistics = {path for path in held if isinstance(held[path], nnx.BatchStat)}
@@ -38,17 +38,15 @@ class Freezing:
             frozen |= {path for path in held if path[:-1] in layers}
         return {id(held[path]) for path in frozen}
 
-    @contextlib.contextmanager
-    def holding_statistics(self, model: nnx.Module) -> Iterator[None]:
-        """Puts frozen batch norms in eval mode. Every trace does, so `train()` cannot undo it."""
-        if not self._batch_norm:
-            yield
-            return
-        for _, node in walk(model):
-            if _is_batch_norm(node):
-                put(node, "use_running_average", True)
-        with nn.intercept_methods(_use_running_average):
-            yield
+
+@contextlib.contextmanager
+def holding_statistics(model: nnx.Module) -> Iterator[None]:
+    """Puts batch norms in eval mode. Every trace does, so `train()` cannot undo it."""
+    for _, node in walk(model):
+        if _is_batch_norm(node):
+            put(node, "use_running_average", True)
+    with nn.intercept_methods(_use_running_average):
+        yield
 
 
 def _use_running_average(

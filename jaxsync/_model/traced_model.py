@@ -1,6 +1,7 @@
 """A model built inside a trace, from which what a call changed can be read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -8,75 +9,75 @@ from flax import nnx
 
 from jaxsync._core import Fixed, is_array, reachable
 from jaxsync._model.model_state import ModelState, Skeleton, key_data
-from jaxsync._model.nodes import Assignments, dotted, put, walk
+from jaxsync._model.nodes import Assignments, Path, dotted, put, walk
 from jaxsync._model.outlines import outline
 from jaxsync._watch import MISSING
+
+Result = TypeVar("Result")
 
 # What NNX's `eval()` sets to true.
 _EVAL_FLAGS = ("deterministic", "use_running_average")
 
 
-class TracedModel:
-    def __init__(self, skeleton: Skeleton, arrays: Sequence[jax.Array]) -> None:
-        self._skeleton = skeleton
-        self._arrays = skeleton.wrap_keys(arrays)
-        self.model = skeleton.build(self._arrays)
-        self.outline = outline(self.model)
-        self._before = [dict(vars(node)) for node in self.outline.nodes.values()]
+def call_on_model(
+    function: Callable[[Any, Mapping[Path, Any]], Result],
+    skeleton: Skeleton,
+    arrays: Sequence[jax.Array],
+) -> tuple[Result, dict[int, jax.Array], Assignments]:
+    """Builds the model from plain arrays, and calls `function` with it and its nodes by path.
 
-    def changes(self) -> tuple[dict[int, jax.Array], Assignments]:
-        """The new plain arrays by slot, and the plain values that the call assigned.
+    Also returns the new plain arrays by slot, and the plain values that the call assigned. Raises
+    for any other change, which a compiled call would lose.
+    """
+    arrays = skeleton.wrap_keys(arrays)
+    before = outline(model := skeleton.build(arrays))
+    attributes = [dict(vars(node)) for node in before.nodes.values()]
+    result = function(model, before.nodes)
 
-        Raises for any other change, which a compiled call would lose.
-        """
-        now, others = outline(self.model), list[str]()
-        assignments: Assignments = ()
-        if now.key != self.outline.key:
-            assignments, others = self._take_back_assignments()
-            now = outline(self.model)
-        by_id = dict(zip(map(id, self.outline.arrays), now.arrays, strict=False))
-        if now.key == self.outline.key and all(id(array) in by_id for array in self._arrays):
-            arrays = [by_id[id(array)] for array in self._arrays]
-        else:
-            arrays = self._checked_arrays(others)
-        pairs = enumerate(zip(self._arrays, arrays, strict=True))
-        return {i: key_data(new) for i, (old, new) in pairs if new is not old}, assignments
-
-    def _take_back_assignments(self) -> tuple[Assignments, list[str]]:
-        """Also gives the paths of those that are not of plain values, which stay."""
-        assignments, others = [], []
-        for (path, node), before in zip(self.outline.nodes.items(), self._before, strict=True):
-            now = vars(node)
-            for name in [
-                n for n in now | before if now.get(n, MISSING) is not before.get(n, MISSING)
-            ]:
-                old, new = before.get(name, MISSING), now.get(name, MISSING)
-                if _is_state(old) or _is_state(new):
+    assignments, others = list[tuple[Path, str, Fixed]](), list[str]()
+    if (after := outline(model)).key != before.key:
+        for (path, node), old in zip(before.nodes.items(), attributes, strict=True):
+            for name, new in _assigned(vars(node), old):
+                if _is_state(old.get(name)) or _is_state(new):
                     others.append(f"`{dotted((*path, name))}`")
                     continue
                 # A mode that the call sets lasts for the call.
                 if name not in _EVAL_FLAGS and not name.startswith("_pytree__"):
                     assignments.append((path, name, Fixed(new)))
-                put(node, name, old)
-        return tuple(assignments), others
+                put(node, name, old.get(name, MISSING))
+        after = outline(model)
+    by_id = dict(zip(map(id, before.arrays), after.arrays, strict=False))
+    if after.key == before.key and all(id(array) in by_id for array in arrays):
+        now = [by_id[id(array)] for array in arrays]
+    else:
+        now = _checked_arrays(model, skeleton, others)
+    changed = {i: key_data(array) for i, array in enumerate(now) if array is not arrays[i]}
+    return result, changed, tuple(assignments)
 
-    def _checked_arrays(self, others: list[str]) -> list[jax.Array]:
-        after = ModelState.of(self.model)
-        old, new = self._skeleton, after.skeleton
-        if (old.graphdef, old.treedef, old.constants) != (new.graphdef, new.treedef, new.constants):
+
+def _assigned(now: dict[str, object], old: dict[str, object]) -> list[tuple[str, object]]:
+    values = ((name, now.get(name, MISSING)) for name in now | old)
+    return [(name, value) for name, value in values if value is not old.get(name, MISSING)]
+
+
+def _checked_arrays(model: object, skeleton: Skeleton, others: list[str]) -> list[jax.Array]:
+    """`others` are the attributes that the call gave an array or a layer."""
+    after = ModelState.of(model)
+    old, new = skeleton, after.skeleton
+    if (old.graphdef, old.treedef, old.constants) != (new.graphdef, new.treedef, new.constants):
+        raise ValueError(
+            f"The model assigned {', '.join(others) or 'a variable'} during a parallel call. "
+            "A compiled call cannot give a model new arrays or layers. Keep the value in an "
+            "`nnx.Variable` that is created in `__init__`, or return it."
+        )
+    for was, now in zip(old.slots, new.slots, strict=True):
+        if was.plain.shape != now.plain.shape:
             raise ValueError(
-                f"The model assigned {', '.join(others) or 'a variable'} during a parallel call. "
-                "A compiled call cannot give a model new arrays or layers. Keep the value in an "
-                "`nnx.Variable` that is created in `__init__`, or return it."
+                f"The model changed the shape of `{dotted(was.path)}` from "
+                f"{was.plain.shape} to {now.plain.shape} during a parallel call. State must "
+                "keep its shape, so return a value that has rows."
             )
-        for was, now in zip(old.slots, new.slots, strict=True):
-            if was.plain.shape != now.plain.shape:
-                raise ValueError(
-                    f"The model changed the shape of `{dotted(was.path)}` from "
-                    f"{was.plain.shape} to {now.plain.shape} during a parallel call. State must "
-                    "keep its shape, so return a value that has rows."
-                )
-        return after.arrays
+    return after.arrays
 
 
 def _is_state(value: object) -> bool:

@@ -4,7 +4,8 @@ import functools
 import logging
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,9 +13,9 @@ import numpy as np
 from jaxsync import _partition
 from jaxsync._core import ALL_DEVICES, LRU, Tracing
 from jaxsync._norm import check_count, refuse_plain_batch_norm
-from jaxsync._parallel.matching import is_users_rule
-from jaxsync._parallel.trace import Trace, plan_of, trace
-from jaxsync._partition import Action, JaxprGraph, Layout, Plan, ShardedValue, Step, fingerprint
+from jaxsync._parallel.matching import Earlier, is_users_rule, numbers_if_same
+from jaxsync._parallel.trace import Trace, plan_of, trace, without_kept_calls
+from jaxsync._partition import Action, Layout, Plan, ShardedValue, Step, fingerprint
 from jaxsync._watch import Watch
 
 _log = logging.getLogger("jaxsync")
@@ -32,12 +33,12 @@ class DeviceProgram:
     #: Whether the graph has notes on what grows with the batch.
     is_scaled: bool
     has_users_rules: bool
-    #: For some batch sizes, the graph that it last ran.
-    latest: LRU[Tracing, JaxprGraph] = field(default_factory=lambda: LRU(4))
+    #: For some batch sizes, the last trace that was planned as this program.
+    latest: LRU[Tracing, Earlier]
 
     @functools.cached_property
     def fingerprint(self) -> Hashable:
-        return fingerprint(self.plan), interface(self.trace)
+        return fingerprint(self.plan), _interface(self.trace)
 
     @functools.cached_property
     def new_state(self) -> dict[int, ShardedValue]:
@@ -102,31 +103,48 @@ class DeviceProgram:
             check_count(math.prod(shape[axis] for axis in params["axes"]), *params["minimum"])
 
 
-def interface(run: Trace) -> object:
+def _interface(run: Trace) -> object:
     """What the outputs of its graph stand for."""
     return run.form.structure, tuple(run.form.array_paths), run.form.checks, run.changed_slots
 
 
 def device_program(
     run: Trace, setting: Hashable, known: Sequence[DeviceProgram], has_own_scalars: bool
+) -> tuple[DeviceProgram, list[Any]]:
+    """One of the `known` programs if it will do, else a new one; and the numbers that it takes."""
+    for program in known:
+        earlier = None if program.has_users_rules else program.latest.get(run.tracing)
+        is_alike = earlier and _interface(program.trace) == _interface(run)
+        if is_alike and (numbers := numbers_if_same(run.graph, earlier)) is not None:  # type: ignore[arg-type]
+            return program, numbers
+    whole = without_kept_calls(run)
+    program = _planned(whole, setting, known, has_own_scalars)
+    numbers = _partition.numbers_in(whole.graph)
+    program.latest[run.tracing] = Earlier(
+        run.graph, whole.graph, set(whole.graph.all_ops()), numbers
+    )
+    return program, numbers
+
+
+def _planned(
+    run: Trace, setting: Hashable, known: Sequence[DeviceProgram], has_own_scalars: bool
 ) -> DeviceProgram:
-    """Plans the trace. Gives one of the `known` programs if that is the same."""
     skeleton = run.forward.skeleton
     changed = {skeleton.slots[i].path for i in run.changed_slots}
     refuse_plain_batch_norm(skeleton.build(slot.plain for slot in skeleton.slots), changed)
     scaled = (each.trace.graph for each in known if each.is_scaled)
     is_scaled = any(_partition.copy_scaling(run.graph, g) for g in scaled) or _note_scaling(run)
     for each in known:
-        if (graph := each.latest.get(run.tracing)) and _partition.note_changes(run.graph, graph):
+        earlier = each.latest.get(run.tracing)
+        if earlier and _partition.note_changes(run.graph, earlier.whole_graph):
             break
     plan = plan_of(run)
     outputs = plan.outputs[: len(run.form.array_paths)]
     scalars = [i for i, sharded in enumerate(outputs) if has_own_scalars and not sharded.value.ndim]
     if scalars and not run.tracing.as_written:
         plan = _partition.with_own_scalars(plan, scalars, is_scaled)
-    program = DeviceProgram(
-        run, plan, setting, is_scaled, any(map(is_users_rule, run.graph.all_ops()))
-    )
+    has_users_rules = any(map(is_users_rule, run.graph.all_ops()))
+    program = DeviceProgram(run, plan, setting, is_scaled, has_users_rules, LRU(4))
     if program.has_users_rules:  # the fingerprint runs them, and they may read Python values too
         with Watch({}) as rules:
             _ = program.fingerprint
@@ -158,4 +176,4 @@ def _note_scaling(run: Trace) -> bool:
     finally:
         if redo:
             redo()
-    return _partition.note_scaling(run.graph, doubled.graph)
+    return _partition.note_scaling(run.graph, without_kept_calls(doubled).graph)

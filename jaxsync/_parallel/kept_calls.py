@@ -14,7 +14,7 @@ the same happens to the blocks inside it.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from flax import nnx
 from jax.extend.core import ClosedJaxpr, Primitive, get_opaque_trace_state
 
 from jaxsync._core import LRU, Fixed, Flat, flatten
-from jaxsync._model import Outline, outline, put_array
+from jaxsync._model import Outline, Path, outline, put_array
 from jaxsync._parallel.checks import collecting_checks, enforce
 from jaxsync._parallel.pmap import tracing_context
 from jaxsync._watch import (
@@ -37,10 +37,10 @@ from jaxsync._watch import (
 
 MAX_KEPT_CALLS = 64
 
-#: Never runs: the graph of a trace has the inner program in its place.
-_kept_call = Primitive("jaxsync_kept_call")
-_kept_call.multiple_results = True
-_kept_call.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+#: Never runs: its program is put in its place before a trace is planned.
+KEPT_CALL = Primitive("jaxsync_kept_call")
+KEPT_CALL.multiple_results = True
+KEPT_CALL.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 
 #: The calls of the run that is being traced, and that run's trace.
 _active: ContextVar[tuple["KeptCalls", object] | None] = ContextVar("kept_calls", default=None)
@@ -67,10 +67,10 @@ class KeptCalls:
         self._calls = LRU[Hashable, _Call](MAX_KEPT_CALLS)
 
     @contextlib.contextmanager
-    def intercepting(self, model: Outline) -> Iterator[None]:
+    def intercepting(self, nodes: Mapping[Path, object]) -> Iterator[None]:
         """Other threads, and code under another transformation, pass straight through."""
-        above = {path[:end] for path in model.nodes for end in range(len(path))}
-        parents = {type(model.nodes[path]) for path in above & model.nodes.keys()}
+        above = {path[:end] for path in nodes for end in range(len(path))}
+        parents = {type(nodes[path]) for path in above & nodes.keys()}
         owners = {base for kind in parents for base in kind.__mro__ if "__call__" in vars(base)}
         originals = {owner: vars(owner)["__call__"] for owner in owners}
         originals = {owner: f for owner, f in originals.items() if _can_be_replaced(f)}
@@ -168,7 +168,8 @@ def _traced(
         return False
     finally:  # no watch has seen which transformations it ran under
         spoil_generation()
-    jaxpr = closed.jaxpr
+    if (jaxpr := closed.jaxpr).effects:  # collectives and callbacks must show in the outer trace
+        return False
     opened = jaxpr.replace(
         constvars=[],
         invars=[*jaxpr.constvars, *jaxpr.invars],
@@ -185,7 +186,7 @@ def _lasts(program: object) -> bool:
 
 def _replayed(program: _Program, own: Outline, given: Flat) -> object:
     operands = *program.constants, *own.arrays, *filter(_is_array, given.leaves)
-    results = iter(_kept_call.bind(*operands, jaxpr=program.jaxpr))
+    results = iter(KEPT_CALL.bind(*operands, jaxpr=program.jaxpr))
     result, checks = _with_arrays(program.result, results)
     for checked in checks:
         enforce(checked, ())

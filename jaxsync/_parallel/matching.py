@@ -2,27 +2,43 @@
 
 import re
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxsync._core import is_library_file
-from jaxsync._partition import CUSTOM_RULES, JaxprGraph, Op, is_same_constant
+from jaxsync._parallel.kept_calls import KEPT_CALL
+from jaxsync._partition import CUSTOM_RULES, JaxprGraph, Op, is_same_constant, number_of
 
 
-def copy_numbers(graph: JaxprGraph, earlier: JaxprGraph) -> bool:
-    """If the graphs differ only in the constants that `earlier` gets as data, marks those.
+class Earlier(NamedTuple):
+    """A trace that has been planned."""
 
-    Neither may have a derivative rule of the user's, which no graph shows.
+    #: As it was traced, where a kept call is one op, and as it was planned.
+    graph: JaxprGraph
+    whole_graph: JaxprGraph
+    #: The constants that the plan reads. A teacher has weights that a loss does not use.
+    used: set[Op]
+    numbers: list[Any]
+
+
+def numbers_if_same(graph: JaxprGraph, earlier: Earlier) -> list[Any] | None:
+    """The numbers with which the earlier plan computes `graph`, if there are any.
+
+    The earlier graph must have no derivative rule of the user's, since no graph shows those.
     """
-    pairs: list[tuple[Op, Op]] = []
-    if not _match(graph, earlier, pairs):
-        return False
-    for op, twin in pairs:
-        op.number = twin.number
-    return True
+    constants: list[tuple[Op, Op]] = []
+    if not _match(graph, earlier.graph, constants):
+        return None
+    numbers = list(earlier.numbers)
+    for op, twin in constants:
+        if twin.number is not None and not isinstance(op.params["value"], jax.core.Tracer):
+            numbers[twin.number] = number_of(op)
+        elif twin in earlier.used and not is_same_constant(op, twin):
+            return None
+    return numbers
 
 
 def is_users_rule(op: Op) -> bool:
@@ -49,23 +65,23 @@ def _match(graph: JaxprGraph, earlier: JaxprGraph, constants: list[tuple[Op, Op]
     for op, twin in zip(graph.ops, earlier.ops, strict=True):
         if op.primitive is not twin.primitive or [twins[x] for x in op.inputs] != twin.inputs:
             return False
-        if op.eqn is None or op.eqn is not twin.eqn:  # else both are from one kept call
-            is_typed_alike = [x.aval for x in op.outputs] == [x.aval for x in twin.outputs]
-            if not (is_typed_alike and len(op.bodies) == len(twin.bodies) and _is_same(op, twin)):
-                return False
+        is_typed_alike = [x.aval for x in op.outputs] == [x.aval for x in twin.outputs]
+        if not is_typed_alike or len(op.bodies) != len(twin.bodies):
+            return False
+        if op.name == "constant":
+            constants.append((op, twin))
+        elif not _is_same(op, twin):
+            return False
         if not all(_match(*pair, constants) for pair in zip(op.bodies, twin.bodies, strict=True)):
             return False
-        if op.eqn is None:
-            constants.append((op, twin))
         twins.update(zip(op.outputs, twin.outputs, strict=True))
     return [twins[x] for x in graph.outputs] == earlier.outputs
 
 
 def _is_same(op: Op, twin: Op) -> bool:
     """But for their bodies."""
-    if op.name == "constant":
-        is_data = twin.number is not None and not isinstance(op.params["value"], jax.core.Tracer)
-        return is_data or is_same_constant(op, twin)
+    if op.primitive is KEPT_CALL:
+        return op.params["jaxpr"] is twin.params["jaxpr"]
     if op.name in CUSTOM_RULES:
         return op.name == "custom_jvp_call" and _sources(op) == _sources(twin)
     names = (name for name in op.params if not (op.bodies and re.search("jaxpr|branches", name)))

@@ -35,9 +35,8 @@ from jaxsync._core import (
 )
 from jaxsync._model import Skeleton
 from jaxsync._parallel.device_call import DeviceCall
-from jaxsync._parallel.device_program import DeviceProgram, device_program, holds_tracers, interface
+from jaxsync._parallel.device_program import DeviceProgram, device_program, holds_tracers
 from jaxsync._parallel.kept_calls import KeptCalls
-from jaxsync._parallel.matching import copy_numbers
 from jaxsync._parallel.pmap import (
     note_dropped_program,
     parallelize,
@@ -49,7 +48,7 @@ from jaxsync._parallel.sharding import Continued
 from jaxsync._parallel.specialize import specialize
 from jaxsync._parallel.stored_arrays import put_stored_arrays
 from jaxsync._parallel.trace import Forward, Trace, trace
-from jaxsync._partition import Action, Share, numbers_in
+from jaxsync._partition import Action, Share
 from jaxsync._watch import Watch, is_generator, is_watched
 
 #: Runs on each device, on the donated and the shared arguments. Returns a result that is the same
@@ -206,11 +205,8 @@ class Programs:
         as_written = bool(known) and known[0].trace.tracing.as_written
         tracer = functools.partial(_trace_for_devices, counts, as_written)
         run, fixed = specialize(forward, batch, tracer, last.fixed if last else ())
-        program = next((one for one in known if _has_run_before(one, run)), None)
         with _undone_on_error(run):
-            program = program or device_program(run, setting, known, self._has_own_scalars)
-        program.latest[run.tracing] = run.graph
-        numbers = numbers_in(run.graph)
+            program, numbers = device_program(run, setting, known, self._has_own_scalars)
         if self._is_outermost:  # they are sent once, and not at each call
             numbers = _replicated(setting[0], numbers)
         return Traced(run, program, numbers, fixed)
@@ -277,14 +273,6 @@ def _reason_to_rerun(traced: Traced, skeleton: Skeleton, batch: Batch) -> str | 
         if Fixed(batch.values[index]) != value:
             return f"`{batch.signature.paths[index]}` has changed"
     return traced.trace.watch.reason_to_rerun()
-
-
-def _has_run_before(program: DeviceProgram, run: Trace) -> bool:
-    """But for the numbers that it takes as data, which are then marked in the graph."""
-    earlier = program.latest.get(run.tracing)
-    if earlier is None or program.has_users_rules or interface(program.trace) != interface(run):
-        return False
-    return copy_numbers(run.graph, earlier)
 
 
 def _trace_for_devices(

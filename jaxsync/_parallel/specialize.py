@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 
 from jaxsync._batch import Batch, DeviceArray, Opaque
 from jaxsync._core import Fixed, StandIn
-from jaxsync._parallel.trace import Forward, Trace, plan_of
+from jaxsync._parallel.trace import Forward, Trace, plan_of, without_kept_calls
 from jaxsync._partition import fingerprint
 from jaxsync._watch import MISSING, Watch
 
@@ -93,7 +93,7 @@ def _summary(trace: Trace | Exception) -> Hashable:
     """Equal for traces of the same program."""
     if isinstance(trace, Exception):
         return None
-    return fingerprint(plan_of(trace)), trace.form, trace.assigned
+    return fingerprint(plan_of(without_kept_calls(trace))), trace.form, trace.assigned
 
 
 def _by_name(leaves: Iterable[int], batch: Batch) -> list[set[int]]:

@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxsync._batch import RowArray, Signature, is_text
 from jaxsync._core import Fixed, Structure, Tracing, flatten, is_array, is_stand_in, offering_keys
-from jaxsync._model import Assignments, Skeleton, TracedModel
+from jaxsync._model import Assignments, Path, Skeleton, call_on_model
 from jaxsync._norm import refusing_plain_linen_batch_norm
 from jaxsync._parallel.checks import Check, Checked, collecting_checks
-from jaxsync._parallel.kept_calls import KeptCalls
+from jaxsync._parallel.kept_calls import KEPT_CALL, KeptCalls
 from jaxsync._parallel.stored_arrays import StoredArrays, take_stored_arrays
-from jaxsync._partition import BY_ROWS, JaxprGraph, Layout, Plan, make_plan, trace_graph
+from jaxsync._partition import BY_ROWS, JaxprGraph, Layout, Plan, inlined, make_plan, trace_graph
 from jaxsync._watch import Watch
 
 
@@ -91,19 +91,19 @@ def trace(forward: Forward, tracing: Tracing, watch: Watch) -> Trace:
         watch.add(path, spec.value if isinstance(spec, Fixed) else others.get(i))
 
     def run(state: list[jax.Array], arrays: list[jax.Array], key: jax.Array) -> list[jax.Array]:
-        traced, arguments = TracedModel(skeleton, state), signature.unflatten(arrays, others)
-        keeping = (
-            kept_calls.intercepting(traced.outline) if kept_calls else contextlib.nullcontext()
-        )
-        with (
-            refusing_plain_linen_batch_norm(),
-            offering_keys(key),
-            collecting_checks() as checks,
-            keeping,
-            watch,
-        ):
-            result = function(traced.model, *arguments)
-        changed, assigned = traced.changes()
+        def call(model: Any, nodes: Mapping[Path, object]) -> tuple[object, list[Checked]]:
+            arguments = signature.unflatten(arrays, others)
+            keeping = kept_calls.intercepting(nodes) if kept_calls else contextlib.nullcontext()
+            with (
+                refusing_plain_linen_batch_norm(),
+                offering_keys(key),
+                keeping,
+                collecting_checks() as checks,
+                watch,
+            ):
+                return function(model, *arguments), checks
+
+        (result, checks), changed, assigned = call_on_model(call, skeleton, state)
         outputs, form = _split_result(result, checks, others)
         stored_arrays, stored = take_stored_arrays(watch)
         found[:] = form, tuple(changed), assigned, stored
@@ -120,6 +120,10 @@ def trace(forward: Forward, tracing: Tracing, watch: Watch) -> Trace:
         if isinstance(value, np.ndarray) and not getattr(value, "weak_type", False):
             op.params["value"] = np.array(value)
     return Trace(forward, tracing, graph, *found, watch)  # type: ignore[call-arg]
+
+
+def without_kept_calls(run: Trace) -> Trace:
+    return run._replace(graph=inlined(run.graph, KEPT_CALL))
 
 
 def plan_of(run: Trace) -> Plan:

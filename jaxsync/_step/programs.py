@@ -1,6 +1,7 @@
 """The user's functions of a model and a batch, as programs that run on all devices."""
 
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import Hashable, Sequence
@@ -10,7 +11,7 @@ from flax import nnx
 
 from jaxsync._core import LRU
 from jaxsync._grad import LossFn, with_named_terms
-from jaxsync._model import Freezing, computing_in_bfloat16
+from jaxsync._model import Freezing, computing_in_bfloat16, holding_statistics
 from jaxsync._parallel import Programs
 from jaxsync._step.phases import Phase
 
@@ -19,7 +20,9 @@ _MAX_PREDICTORS = 8
 
 class TrainerPrograms:
     def __init__(self, phases: Sequence[Phase], freezing: Freezing, is_bfloat16: bool) -> None:
-        self._freezing, self._is_bfloat16 = freezing, is_bfloat16
+        self._contexts = [holding_statistics] * freezing.batch_norm + [
+            computing_in_bfloat16
+        ] * is_bfloat16
         #: Of each phase.
         self.losses = [self._programs(with_named_terms(p.loss_fn)) for p in phases]
         self._predictors = LRU[Hashable, Programs](_MAX_PREDICTORS)
@@ -36,14 +39,14 @@ class TrainerPrograms:
         return programs
 
     def _programs(self, function: LossFn) -> Programs:
-        freezing, is_bfloat16 = self._freezing, self._is_bfloat16
+        return Programs(functools.partial(_within, self._contexts, function), is_outermost=True)
 
-        def prepared(model: nnx.Module, batch: object) -> object:
-            precision = computing_in_bfloat16(model) if is_bfloat16 else contextlib.nullcontext()
-            with freezing.holding_statistics(model), precision:
-                return function(model, batch)
 
-        return Programs(prepared, is_outermost=True)
+def _within(contexts: Sequence[Any], function: LossFn, model: nnx.Module, batch: object) -> object:
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context(model))
+        return function(model, batch)
 
 
 def _identity(function: LossFn) -> Hashable:

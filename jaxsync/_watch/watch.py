@@ -121,22 +121,27 @@ class Watch(Snapshot):
         """For subclasses: a Python function is about to run. Raising stops it."""
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if self._importing is not None:  # a module's own code runs only once anyway
-            if event == "return" and frame is self._importing:
-                self._importing = None
-        elif event == "call":
-            if id(frame.f_code) not in self._codes:
+        if event == "call" and self._importing is None:
+            if (code := id(frame.f_code)) not in self._codes:
                 self._meet(frame)
-            if id(frame.f_code) in self._not_to_cache and staging_trace() is not self._trace:
+            if code in self._not_to_cache and staging_trace() is not self._trace:
                 spoil_generation()
             self.on_call(frame)
-        elif event == "c_call" and id(frame.f_code) in self._not_frameworks:
-            self._on_builtin(frame, argument)
+        elif event == "c_call":
+            if id(frame.f_code) in self._not_frameworks and self._importing is None:
+                self._on_builtin(frame, argument)
+        elif frame is self._importing and event == "return":
+            self._importing = None
 
     def _meet(self, frame: types.FrameType) -> None:
         """Code is noted only once, unless what it means depends on who calls it."""
         code, home = frame.f_code, frame.f_globals.get("__name__")
-        if code.co_name == "_find_and_load":
+        if (package := package_of(home)) in FRAMEWORKS:
+            self._codes[id(code)] = code
+            self._calls_torch |= package == "torch"
+            if home in _FILE_READERS:
+                self.on_gap(f"it calls `{home}.{code.co_name}`")
+        elif code.co_name == "_find_and_load":  # a module's own code runs only once anyway
             self._importing = frame
         elif home == "os":
             if _called_by_user(frame):
@@ -146,15 +151,11 @@ class Watch(Snapshot):
                 self.on_gap(f"it calls `{name}`")
         else:
             self._codes[id(code)] = code
-            self._calls_torch |= package_of(home) == "torch"
-            if package_of(home) not in FRAMEWORKS:
-                self._not_frameworks.add(id(code))
+            self._not_frameworks.add(id(code))
             if not is_library(home):
                 self._not_to_cache.add(id(code))
-            if home in _FILE_READERS:
-                self.on_gap(f"it calls `{home}.{code.co_name}`")
-            self._add_globals(code, frame.f_globals, code.co_qualname.partition(".<locals>")[0])
-            self._walk()
+                self._add_globals(code, frame.f_globals, code.co_qualname.partition(".<locals>")[0])
+                self._walk()
 
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         home, name = _home_of(function), function.__name__

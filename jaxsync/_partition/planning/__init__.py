@@ -7,7 +7,7 @@ computes on arrays: `_partition.running` runs the plan. docs/rows.md follows an 
 
 from jaxsync._partition.planning.control_flow import solve_operands
 from jaxsync._partition.planning.device_code import check_rows_fit
-from jaxsync._partition.planning.graph import JaxprGraph, Op, SymbolicArray, trace_graph
+from jaxsync._partition.planning.graph import JaxprGraph, Op, SymbolicArray, inlined, trace_graph
 from jaxsync._partition.planning.indexing import indexed_axes, is_zero
 from jaxsync._partition.planning.layout import Layout
 from jaxsync._partition.planning.placement import resized_params
@@ -20,6 +20,7 @@ from jaxsync._partition.planning.scaling import (
     is_same_constant,
     note_changes,
     note_scaling,
+    number_of,
     numbers_in,
 )
 from jaxsync._partition.planning.work import repeated_share

@@ -5,7 +5,7 @@ Collectives are replaced by what they compute on a single device, where `psum` c
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 from jaxsync._core import AXIS, Tracing, is_library_file, trace_parallel_call
 from jaxsync._partition.planning.layout import Shape
 
-_CALLS = {"jit", "closed_call", "call", "jaxsync_kept_call"}
+_CALLS = {"jit", "closed_call", "call"}
 #: The primitives whose inner programs are split too, and how to find those among their parameters.
 _BODIES = {
     "scan": lambda params: [params["jaxpr"]],
@@ -121,6 +121,21 @@ class JaxprGraph:
 
 def trace_graph(tracing: Tracing, function: Callable[..., object], *args: object) -> JaxprGraph:
     return _graph(trace_parallel_call(tracing, function, *args), tracing.as_written)
+
+
+def inlined(graph: JaxprGraph, call: Primitive) -> JaxprGraph:
+    """The graph with each `call` replaced by its `jaxpr`. The two share their constants."""
+    ops, results = list[Op](), dict[SymbolicArray, SymbolicArray]()
+    for op in graph.ops:
+        inputs = [results.get(value, value) for value in op.inputs]
+        if op.primitive is call:
+            results.update(zip(op.outputs, _inline(op.params["jaxpr"], inputs, ops), strict=True))
+        else:
+            ops.append(op if inputs == op.inputs else replace(op, inputs=inputs))
+            for value in op.outputs:
+                value.producer = ops[-1]
+    outputs = [results.get(value, value) for value in graph.outputs]
+    return JaxprGraph(graph.inputs, _constants_by_use(_live(ops, outputs), outputs), outputs)
 
 
 def _graph(program: ClosedJaxpr | Jaxpr, keeps_collectives: bool) -> JaxprGraph:

@@ -78,13 +78,13 @@ def _number(graph: JaxprGraph, chosen: set[Op]) -> None:
 
 def numbers_in(graph: JaxprGraph) -> list[np.ndarray | jax.Array]:
     """The constants that reach the devices as data."""
+    return [number_of(op) for op in graph.all_ops() if op.number is not None]
 
-    def typed(value: object, dtype: np.dtype) -> np.ndarray | jax.Array:
-        is_ready = isinstance(value, jax.Array) and not value.weak_type
-        return value if is_ready else np.asarray(value, dtype)  # type: ignore[return-value]
 
-    ops = (op for op in graph.all_ops() if op.number is not None)
-    return [typed(op.params["value"], op.outputs[0].aval.dtype) for op in ops]
+def number_of(constant: Op) -> np.ndarray | jax.Array:
+    value = constant.params["value"]
+    is_ready = isinstance(value, jax.Array) and not value.weak_type
+    return value if is_ready else np.asarray(value, constant.outputs[0].aval.dtype)
 
 
 def _pair_ops(graph: JaxprGraph, other: JaxprGraph) -> list[tuple[Op, Op]] | None:
