@@ -13,7 +13,13 @@ from jaxsync import extend as _extend
 from torch_bridge import _pickled, nn, ops  # noqa: F401
 from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, register_op
 from torch_bridge._base import mark_built_in as _mark_built_in
-from torch_bridge._module import ForwardAdaptor, TorchModule, convert, function
+from torch_bridge._module import (
+    ForwardAdaptor,
+    SourceTwin,  # noqa: F401  (for `jaxsync.Trainer`)
+    TorchModule,
+    convert,
+    function,
+)
 from torch_bridge._optim import TorchOptimizer  # noqa: F401  (for `jaxsync.Trainer`)
 from torch_bridge._verify import verify
 from torch_bridge._weights import CheckpointError, load_state_dict, state_dict

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from jaxsync._core import Devices, detached_copies, first_copy
-from jaxsync._model.model_state import ModelState
+from jaxsync._model.model_state import ModelState, raw_value
 from jaxsync._model.nodes import Assignments, assign
 from jaxsync._watch import Snapshot
 
@@ -44,6 +44,12 @@ class LiveModel:
             self._remember(ModelState.of(self.module))
             self.is_stale = False
 
+    def value_of(self, holder: nnx.Variable | jax.Array, replicas: list[jax.Array]) -> jax.Array:
+        """One variable's present value, without a copy. The next step deletes it."""
+        array = raw_value(holder)
+        slot = self._slots.get((id(holder), id(array)))
+        return array if slot is None else first_copy(replicas[slot])
+
     def assign(self, assignments: Assignments) -> None:
         """Repeats on the module what a call assigned. No array changes, so it is no edit."""
         if assignments:
@@ -58,7 +64,9 @@ class LiveModel:
 
     def is_edited(self) -> bool:
         may_be_edited = self._is_handed_out or self._expects_edits
-        self._expects_edits = may_be_edited and self._snapshot.changed() is not None
+        self._expects_edits = may_be_edited and (
+            self._snapshot.changed() is not None or [*map(type, self.state.holders)] != self._kinds
+        )
         return self._expects_edits
 
     def with_edits(
@@ -96,6 +104,9 @@ class LiveModel:
 
     def _remember(self, state: ModelState) -> None:
         self.state = state
+        pairs = enumerate(zip(state.skeleton.slots, state.arrays, strict=True))
+        self._slots = {(id(state.holders[s.owner]), id(array)): i for i, (s, array) in pairs}
+        self._kinds = list(map(type, state.holders))  # `requires_grad = False` swaps one in place
         self._snapshot = Snapshot({"model": self.module}, is_leaf=_cannot_hold_state)
 
 

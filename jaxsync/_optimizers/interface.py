@@ -93,14 +93,14 @@ class Optimizer(Protocol):
     ) -> Fitted:
         """A rule for those of `variables` that it trains, with what still applies of `old`."""
 
-    def attach(self, present: Callable[[], Fitted]) -> None:
-        """Called once the trainer is built. `present` reads the state from it."""
+    def attach(self, present: Callable[[], Fitted]) -> Sequence[nnx.Variable]:
+        """Called once the trainer is built. `present` reads the state from it.
 
-    def follow_user(self, model: nnx.Module, rule: UpdateRule) -> bool:
-        """Whether the user has changed the optimizer so that `rule` is out of date.
-
-        It may freeze or unfreeze parameters of `model`.
+        Returns the variables that are copies of the user's own, which must be trained with them.
         """
+
+    def is_outdated(self, rule: UpdateRule) -> bool:
+        """Whether the user has changed the optimizer, so that it has to be fitted again."""
 
     def hyperparameters(self) -> np.ndarray | None:
         """The numbers that the next step gets as data."""

@@ -51,10 +51,10 @@ class OptaxOptimizer:
             return Fitted(rule, trained, list(initial_state(params)))
         return _carry_over(old, rule, trained, functools.cache(lambda: initial_state(params)))
 
-    def attach(self, present: Callable[[], Fitted]) -> None:
-        pass
+    def attach(self, present: Callable[[], Fitted]) -> Sequence[nnx.Variable]:
+        return ()
 
-    def follow_user(self, model: nnx.Module, rule: UpdateRule) -> bool:
+    def is_outdated(self, rule: UpdateRule) -> bool:
         return False
 
     def hyperparameters(self) -> None:

@@ -64,7 +64,7 @@ class Engine:
             store.advance(arrays, store.steps + 1)
             result = StepResult(store.steps, report)
             self.pending.add(result, averages)
-            store.live.assign(assigned)
+            store.assign(assigned)
             for phase in store.phases:
                 phase.optimizer.after_step(functools.partial(loss_of, result, phase.name))
         self.pending.settle(leaving=LAG)

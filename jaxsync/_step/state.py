@@ -5,15 +5,25 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.extend.core import get_opaque_trace_state
 
-from jaxsync._core import Array, Devices, detached_copies, eagerly, in_parallel_call
+from jaxsync._core import Array, Devices, bridge, detached_copies, eagerly, in_parallel_call
 from jaxsync._grad import replaced
 from jaxsync._hosts import Hosts
-from jaxsync._model import Freezing, LiveModel, ModelState, Skeleton, dotted, key_data, like_keys
+from jaxsync._model import (
+    Assignments,
+    Freezing,
+    LiveModel,
+    ModelState,
+    Skeleton,
+    dotted,
+    key_data,
+    like_keys,
+)
 from jaxsync._optimizers import Arrays, Fitted, ModelVariable, StateArray
 from jaxsync._parallel import ShardedArray, ShardLayout
 from jaxsync._step.averaging import Averaged, initial_averages
@@ -45,6 +55,8 @@ class StateStore:
         self.phases, self._freezing, self._options = phases, freezing, options
         self.devices, self.live, self.steps = devices, LiveModel(model), 0
         self._copies: dict[bool, nnx.Module] = {}
+        #: The user's torch module, if a torch optimizer trains it.
+        self._source: Any = None
         self._in_trace: dict[bool, tuple[object, nnx.Module]] = {}
         # Programs are cached by the identity of their `Update`, so equal ones must be the same.
         self._interned = functools.lru_cache(16)(lambda update: update)
@@ -60,8 +72,13 @@ class StateStore:
         for number, phase in enumerate(phases):
             if phase.name is not None and not fitted[number].trained:
                 raise ValueError(f"The phase {phase.name!r} has no parameter that it may train.")
-        for number, phase in enumerate(phases):
-            phase.optimizer.attach(functools.partial(self.fitted, number))
+        copies = [
+            variable
+            for number, phase in enumerate(phases)
+            for variable in phase.optimizer.attach(functools.partial(self._present, number))
+        ]
+        if copies:
+            self._source = bridge().SourceTwin(self.live.module, copies, self._value_of, self.model)
 
     @property
     def skeleton(self) -> Skeleton:
@@ -74,11 +91,22 @@ class StateStore:
         """Takes the result of a step, in place of the arrays that were donated to it."""
         self.arrays, self.steps, self.live.is_stale = arrays, steps, True
         self._copies.clear()
+        if self._source:
+            self._source.expire()
+
+    def assign(self, assignments: Assignments) -> None:
+        """Repeats what the step's Python code assigned to the model."""
+        self.live.assign(assignments)
+        if assignments and self._source:
+            self._source.pull()
 
     @eagerly()
     def model(self) -> nnx.Module:
         self.take_edits()
-        return self.live.read(self.arrays.model)
+        model = self.live.read(self.arrays.model)
+        if self._source:
+            self._source.expire()  # since the caller may edit the model
+        return model
 
     def fitted(self, phase: int) -> Fitted:
         self.take_edits()
@@ -116,11 +144,13 @@ class StateStore:
     def take_edits(self) -> None:
         """Brings what the user changed in the model or in an optimizer to the devices."""
         pairs = zip(self.phases, self._fitted, strict=True)
-        outdated = [phase.optimizer.follow_user(self.live.module, f.rule) for phase, f in pairs]
-        if any(outdated):
+        outdated = [phase.optimizer.is_outdated(fitted.rule) for phase, fitted in pairs]
+        if (self._source and self._source.push()) or any(outdated):
             self.live.expect_edits()
         elif not self.live.is_edited():
             return
+        if self._source:
+            self._source.pull()
         edited, replicas = self.live.with_edits(self.arrays.model, self.devices)
         fitted = self._fit(edited, replicas, map(self._present, range(len(self.phases))))
         self._install(edited, replicas, fitted, self._kept_averages(edited))
@@ -138,6 +168,9 @@ class StateStore:
         )
         self._install(self.live.state, replicas, fitted, placed)
         self.advance(self.arrays._replace(counters=counts), counters.steps)
+
+    def _value_of(self, holder: nnx.Variable | jax.Array) -> jax.Array:
+        return self.live.value_of(holder, self.arrays.model)
 
     def _present(self, phase: int) -> Fitted:
         rule, variables, _ = self._fitted[phase]

@@ -254,7 +254,6 @@ def test_a_run_moves_from_pytorch_and_back_and_here_again(kind):
     both_step(trainer, *reference)
     assert_same_optimizer(optimizer.state_dict(), reference[1])
 
-    net.load_state_dict(torch_bridge.state_dict(trainer.model))
     elsewhere = build()
     elsewhere[0].load_state_dict(net.state_dict())
     elsewhere[1].load_state_dict(trainer.optimizer_state)
@@ -263,24 +262,8 @@ def test_a_run_moves_from_pytorch_and_back_and_here_again(kind):
     assert_same_optimizer(optimizer.state_dict(), reference[1])
     assert_same_optimizer(elsewhere[1].state_dict(), reference[1])
 
-    torch_bridge.load_state_dict(trainer.model, net.state_dict())
     both_step(trainer, *reference)
     both_step(Trainer(trainer.model, optimizer, cross_entropy, devices=[0, 1]), *reference)
-
-
-def test_the_original_can_train_beside_the_copy_and_loaded_state_is_taken():
-    trainer, net, optimizer, _, fresh = pair(adam)
-    for batch in DATA[:2]:
-        trainer.step(batch)
-    for batch in DATA[:2]:
-        torch_step(net, optimizer, batch)
-    assert_same_weights(trainer.model, net)
-    optimizer.load_state_dict(fresh.state_dict())
-    for batch in DATA[:2]:
-        torch_step(net, optimizer, batch)
-    for batch in DATA[:2]:
-        trainer.step(batch)
-    assert_same_weights(trainer.model, net)
 
 
 def test_a_new_layer_trains_once_it_is_in_a_group():

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from jaxsync.extend import is_array
 from torch_bridge._base import CaptureError, flatten, flatten_call, leaves_in, to_jax, to_torch
 from torch_bridge._module.call import call
+from torch_bridge._module.source import SourceTwin, twin_of
 from torch_bridge._module.twin import Twin
 from torch_bridge._state import MODULE_INTERNALS, Node, NoValues, is_being_captured, without_loading
 
@@ -49,7 +50,7 @@ class _Samples(Exception):
 
 
 def _run_in_torch(node: Node, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    twin, generator = Twin(node), torch.get_rng_state()
+    twin, generator = twin_of(node), torch.get_rng_state()
     given = flatten_call(args, kwargs)
     leaves = [_in_torch(twin, leaf) for leaf in given.leaves]
     if any(new is not old for new, old in zip(leaves, given.leaves, strict=True)):
@@ -60,7 +61,7 @@ def _run_in_torch(node: Node, method: str, args: tuple[Any, ...], kwargs: dict[s
             result = iter(list(result)) if isinstance(result, Iterator) else list(result)
     if any(isinstance(x.variable.get_raw_value(), jax.core.Tracer) for x in twin.flipped()):
         raise NoValues  # out of a trace, Flax brings a new variable, but not an old one's class
-    has_drawn = not torch.get_rng_state().equal(generator)
+    has_drawn = not isinstance(twin, SourceTwin) and not torch.get_rng_state().equal(generator)
     if has_drawn and any(type(leaf) is torch.Tensor for leaf in leaves_in(result)):
         torch.set_rng_state(generator)
         raise _Samples

@@ -33,7 +33,7 @@ class Algorithm(NamedTuple):
 
 def flags_of(group: Group) -> Flags:
     names = "maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay"
-    return frozenset(name for name in names if group.get(name))
+    return frozenset(name for name in (*names, "capturable", "fused") if group.get(name))
 
 
 def _sgd_numbers(group: Group) -> dict[str, float]:

@@ -14,11 +14,12 @@ from torch.optim.optimizer import StateDict
 from jaxsync.extend import Fitted, Json, ModelVariable, StateArray, UpdateRule
 from torch_bridge._base import to_numpy
 from torch_bridge._optim.algorithms import ALGORITHMS, Group, flags_of
-from torch_bridge._optim.handover import Handover, TorchState, are_equal, numbered_state
-from torch_bridge._optim.parameters import set_trainable, variables_by_source
+from torch_bridge._optim.parameters import variables_by_source
 from torch_bridge._optim.plain_data import from_json, to_json
 from torch_bridge._optim.rule import ParameterEntry, TorchRule, numbers_of
 from torch_bridge._optim.schedulers import Schedulers
+from torch_bridge._optim.state import DeferredState, TorchState, torch_state
+from torch_bridge._state import set_trainable
 
 #: Each parameter's `"step"` and buffers.
 State = dict[torch.Tensor, dict[str, StateArray]]
@@ -39,43 +40,33 @@ class TorchOptimizer:
                 "`torch_bridge.nn.DataParallel`."
             )
         self._optimizer, self._algorithm, self._owner = optimizer, ALGORITHMS[kind], owner
-        self._schedulers, self._handover = Schedulers(optimizer, schedulers), Handover(optimizer)
+        self._schedulers, self._state = Schedulers(optimizer, schedulers), DeferredState(optimizer)
+        self._refuse_hooks()
         self._first_groups = len(optimizer.param_groups)
         self._last_rates: list[float] = []
         #: The model's present parameters.
         self._variables: dict[torch.Tensor, ModelVariable] = {}
-        #: For each that it ever had: the tensor's `requires_grad` when last seen, and whether the
-        #: variable was trainable when first seen.
-        self._requires_grad: dict[torch.Tensor, bool] = {}
+        #: For each that it ever had, whether it was trainable when first seen.
         self._was_trainable: dict[torch.Tensor, bool] = {}
 
     def fit(
         self, model: nnx.Module, variables: Sequence[ModelVariable], old: Fitted | None
     ) -> Fitted:
         self._find_variables(model, variables)
-        weights = {tensor: found.arrays[0] for tensor, found in self._variables.items()}
-        if old is None:
-            return self._fitted(self._imported(self._handover.initial_state(weights)))
-        rule = cast(TorchRule, old.rule)
-        was_loaded = self._optimizer.state is not rule.source_state
-        if was_loaded or (self._handover.torch_is_ahead and are_equal(weights.items())):
-            return self._fitted(self._imported(self._optimizer.state))
-        return self._fitted({entry.tensor: own for entry, own in rule.by_entry(old.state)})
+        if old is not None and not self._state.is_edited():
+            pairs = cast(TorchRule, old.rule).by_entry(old.state)
+            return self._fitted({entry.tensor: own for entry, own in pairs})
+        fitted = self._fitted(self._imported(self._optimizer.state))
+        self._state.accept()
+        return fitted
 
-    def attach(self, present: Callable[[], Fitted]) -> None:
-        self._handover.attach(present)
+    def attach(self, present: Callable[[], Fitted]) -> list[nnx.Variable]:
+        self._state.read = present
+        return [self._variables[tensor].variable for _, _, tensor in self._members()]
 
-    def follow_user(self, model: nnx.Module, rule: UpdateRule) -> bool:
-        seen, rule = self._requires_grad, cast(TorchRule, rule)
-        if flipped := {t: not was for t, was in seen.items() if t.requires_grad != was}:
-            set_trainable(model, flipped)
-            seen.update(flipped)
-        return (
-            bool(flipped)
-            or self._handover.torch_is_ahead
-            or self._optimizer.state is not rule.source_state
-            or self._layout() != rule.layout
-        )
+    def is_outdated(self, rule: UpdateRule) -> bool:
+        self._refuse_hooks()
+        return self._state.is_edited() or self._layout() != cast(TorchRule, rule).layout
 
     def hyperparameters(self) -> np.ndarray:
         rows = [numbers_of(self._algorithm, group) for group in self._optimizer.param_groups]
@@ -86,17 +77,16 @@ class TorchOptimizer:
         return numbers
 
     def after_step(self, loss: Callable[[], float | None]) -> None:
-        self._handover.note_trainer_step()
+        self._state.expire()
         self._last_rates = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._schedulers.step(loss() if self._schedulers.need_loss else None)
 
     def readable_state(self, fitted: Fitted) -> StateDict:
-        numbers = iter(range(sum(len(group["params"]) for group in self._optimizer.param_groups)))
-        groups = [
-            {**copy.deepcopy(_options(group)), "params": [next(numbers) for _ in group["params"]]}
-            for group in self._optimizer.param_groups
-        ]
-        return {"state": numbered_state(self._optimizer, fitted), "param_groups": groups}
+        """Torch's own `state_dict`, of a copy. On several hosts, all of them take part."""
+        made = copy.copy(self._optimizer)
+        made.state = torch_state(self._optimizer, fitted)  # type: ignore[assignment]
+        saved = made.state_dict()
+        return saved | {"param_groups": copy.deepcopy(saved["param_groups"])}
 
     def learning_rates(self, fitted: Callable[[], Fitted]) -> list[float]:
         return self._last_rates
@@ -147,11 +137,9 @@ class TorchOptimizer:
         self._schedulers.load(extras["schedulers"])
         for group, options in zip(optimizer.param_groups, extras["options"], strict=True):
             group.update(from_json(options, group))
-        flipped = {tensors[name]: on for name, on in extras["flipped"].items() if name in tensors}
-        for tensor, is_trainable in flipped.items():
-            self._requires_grad[tensor] = tensor.requires_grad_(is_trainable).requires_grad
-        set_trainable(model, flipped)
-        self._handover.note_trainer_step()
+        for name in extras["flipped"].keys() & tensors.keys():
+            set_trainable(self._variables[tensors[name]].variable, extras["flipped"][name])
+        self._state.expire()
 
     def load_state(
         self, fitted: Fitted, arrays: Mapping[str, StateArray], extras: Mapping[str, Json]
@@ -161,6 +149,21 @@ class TorchOptimizer:
             name, _, buffer = key.rpartition(".")
             state.setdefault(tensors[name], {})[buffer] = array
         return self._fitted(state)
+
+    def _refuse_hooks(self) -> None:
+        optimizer = self._optimizer
+        is_patched = "step" in vars(optimizer) and not hasattr(
+            optimizer.step, "_wrapped_by_lr_sched"
+        )
+        if (
+            is_patched
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+        ):
+            raise ValueError(
+                "The optimizer has a step hook or a replaced `step`, which a compiled step would "
+                "never call. Remove it. `clip_grad_norm=` and `on_step` may do its work."
+            )
 
     def _find_variables(self, model: nnx.Module, variables: Sequence[ModelVariable]) -> None:
         own = {id(variable.variable): variable for variable in variables}
@@ -194,7 +197,6 @@ class TorchOptimizer:
             taken.update([id(found[tensor].variable)] if tensor in found else [])
         self._variables = found
         for tensor, variable in found.items():
-            self._requires_grad.setdefault(tensor, tensor.requires_grad)
             self._was_trainable.setdefault(tensor, isinstance(variable.variable, nnx.Param))
 
     def _imported(self, source: TorchState) -> State:
@@ -233,8 +235,8 @@ class TorchOptimizer:
             for key in buffers:
                 array = own[key] if key in own else self._initial(key, tensor.shape, dtype)
                 state.append(array if array.dtype == dtype else array.astype(dtype))
-        flags, source = tuple(map(flags_of, groups)), self._optimizer.state
-        rule = TorchRule(self._algorithm, tuple(entries), flags, self._layout(), source)
+        flags = tuple(map(flags_of, groups))
+        rule = TorchRule(self._algorithm, tuple(entries), flags, self._layout())
         return Fitted(rule, trained, state)
 
     def _initial(self, buffer: str, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

@@ -33,9 +33,8 @@ class TorchRule:
     algorithm: Algorithm
     entries: tuple[ParameterEntry, ...]
     flags: tuple[Flags, ...]  # of each group
-    #: What the optimizer was like when the rule was made: its groups, and its `state` object.
+    #: What the optimizer was like when the rule was made.
     layout: object = field(compare=False)
-    source_state: object = field(compare=False)
     skips_unused = can_be_sharded = True
 
     @functools.cached_property
