@@ -7,6 +7,7 @@ from jaxsync._core import (
     LRU,
     Flat,
     Structure,
+    chunk_sizes,
     flatten,
     in_parallel_call,
     is_array,
@@ -19,6 +20,7 @@ from jaxsync._core import (
     redirect,
     warn_user,
 )
+from jaxsync._model import ForeignNode
 from jaxsync._model import Watch as StaticWatch
 from jaxsync._optimizers import (
     Fitted,
@@ -43,15 +45,17 @@ from jaxsync._watch import (
     is_watched,
     unwatched,
 )
-from jaxsync._wrappers import ParallelCall
+from jaxsync._wrappers import REPLICATION_HOOK, ParallelCall
 
 __all__ = [
     "LRU",
     "MISSING",
+    "REPLICATION_HOOK",
     "Check",
     "Checked",
     "Fitted",
     "Flat",
+    "ForeignNode",
     "Gradients",
     "Json",
     "ModelVariable",
@@ -65,6 +69,7 @@ __all__ = [
     "Structure",
     "UpdateRule",
     "Watch",
+    "chunk_sizes",
     "cpu_compiler_options",
     "depends_on",
     "enforce",

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from jaxsync._changes.plain import SCALARS
-from jaxsync._core import is_array, is_converted, package_of
-from jaxsync._model import attributes
+from jaxsync._core import is_array, package_of
+from jaxsync._model import as_users_see
 from jaxsync._watch import MISSING, Place, Snapshot, global_generators, is_generator
 
 #: Longer ones hold data. They are compared as a whole, and their items are not opened.
@@ -142,11 +142,8 @@ def _shown_attributes(value: Any) -> dict[str, Any] | None:
     kind = type(value)
     if issubclass(kind, nnx.Pytree):
         # The class leads to the globals that its methods read.
-        if not is_converted(value):
-            return attributes(value) | {"__type__": kind}
-        origin = value._origin
-        inherited = {name: origin.attribute(name) for name in origin._unedited}
-        return inherited | value._assigned() | {"_origin": None, "__type__": type(origin.module)}
+        its_class, held = as_users_see(value)
+        return held | {"__type__": its_class}
     if package_of(kind.__module__) in ("jaxsync", "torch_bridge", "tqdm"):
         own = getattr(value, "__dict__", {})
         return {name: own[name] for name in ("__wrapped__", "iterable") if name in own}

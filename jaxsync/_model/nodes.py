@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from flax import nnx
 
@@ -42,6 +42,20 @@ def _name_order(item: tuple[object, object]) -> tuple[int, str]:
 
 def attributes(node: object) -> dict[str, Any]:
     return {name: value for name, value in vars(node).items() if not name.startswith("_pytree__")}
+
+
+@runtime_checkable
+class ForeignNode(Protocol):
+    """An NNX node that stands for a module of another framework, and stores things its own way."""
+
+    def __foreign_module__(self) -> tuple[type, dict[str, Any]]:
+        """That module's class, and the attributes that may differ from those it was made with."""
+
+
+def as_users_see(node: object) -> tuple[type, dict[str, Any]]:
+    """A node's class and attributes."""
+    is_foreign = issubclass(type(node), ForeignNode)
+    return node.__foreign_module__() if is_foreign else (type(node), attributes(node))  # type: ignore[attr-defined]
 
 
 def dotted(path: Path) -> str:

@@ -4,7 +4,11 @@
 
 from jaxsync._wrappers.adaptor import ForwardAdaptor
 from jaxsync._wrappers.apply import Applier, ParallelCall
-from jaxsync._wrappers.callbacks import CallbackContext, execute_replication_callbacks
+from jaxsync._wrappers.callbacks import (
+    REPLICATION_HOOK,
+    CallbackContext,
+    execute_replication_callbacks,
+)
 from jaxsync._wrappers.convert import (
     SynchronizedToNNX,
     _over_synchronized,

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxsync._core import is_converted, is_torch_module
 from jaxsync._model import Path, walk
 
-_HOOK = "__data_parallel_replicate__"
+REPLICATION_HOOK = "__data_parallel_replicate__"
 
 
 class CallbackContext(types.SimpleNamespace):
@@ -37,7 +37,7 @@ def execute_replication_callbacks(modules: Sequence[Any]) -> None:
     contexts = [CallbackContext() for _ in range(max(sizes, default=0))]
     for copy_id, copy in enumerate(copies):
         for module, context in zip(copy, contexts, strict=True):
-            if hook := getattr(module, _HOOK, None):
+            if hook := getattr(module, REPLICATION_HOOK, None):
                 hook(context, copy_id)
 
 

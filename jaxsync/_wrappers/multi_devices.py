@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxsync._batch import count_rows, flatten_batch, read_batch, without_rows
-from jaxsync._core import DeviceLike, Devices, as_nnx, is_torch_module
+from jaxsync._core import LRU, DeviceLike, Devices, as_nnx, is_torch_module
 from jaxsync._grad import (
     LossFn,
     differentiate,
@@ -89,7 +89,7 @@ class MultiDevicesTrainStep:
     def __init__(self, loss_fn: LossFn, devices: Iterable[DeviceLike] | None = None) -> None:
         self._programs = Programs(with_named_terms(loss_fn, own_means=True))
         self._devices = Devices.choose_local(devices, "devices")
-        self._epochs: list[_Epoch] = []  # the latest first
+        self._epochs = LRU[tuple[int, ...], _Epoch](_REMEMBERED_EPOCHS)
         self._mirror = TorchMirror()
         self._body = functools.cache(lambda slots: functools.partial(_device_gradients, slots))
 
@@ -141,10 +141,10 @@ class MultiDevicesTrainStep:
                     "`[iter(loader) for loader in loaders]`."
                 )
             # Also from another set, so that replacing a failed loader loses no other's batch.
-            known = (epoch.sources[position] for epoch in self._epochs)
+            known = (epoch.sources[position] for epoch in self._epochs.values())
             sources.append(next((s for s in known if s.iterator is iterator), _Loader(iterator)))
-        epoch = next((epoch for epoch in self._epochs if epoch.sources == sources), _Epoch(sources))
-        self._epochs = [epoch, *(e for e in self._epochs if e is not epoch)][:_REMEMBERED_EPOCHS]
+        key = tuple(map(id, sources))
+        self._epochs[key] = epoch = self._epochs.get(key) or _Epoch(sources)
         return epoch
 
     def _draw(self, sources: list[_Loader]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 
 from jaxsync._core import Fixed, is_array, is_converted
-from jaxsync._model import attributes, dotted, put, walk
+from jaxsync._model import as_users_see, dotted, put, walk
 from jaxsync._watch import MISSING
 
 
@@ -29,7 +29,7 @@ def settings_of(module: nnx.Module, copies: Sequence[nnx.Module]) -> list[Settin
                 f"A copy of `{dotted(('module', *path))}` was replaced or removed. All devices run "
                 "one program, so `replicate` and its hooks may only set arrays and plain values."
             )
-        own = [_attributes(holder) for holder in (node, *others)]
+        own = [as_users_see(holder)[1] for holder in (node, *others)]
         for name in sorted({name for held in own for name in held}):
             old, *values = (held.get(name, MISSING) for held in own)
             if is_converted(node):  # which holds only what was assigned since the conversion
@@ -40,10 +40,6 @@ def settings_of(module: nnx.Module, copies: Sequence[nnx.Module]) -> list[Settin
                         value = value.get_raw_value()
                     vars(setting)[dotted(("module", *path, name))] = value
     return settings
-
-
-def _attributes(node: Any) -> dict[str, Any]:
-    return node._assigned() if is_converted(node) else attributes(node)
 
 
 def _is_copy(value: Any, old: Any) -> bool:
@@ -81,7 +77,7 @@ def applied(settings: Settings, module: nnx.Module) -> Iterator[None]:
         if isinstance(old, nnx.Variable):
             if old.get_raw_value() is value:  # else forward changed it, and that is kept
                 old.set_raw_value(old_value)
-        elif _attributes(node).get(name, MISSING) is not value:
+        elif as_users_see(node)[1].get(name, MISSING) is not value:
             raise ValueError(
                 f"`{path}` is set by a replication hook and assigned again in the call, on a copy "
                 "that is thrown away. Keep the value in an `nnx.Variable`, or return it."

@@ -192,6 +192,12 @@ class Node(nnx.Module):
             if vars(self).get(name) is not value:
                 self._put(name, value)
 
+    def __foreign_module__(self) -> tuple[type, dict[str, object]]:
+        """See `jaxsync.extend.ForeignNode`."""
+        origin = self._origin
+        editable = {name: origin.attribute(name) for name in origin._unedited}
+        return type(origin.module), editable | self._assigned() | {"_origin": None}
+
     def _assigned(self) -> dict[str, object]:
         """All that the node holds itself, by the torch module's names."""
         held = {
