@@ -50,9 +50,9 @@ class DeviceCall:
     def outcome(self, results: Arrays) -> Outcome:
         """What the results of the plan stand for."""
         trace, outputs = self.program.trace, len(self.program.layouts)
-        kept = lax.stop_gradient(results[outputs:])
-        changed = dict(zip(trace.changed_slots, kept, strict=False))
-        return Outcome(results[:outputs], changed, kept[len(changed) :], trace.form)
+        changed = dict(zip(trace.changed_slots, results[outputs:], strict=False))
+        stored = results[outputs + len(changed) :]
+        return Outcome(results[:outputs], lax.stop_gradient(changed), stored, trace.form)
 
     def slot(self, index: int) -> Slot:
         return self.program.trace.forward.skeleton.slots[index]

@@ -132,16 +132,26 @@ def _planned(
     skeleton = run.forward.skeleton
     changed = {skeleton.slots[i].path for i in run.changed_slots}
     refuse_plain_batch_norm(skeleton.build(slot.plain for slot in skeleton.slots), changed)
+    results = run.graph.outputs[: len(run.form.array_paths)]
+    scalars = [i for i, value in enumerate(results) if has_own_scalars and not value.ndim]
     scaled = (each.trace.graph for each in known if each.is_scaled)
-    is_scaled = any(_partition.copy_scaling(run.graph, g) for g in scaled) or _note_scaling(run)
+    # The notes make a program faster, but only a device's own scalar needs them.
+    may_run_again = run.watch.can_undo or (scalars and not run.watch.has_iterator)
+    is_scaled = any(_partition.copy_scaling(run.graph, graph) for graph in scaled)
+    is_scaled = is_scaled or bool(may_run_again and _note_scaling(run))
     for each in known:
         earlier = each.latest.get(run.tracing)
         if earlier and _partition.note_changes(run.graph, earlier.whole_graph):
             break
     plan = plan_of(run)
-    outputs = plan.outputs[: len(run.form.array_paths)]
-    scalars = [i for i, sharded in enumerate(outputs) if has_own_scalars and not sharded.value.ndim]
     if scalars and not run.tracing.as_written:
+        has_own = _partition.with_own_scalars(plan, scalars, True).outputs != plan.outputs
+        if has_own and not (may_run_again or is_scaled):
+            raise ValueError(
+                f"`{run.form.array_paths[scalars[0]]}` is a scalar, and to reduce it over each "
+                f"device's own rows the module must be traced twice. But {run.watch.gap}, which "
+                "cannot be turned back. Return one value per row, and reduce outside the wrapper."
+            )
         plan = _partition.with_own_scalars(plan, scalars, is_scaled)
     has_users_rules = any(map(is_users_rule, run.graph.all_ops()))
     program = DeviceProgram(run, plan, setting, is_scaled, has_users_rules, LRU(4))
@@ -164,8 +174,6 @@ def holds_tracers(run: Trace) -> bool:
 
 def _note_scaling(run: Trace) -> bool:
     """Runs the function on twice the rows, from the state that `run` found, and takes that back."""
-    if not run.watch.can_undo:
-        return False
     redo = run.watch.undo() if run.watch.written else None
     try:
         doubled = trace(run.forward, run.tracing._replace(rows=2 * run.tracing.rows), Watch({}))

@@ -185,7 +185,7 @@ class Programs:
                 executable = self._executable(launch, operands)
             (replicated, stored), per_device = executable(*operands)
         if stored:
-            put_stored_arrays(launch.trace.stored, stored)
+            put_stored_arrays(launch.trace.stored, stored, devices.all[0])
         return Result(replicated, per_device, launch)
 
     @collector_paused()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxsync._core import Flat, detached_copies, flatten, reachable
+from jaxsync._core import Flat, detached_copies, flatten, is_staging, reachable
 from jaxsync._model import key_data, like_keys
 from jaxsync._watch import Place, Watch
 
@@ -29,8 +29,14 @@ def take_stored_arrays(watch: Watch) -> tuple[list[jax.Array], StoredArrays]:
     return list(map(key_data, tracers)), stored
 
 
-def put_stored_arrays(stored: StoredArrays, arrays: Sequence[jax.Array]) -> None:
-    values = iter(arrays if any(map(_is_tracer, arrays)) else detached_copies(arrays))
+def put_stored_arrays(
+    stored: StoredArrays, arrays: Sequence[jax.Array], device: jax.Device
+) -> None:
+    if not any(map(_is_tracer, arrays)):
+        arrays = detached_copies(arrays)
+    elif not is_staging():  # under the user's `grad`, where they join the call's outputs
+        arrays = jax.device_put(arrays, device)
+    values = iter(arrays)
     for place, flat in stored:
         leaves = (like_keys(next(values), x) if _is_tracer(x) else x for x in flat.leaves)
         place.assign(flat.structure.unflatten(leaves))

@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import importlib.util
 import types
 from typing import NamedTuple
 
@@ -34,7 +33,8 @@ def reads_of(code: types.CodeType, package: str | None) -> list[Read]:
         start = None
         if op.opname == "IMPORT_NAME":
             level, wanted = ops[i - 2].argval, ops[i - 1].argval
-            module = importlib.util.resolve_name("." * level + op.argval, package or "__main__")
+            parent = (package or "").rsplit(".", level - 1)[0] if level else ""
+            module = f"{parent}.{op.argval}".strip(".")
             module = module if wanted else module.partition(".")[0]
         if op.opname in ("IMPORT_NAME", "IMPORT_FROM"):
             found = Read((module, op.argval) if op.opname == "IMPORT_FROM" else (module,), True)

@@ -12,7 +12,7 @@ import functools
 import gc
 import logging
 import operator
-import os
+import pathlib
 import pickle
 import sys
 import threading
@@ -39,8 +39,8 @@ ATTRIBUTE, ENTRY, VARIABLE = ".{}", "[{!r}]", ".<{}>"
 
 #: These hold nothing that changes a result.
 _INERT = (
-    *(jax.Array, jax.core.Tracer, enum.Enum, logging.Logger, os.PathLike, types.EllipsisType),
-    *(type(threading.Lock()), type(threading.RLock()), type(os.PathLike._abc_impl)),  # type: ignore[attr-defined]
+    *(jax.Array, jax.core.Tracer, logging.Logger, pathlib.PurePath, types.EllipsisType),
+    *(type(threading.Lock()), type(threading.RLock()), type(Iterable._abc_impl)),  # type: ignore[attr-defined]
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.NotImplementedType),
     *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
@@ -129,9 +129,25 @@ def binding(namespace: dict[str, Any], name: str, step: str) -> Part:
     """One of a module's globals."""
 
     def write(entries: dict[str, object]) -> None:
-        namespace.pop(name, None) if name not in entries else namespace.update(entries)
+        if name in entries:
+            namespace.update(entries)
+        elif not isinstance(namespace.get(name), types.ModuleType):  # no import is undone
+            namespace.pop(name, None)
 
-    return Part(lambda: {name: namespace[name]} if name in namespace else {}, write, step)
+    def read() -> dict[str, object]:
+        return {name: namespace[name]} if name in namespace else {}
+
+    return Part(read, write, step)
+
+
+def appended(items: list[Any]) -> Part:
+    """What is added to a list from now on."""
+    start = len(items)
+
+    def write(entries: dict[int, object]) -> None:
+        items[start:] = entries.values()
+
+    return Part(lambda: dict(enumerate(items[start:], start)), write, ENTRY)
 
 
 @functools.lru_cache(4096)
@@ -182,7 +198,7 @@ def _native_parts(value: Any, base: type) -> list[Part] | None:
     if base.__name__ == "cython_function_or_method":
         return [] if package_of(value.__module__) in FRAMEWORKS else None
     if base is contextvars.ContextVar:
-        return [Part(lambda: [value.get(MISSING)], None, "")]
+        return [Part(partial(_read_context_variable, value), None, "")]
     if base is np.ndarray or is_tensor(value):
         return _array_parts(value)
     if is_generator(value):
@@ -191,7 +207,7 @@ def _native_parts(value: Any, base: type) -> list[Part] | None:
     is_value = vars(base).get("__hash__") is not None and "__eq__" in vars(base)
     is_frameworks = package_of(base.__module__) in FRAMEWORKS and "random" not in base.__module__
     is_constant = is_value or (is_frameworks and not hasattr(base, "__next__"))
-    return [] if is_constant else None
+    return [] if is_constant and base is not memoryview else None
 
 
 def _class_parts(kind: type) -> list[Part]:
@@ -207,9 +223,11 @@ def _namespace(owner: type | types.ModuleType) -> Part:
 
     def read() -> dict[str, object]:
         return {
-            name: vars(member).get(STANDS_FOR, member) if is_function else member
+            name: vars(member).get(STANDS_FOR, member)
+            if type(member) is types.FunctionType
+            else member
             for name, member in vars(owner).copy().items()
-            if (is_function := type(member) is types.FunctionType) or not name.startswith("__")
+            if callable(member) or not name.startswith("__")
         }
 
     put, remove = partial(setattr, owner), partial(delattr, owner)
@@ -268,6 +286,13 @@ def _write_cells(cells: dict[str, types.CellType], wanted: dict[str, object]) ->
             cell.cell_contents = wanted[name]
         else:
             del cell.cell_contents
+
+
+def _read_context_variable(variable: contextvars.ContextVar[object]) -> list[object]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
 
 
 def _referent(proxy: Any) -> object:

@@ -19,6 +19,7 @@ from jaxsync._watch.parts import (
     MISSING,
     VARIABLE,
     Part,
+    appended,
     binding,
     is_same,
     parts_of,
@@ -26,8 +27,9 @@ from jaxsync._watch.parts import (
 
 #: What one value, and all together, may cost to compare. The unit is one number in a list, or 128
 #: bytes of an array: about 25 nanoseconds. Whatever costs more is left out, and is a `gap`.
-MAX_COST, MAX_TOTAL_COST = 200_000, 1_000_000
-_PART_COST, _ARRAY_COST = 10, 300
+MAX_COST, MAX_TOTAL_COST = 200_000, 2_000_000
+_PART_COST, _ARRAY_COST, _TENSOR_COST = 20, 100, 800
+_CONTAINERS = dict, list, tuple, set, frozenset, deque, bytearray
 
 
 @dataclasses.dataclass(slots=True)
@@ -205,6 +207,8 @@ class Snapshot:
                 self.has_iterator |= parts is None and hasattr(type(value), "__next__")
                 what = "too large to compare" if parts else f"a {type(value).__name__}"
                 self.on_gap(f"`{_path(origin)}` is {what}")
+                if type(value) is list:  # a long log, which may get a tracer
+                    self._record(value, appended(value), origin)
             elif parts:
                 self._cost += _array_cost(value)
                 for part in parts:
@@ -237,17 +241,22 @@ class Snapshot:
         if is_library(namespace.get("__name__")):
             return
         for names, is_import in reads_of(code, namespace.get("__package__")):
-            holder, step, at = sys.modules if is_import else namespace, VARIABLE, origin
-            if names[0] in holder or not hasattr(builtins, names[0]):
-                for name in names:
-                    value, is_users = holder.get(name), not is_library(holder.get("__name__"))
-                    at = self._global(holder, name, step, at) if is_users else f"{_path(at)}.{name}"
-                    if not issubclass(type(value), types.ModuleType):
-                        break
-                    holder, step = vars(value), ATTRIBUTE
+            is_builtin = names[0] not in namespace and hasattr(builtins, names[0])
+            holder = sys.modules if is_import else vars(builtins) if is_builtin else namespace
+            step, at = VARIABLE, origin
+            for name in names:
+                value = holder.get(name)
                 # Of a library's globals only data counts, such as `os.environ`.
-                if is_users or not callable(value) or type(value) is types.MethodType:
+                is_function = callable(value) and type(value) is not types.MethodType
+                if is_function and is_library(holder.get("__name__")):
+                    break
+                at = self._global(holder, name, step, at)
+                if not issubclass(type(value), types.ModuleType):
                     self._pending.append((value, at))
+                    break
+                holder, step = vars(value), ATTRIBUTE
+            else:  # the module itself is handed on
+                self._pending.append((value, at))
         for inner in code.co_consts if self._follows_code else ():
             if isinstance(inner, types.CodeType):
                 self._add_globals(inner, namespace, origin)
@@ -283,15 +292,20 @@ def _path(origin: Any) -> str:
 def _array_cost(value: Any) -> int:
     if issubclass(type(value), np.ndarray):
         return _ARRAY_COST + value.nbytes // 128
-    if hasattr(type(value), "numel") and is_tensor(value):
-        return _ARRAY_COST + value.numel() * value.itemsize // 128
+    if hasattr(type(value), "numel") and is_tensor(value) and not value.is_meta:
+        return _TENSOR_COST + value.numel() * value.itemsize // 128
     return 0
 
 
-def _estimated_cost(value: Any, depth: int = 3) -> int:
+def _estimated_cost(value: Any, depth: int = 0) -> int:
     """Judges a long container by its first item, so that a data set is not walked in vain."""
-    if issubclass(type(value), dict | list | tuple | set | frozenset | deque | bytearray) and depth:
-        first = next(iter(dict.values(value) if isinstance(value, dict) else value), None)
-        is_uniform = len(value) > 32 or depth < 3
-        return _PART_COST + len(value) * (_estimated_cost(first, depth - 1) if is_uniform else 1)
-    return 1 if type(value) in ATOMS else _array_cost(value) or 3 * _PART_COST
+    if cost := 1 if type(value) in ATOMS else _array_cost(value):
+        return cost
+    if depth and type(value).__dictoffset__ and not callable(value):
+        value = getattr(value, "__dict__", {})
+    if depth > 3 or not issubclass(type(value), _CONTAINERS):
+        return _PART_COST
+    items = dict.values(value) if isinstance(value, dict) else value
+    if len(items) > 32:
+        return len(items) * _estimated_cost(next(iter(items)), depth + 1)
+    return _PART_COST + sum(_estimated_cost(item, depth + 1) for item in items if depth)

@@ -421,6 +421,39 @@ def test_runs_leave_nothing_in_the_caches_of_jax():
     assert counts[1] <= counts[0]
 
 
+def test_an_array_that_a_model_stores_has_its_gradient():
+    features = {}
+    parallel = DataParallel(module_of(lambda x: features.update(last=x**2) or x, "flax"), [0, 1])
+    gradient = jax.grad(lambda x: parallel(x).sum() + features["last"].sum())(ROWS)
+    assert_close(gradient, 1 + 2 * ROWS, 1e-6)
+
+
+def test_a_log_that_is_too_long_to_compare_still_gets_values():
+    log = [0.0] * 300_000
+    as_loss(lambda x: log.append(x.sum()) or x)()
+    assert log[300_000:] == [X.sum()]
+
+
+def test_each_device_sums_its_own_rows_also_if_the_module_runs_at_every_call():
+    table, numbers = [1.0] * 300_000, itertools.count()
+    parallel = DataParallel(module_of(lambda x: (x * table[0] * 2).sum(), "flax"), [0, 1])
+    assert parallel(X).tolist() == [8, 4]
+    with pytest.raises(ValueError, match="is a count, which cannot be turned back"):
+        DataParallel(module_of(lambda x: (x * next(numbers)).sum(), "flax"), [0, 1])(X)
+
+
+def test_a_scanned_helper_sees_each_draw_and_old_traces_are_cleared(monkeypatch):
+    monkeypatch.setattr("jaxsync._watch.jax_caches.GENERATIONS_BETWEEN_CLEARINGS", 3)
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    cleared, numbers = [], itertools.count(2.0)
+
+    def body(total, row):
+        return total + row * next(numbers), None
+
+    call = as_loss(lambda x: jax.lax.scan(body, x[0] * 0, x)[0])
+    assert ([float(call()) for _ in range(4)], bool(cleared)) == ([6, 9, 12, 15], True)
+
+
 def test_an_unseeded_draw_is_new_at_each_step():
     call = as_loss(lambda x: x * np.random.default_rng().beta(2, 2))
     assert len({float(call()) for _ in range(4)}) == 4

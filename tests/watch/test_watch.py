@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import datetime
+import enum
 import functools
 import itertools
 import logging
@@ -86,6 +87,15 @@ EDITS = {
     "old numpy generator": (lambda: np.random.RandomState(0).rand, lambda x: x()),
     "torch generator": (torch.Generator, lambda x: torch.rand((), generator=x)),
     "jitted closure": (lambda: jax.jit(closure()), lambda x: x.__wrapped__()),
+    "member of an enum": (lambda: enum.Enum("Kind", {"A": []}).A, lambda x: x.value.append(1)),
+    "default of a context variable": (
+        lambda: contextvars.ContextVar("", default=[]),  # noqa: B039
+        lambda x: x.get().append(1),
+    ),
+    "jitted `__call__`": (
+        lambda: type("Loss", (), {"__call__": jax.jit(closure())})(),
+        lambda x: type(x).__call__.__wrapped__(),
+    ),
     "base class": (with_class_attribute, lambda x: setattr(type(x).__base__, "factor", 2.0)),
 }
 
