@@ -3,6 +3,7 @@
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -88,6 +89,10 @@ class Fitted(NamedTuple):
 
 
 class Optimizer(Protocol):
+    @property
+    def around_loss(self) -> Sequence[Callable[[nnx.Module], AbstractContextManager[None]]]:
+        """Contexts that the loss runs in, each given the model."""
+
     def fit(
         self, model: nnx.Module, variables: Sequence[ModelVariable], old: Fitted | None
     ) -> Fitted:

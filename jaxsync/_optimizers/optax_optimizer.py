@@ -29,6 +29,8 @@ from jaxsync._optimizers.optax_states import arrays_by_path, named_states
 
 
 class OptaxOptimizer:
+    around_loss = ()
+
     def __init__(
         self, transformation: optax.GradientTransformation, clip_grad_norm: float | None
     ) -> None:

@@ -24,7 +24,9 @@ class TrainerPrograms:
             computing_in_bfloat16
         ] * is_bfloat16
         #: Of each phase.
-        self.losses = [self._programs(with_named_terms(p.loss_fn)) for p in phases]
+        self.losses = [
+            self._programs(with_named_terms(p.loss_fn), *p.optimizer.around_loss) for p in phases
+        ]
         self._predictors = LRU[Hashable, Programs](_MAX_PREDICTORS)
 
     def predictions(self, function: LossFn | None) -> Programs:
@@ -38,8 +40,9 @@ class TrainerPrograms:
             programs = self._predictors[key] = self._programs(function)
         return programs
 
-    def _programs(self, function: LossFn) -> Programs:
-        return Programs(functools.partial(_within, self._contexts, function), is_outermost=True)
+    def _programs(self, function: LossFn, *contexts: Any) -> Programs:
+        within = functools.partial(_within, [*self._contexts, *contexts], function)
+        return Programs(within, is_outermost=True)
 
 
 def _within(contexts: Sequence[Any], function: LossFn, model: nnx.Module, batch: object) -> object:

@@ -79,6 +79,7 @@ class StateStore:
         ]
         if copies:
             self._source = bridge().SourceTwin(self.live.module, copies, self._value_of, self.model)
+            self.live.expect_edits()
 
     @property
     def skeleton(self) -> Skeleton:

@@ -218,9 +218,39 @@ def test_the_module_outlives_its_trainer_and_may_have_a_second():
     assert_equal(ours.net.state_dict(), theirs.net.state_dict())
 
 
+@pytest.mark.parametrize("options", [{}, {"micro_batches": 2, "clip_grad_norm": 0.05}])
+def test_a_gradient_hook_gets_the_whole_batchs_gradient(options):
+    def twice(model, batch):
+        return loss_fn(model, batch) + loss_fn(model, (batch[0] * 2, batch[1]))
+
+    def train(in_jax):
+        net, mask = new_net()[:2].append(new_net()[3]), torch.ones(4).double()
+        optimizer = torch.optim.SGD(net.parameters(), 0.5)
+        net[2].weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        trainer = in_jax and Trainer(net, optimizer, twice, devices=range(3), **options)
+
+        def step():
+            if in_jax:
+                return trainer.step((X, Y))
+            optimizer.zero_grad()
+            twice(net, (X, Y)).backward()
+            nn.utils.clip_grad_norm_(net.parameters(), options.get("clip_grad_norm", 1e9))
+            return optimizer.step()
+
+        step()
+        with net[0].bias.register_hook(lambda gradient: gradient * mask):
+            step()
+            mask[:2] = 0
+            step()
+        step()
+        return net.state_dict()
+
+    assert_equal(train(True), train(False))
+
+
 def test_a_hook_that_would_never_run_raises_until_it_is_removed():
     ours, theirs = Run(True).step(), Run(False).step(3)
-    handle = ours.net[0].weight.register_hook(torch.zeros_like)
+    handle = ours.net[0].weight.register_post_accumulate_grad_hook(print)
     with pytest.raises(torch_bridge.CaptureError, match=r"`0\.weight` has a hook on its gradient"):
         ours.step()
     handle.remove()

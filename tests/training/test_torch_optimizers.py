@@ -204,6 +204,24 @@ def test_a_scheduler_is_stepped_and_saved(name, tmp_path, compilations):
     assert len(compilations) == 2
 
 
+def test_two_schedulers_of_one_class_are_told_apart_by_their_settings(tmp_path):
+    def build(*sizes):
+        optimizer = adam(net := new_net())
+        schedulers = [lr_scheduler.StepLR(optimizer, size) for size in sizes]
+        optimizer.step()
+        return Trainer(net, optimizer, cross_entropy, devices=[0]), schedulers
+
+    for sizes in ((2, 3), (2, 2)):
+        trainer, schedulers = build(*sizes)
+        schedulers[1].step()
+        trainer.save(folder := tmp_path / str(sizes[1]))
+    trainer, schedulers = build(3, 2)
+    trainer.restore(tmp_path / "3")
+    assert [scheduler.last_epoch for scheduler in schedulers] == [1, 0]
+    with pytest.raises(CheckpointError, match="several StepLRs with the same settings"):
+        trainer.restore(folder)
+
+
 def test_a_recipe_in_callbacks_equals_pytorch_across_a_resume(tmp_path):
     def build():
         net = new_net()

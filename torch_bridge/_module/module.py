@@ -214,8 +214,9 @@ class TorchContainer(TorchModule):
     """A converted `Sequential`, or a list or dictionary of modules or parameters."""
 
     def _entries(self) -> dict[str, Any]:
-        held = contents(self).items()
-        return {name: x for name, x in held if isinstance(x, Node | nnx.Variable)}
+        of_weights = isinstance(self._origin.module, nn.ParameterList | nn.ParameterDict)
+        kind = nnx.Variable if of_weights else Node
+        return {name: x for name, x in contents(self).items() if isinstance(x, kind)}
 
     def _is_mapping(self) -> bool:
         return isinstance(self._origin.module, nn.ModuleDict | nn.ParameterDict)

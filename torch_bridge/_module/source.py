@@ -5,6 +5,8 @@ They stay on the trainer's devices, and each is copied when the user next looks 
 user then does to `net` is pushed to the trainer before its next step.
 """
 
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -15,7 +17,14 @@ from torch import nn
 
 from jaxsync.extend import Snapshot
 from torch_bridge._module.twin import Twin
-from torch_bridge._state import FlatModel, Node, contents
+from torch_bridge._state import (
+    MODULE_INTERNALS,
+    OBSTACLE,
+    FlatModel,
+    Node,
+    contents,
+    without_loading,
+)
 
 #: By the id of each node.
 _twins: "weakref.WeakValueDictionary[int, SourceTwin]" = weakref.WeakValueDictionary()
@@ -55,6 +64,11 @@ class SourceTwin(Twin):
             )
         )
 
+        with without_loading():
+            is_hooked = any(copy.tensor._backward_hooks for copy in self._copies.values())
+        if is_hooked:
+            self.push(self.root)
+
     def _source_of(self, node: Node) -> nn.Module | None:
         return node._origin.source and node._origin.source()
 
@@ -66,23 +80,59 @@ class SourceTwin(Twin):
         return getattr(self._source_of(node), "_buffers", {}).get(name)
 
     def _edits(self, in_use: list[Any]) -> list[Any]:
-        """This runs before each step, where a snapshot is far quicker than the fingerprints."""
+        """This runs before each step, so the fingerprints wait until something else has changed."""
         are_same = all(self._identity(c.tensor) == self._identities[id(c.tensor)] for c in in_use)
+        are_same &= _are_identical(self._entries(), self._old_entries)
         if are_same and not (self._snapshot.gap or self._snapshot.changed()):
             return []
         if not (edits := super()._edits(in_use)):
-            self._snapshot.accept()
+            self._look()
         return edits
 
-    def _remember(self, changed: Collection[Any]) -> None:
-        if not changed:
-            return
-        super()._remember(changed)
-        self._identities = {key: self._identity(copy.tensor) for key, copy in self._copies.items()}
-        self._snapshot = Snapshot(
-            {"net": ([layer.module for layer in self._layers.values()], self._identities)},
-            is_leaf=lambda x: isinstance(x, torch.Tensor) and self._identity(x) is not None,
+    def _entries(self) -> list[object]:
+        """The modules' classes, and all that their own and torch's dicts hold. No Python runs."""
+        dicts, chain = self._dicts, itertools.chain.from_iterable
+        return [*map(type, self._modules), *chain(dicts), *chain(map(dict.values, dicts))]
+
+    def _look(self) -> None:
+        self._modules = [layer.module for layer in self._layers.values()]
+        own = list(map(vars, self._modules))
+        tables = [
+            x
+            for held in own
+            for k, x in held.items()
+            if k in MODULE_INTERNALS and isinstance(x, dict)
+        ]
+        tensors = [copy.tensor for copy in self._copies.values()]
+        hooks = (
+            hooks for x in tensors for hooks in (x._backward_hooks, x._post_accumulate_grad_hooks)
         )
-        for key, layer in self._layers.items():
-            _twins[key] = self
+        self._dicts = [*own, *tables, *filter(None, hooks)]
+        self._old_entries = self._entries()
+        self._identities = {key: self._identity(copy.tensor) for key, copy in self._copies.items()}
+        listed = set(map(id, tables))
+        self._snapshot = Snapshot(
+            {"net": (tuple(self._old_entries[len(own) :]), *self._identities.values())},
+            is_leaf=lambda x: id(x) in listed or self._identity(x) is not None,
+        )
+
+    def _remember(self, changed: Collection[Any]) -> None:
+        super()._remember(changed)
+        for layer in changed:
+            _twins[id(layer.node)] = self
             layer.node._origin.note_source(layer.module)
+        if changed:
+            self._look()
+
+    def _rebuild(self, new: Iterable[nn.Module], edited: set[int]) -> None:
+        """A converted model refuses the gradient of a hooked parameter. A trainer runs the hook."""
+        super()._rebuild(new, edited)
+        for layer in self._layers.values():
+            for name, blank in layer.node._origin.module._parameters.items():
+                obstacle, tensor = getattr(blank, OBSTACLE, None), layer.module._parameters[name]
+                if obstacle and not (obstacle.forbids_writes or tensor._post_accumulate_grad_hooks):
+                    delattr(blank, OBSTACLE)
+
+
+def _are_identical(first: list[object], second: list[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

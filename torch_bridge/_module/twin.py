@@ -278,7 +278,7 @@ class Twin:
     def _rebuild(self, new: Iterable[nn.Module], edited: set[int]) -> None:
         """Converts the modules again, into the nodes and variables that they already have."""
         known = {key: value for key, value in self.converted().items() if key not in edited}
-        first, modules = self._roots[0], [*map(self.module_of, self._roots), *new]
+        first, modules = self._roots[0], [*dict.fromkeys([*map(self.module_of, self._roots), *new])]
         builder = Builder(
             modules, first.make, first._origin.axis_name, first._origin.scratch, known
         )

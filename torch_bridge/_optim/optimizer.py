@@ -14,7 +14,7 @@ from torch.optim.optimizer import StateDict
 from jaxsync.extend import Fitted, Json, ModelVariable, StateArray, UpdateRule
 from torch_bridge._base import to_numpy
 from torch_bridge._optim.algorithms import ALGORITHMS, Group, flags_of
-from torch_bridge._optim.parameters import variables_by_source
+from torch_bridge._optim.parameters import gradient_hooks, variables_by_source
 from torch_bridge._optim.plain_data import from_json, to_json
 from torch_bridge._optim.rule import ParameterEntry, TorchRule, numbers_of
 from torch_bridge._optim.schedulers import Schedulers
@@ -27,6 +27,8 @@ State = dict[torch.Tensor, dict[str, StateArray]]
 
 class TorchOptimizer:
     """Implements `jaxsync.extend.Optimizer`. `owner` names what it trains, for errors."""
+
+    around_loss = (gradient_hooks,)
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, schedulers: Sequence[LRScheduler], owner: str

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from jaxsync.extend import Json, warn_user
+from jaxsync.extend import Json
 from torch_bridge._optim.plain_data import from_json, to_json
 
 
@@ -44,21 +44,28 @@ class Schedulers:
         theirs, ours = [name for name, _ in saved["given"]], _names(self._given)
         if theirs != ours:
             raise ValueError(f"its `scheduler` is {theirs or None}, and this one's {ours or None}")
+        self._paired(saved["found"])
 
     def load(self, saved: Any) -> None:
-        pairs = list(zip(self._given, saved["given"], strict=True))
-        found = self._found()
-        for entry in saved["found"]:
-            matches = [one for one in found if type(one).__name__ == entry[0]]
-            if len(matches) == 1 and [name for name, _ in saved["found"]].count(entry[0]) == 1:
-                pairs.append((matches[0], entry))
-            elif matches:
-                warn_user(
-                    f"The optimizer has several schedulers of the class {entry[0]}, so none of "
-                    "them was restored. Join them in a `ChainedScheduler` or a `SequentialLR`."
-                )
-        for scheduler, (_, state) in pairs:
+        given = zip(self._given, (state for _, state in saved["given"]), strict=True)
+        for scheduler, state in (*given, *self._paired(saved["found"])):
             scheduler.load_state_dict(from_json(state, scheduler.state_dict()))
+
+    def _paired(self, saved: list[Any]) -> list[tuple[LRScheduler, Json]]:
+        """The schedulers that the user steps, each with the saved state that has its settings."""
+        pairs = []
+        for scheduler in self._found():
+            name, own = type(scheduler).__name__, _settings(to_json(scheduler.state_dict()))
+            states = [state for kind, state in saved if kind == name]
+            shared = [sum(item in own for item in _settings(state)) for state in states]
+            best = [x for x, count in zip(states, shared, strict=True) if count == max(shared)]
+            if len({from_json(state).get("last_epoch") for state in best}) > 1:
+                raise ValueError(
+                    f"it has several {name}s with the same settings, at different steps. Join them "
+                    "in a `ChainedScheduler` or a `SequentialLR`"
+                )
+            pairs += [(scheduler, state) for state in best[:1]]
+        return pairs
 
     def _found(self) -> list[LRScheduler]:
         """The optimizer's other schedulers, such as one that `on_epoch` steps.
@@ -73,6 +80,11 @@ class Schedulers:
         parts = [part for one in attached.values() for part in getattr(one, "_schedulers", ())]
         saved_elsewhere = set(map(id, [*self._given, *parts]))
         return [one for key, one in attached.items() if key not in saved_elsewhere]
+
+
+def _settings(state: Any) -> list[Json]:
+    """The entries of a state dict in JSON, but for those that count its steps."""
+    return [item for item in state["dict"] if item[0] != "last_epoch" and item[0][0] != "_"]
 
 
 def _names(schedulers: Sequence[object]) -> list[str]:

@@ -61,8 +61,8 @@ class Ties:
         if weight._backward_hooks or weight._post_accumulate_grad_hooks:
             return Obstacle(
                 f"`{path}` has a hook on its gradient, which JAX would never call. Remove it, and "
-                "change the gradient in the optimizer or with a `torch.autograd.Function`; or "
-                "train with `torch_bridge.nn.DataParallel`, which keeps torch's autograd.",
+                "change the gradient with a `torch.autograd.Function`. `jaxsync.Trainer` runs "
+                "those of `register_hook` if it is given a torch optimizer.",
                 forbids_writes=False,
             )
         return None

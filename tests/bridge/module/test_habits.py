@@ -164,6 +164,9 @@ HABITS = {
     "method that stores a tensor": lambda m: m.fuse(),
     "reset_parameters": lambda m: seeded(lambda: m.head.reset_parameters()),
     "append": lambda m: m.body.append(nn.Tanh()).insert(0, nn.Softsign()),
+    "a container's own buffer": lambda m: (
+        m.body.register_buffer("count", torch.ones(1)) or [len(m.body), m.body[0].in_features]
+    ),
     "delete": lambda m: m.body.__delitem__(0),
     "wrap a layer": lambda m: m.body.__setitem__(1, nn.Sequential(nn.Tanh(), m.body[1])),
     "assign a parameter": lambda m: setattr(m.head, "bias", nn.Parameter(X[0], False)),
