@@ -4,6 +4,7 @@ A resumed script builds those objects afresh, and gets the changed values back b
 """
 
 from jaxsync._changes.plain import (
+    SCALARS,
     Stored,
     are_equal,
     checksum,

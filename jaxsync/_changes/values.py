@@ -162,6 +162,8 @@ class Values:
         return failed
 
     def _copy(self, value: Any) -> _Copy:
+        if isinstance(value, nnx.Variable):
+            return _Copy(type(value))  # which changes in place when torch code freezes it
         if is_immutable(value) or self._is_skipped(value) or isinstance(value, jax.Array):
             return _Copy(value)
         if type(value) in _COUNTABLE:
@@ -189,8 +191,8 @@ class Values:
             return 0
         then, now = old._copies.get(id(before), _Copy(MISSING)), self._copies[id(value)]
         assigned = 0 if is_same(value, before) else Change.ASSIGNED
-        if isinstance(value, nnx.Variable) and type(value) is not type(before):
-            return Change.ALTERED | assigned
+        if isinstance(value, nnx.Variable) and now.value is not then.value:
+            return Change.ALTERED | Change.ASSIGNED
         if self._is_skipped(value) or (isinstance(value, jax.Array) and not has_values(value)):
             return 0
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
@@ -221,7 +223,7 @@ class Values:
             if change & ~Change.ASSIGNED == Change.REORDERED:
                 return order_of(held)
             if isinstance(value, nnx.Variable) and self._is_skipped(value):
-                return ["variable", _name(type(value))]
+                return ["variable", _name(held)]
             return encode(
                 held, by_name if change & Change.ASSIGNED or held is not value else refuse
             )

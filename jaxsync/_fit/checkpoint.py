@@ -113,7 +113,8 @@ def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
         }
 
         def write() -> None:
-            storage.write(directory, packed, details)
+            known = run.newest.get(directory) if by_fit else None
+            run.newest[directory] = storage.write(directory, packed, details, known)
             if by_fit:
                 run.saved_in, run.owes_save = directory, False
                 _prune(directory, by_fit.checkpoints)

@@ -78,12 +78,13 @@ class _Loop:
 
     def _set_up(self, stack: contextlib.ExitStack) -> None:
         if self._checkpoints and self._hosts.index == 0:
-            storage.prepare(self._directory)
+            self._run.newest[self._directory] = storage.prepare(self._directory)
         run, recipe = self._run, self._recipe
         callbacks: dict[str, object] = {"on_epoch": recipe.on_epoch, "on_step": recipe.on_step}
         stack.enter_context(run.python.watching(callbacks, [recipe.loader, recipe.val_loader]))
         self._reader = stack.enter_context(self._reading())
         stack.enter_context(run.fitting())
+        stack.callback(run.engine.store.refresh_model)
         stack.enter_context(self._preemption)
         stack.callback(checkpoint.wait_for_save, self._run)
         if self._log:
@@ -173,10 +174,8 @@ class _Loop:
             if result is not None and not self._hosts.are_several:  # else it might wait for them
                 self._report(result)
             raise
-        try:
+        with self._reader.watching_step():
             answer = self._report(result)
-        finally:
-            self._reader.note_random_state()
         checkpoint.wait_for_save(self._run, blocking=False)
         answers = self._hosts.gather((_is_true(answer), self._preemption.poll()))
         stops, notice = any(asks for asks, _ in answers), max(notice for _, notice in answers)
@@ -255,7 +254,6 @@ class _Loop:
         try:
             if self._checkpoints and not is_last:  # so that a resumed run can check its next batch
                 self._reader.read_ahead()
-                self._reader.note_random_state()
         finally:
             self._start_save(scalars_in(figures))
         self._check_monitor(is_last)
@@ -267,6 +265,7 @@ class _Loop:
         self._hosts.gather(None)
         added: EpochFigures = {}
         stopper = None
+        self._engine.store.refresh_model()
         if on_epoch := self._recipe.on_epoch:
             with self._reader.watching_callback():
                 answer = on_epoch(self._recipe.trainer, handed := dict(figures))

@@ -36,6 +36,8 @@ class Run:
     directories: set[Path] = field(default_factory=set)
     #: Where `fit` last saved this run, or it was restored from. Only the first host knows.
     saved_in: Path | None = None
+    #: In each directory of `fit`'s, the number of the newest checkpoint that this run knows of.
+    newest: dict[Path, int] = field(default_factory=dict)
     #: Whether `fit` has finished an epoch, and no save since has succeeded.
     owes_save: bool = False
     is_fitting: bool = False

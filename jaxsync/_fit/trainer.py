@@ -126,7 +126,7 @@ class Trainer:
     def model(self) -> Any:
         """The model, brought up to date at each read. Edits to it apply from the next step.
 
-        A reference that was read before a step holds the old weights until this is read again.
+        A reference that you keep follows `fit`. After `step`, read this again.
         """
         return self._settled().model()
 

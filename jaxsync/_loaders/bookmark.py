@@ -44,7 +44,7 @@ class Bookmark:
     #: The batches of this epoch that were trained on, and the checksum of the next if it was read.
     batches: int = 0
     upcoming: int | None = None
-    #: The generators that others draw from too: before that read, and after the step's callback.
+    #: The generators and numbers that others change too: before that read, and after `on_step`.
     before_read: States = field(default_factory=dict)
     after_step: States = field(default_factory=dict)
     #: The `id` of the loader, if it was read in this process.

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxsync._changes import (
+    SCALARS,
     Change,
     Changes,
     Stored,
@@ -22,9 +23,10 @@ from jaxsync._changes import (
     slots_in,
 )
 from jaxsync._core import is_array
-from jaxsync._loaders.bookmark import END, Bookmark, Epoch
+from jaxsync._loaders.bookmark import END, Bookmark, Epoch, States
 from jaxsync._loaders.sources import epoch_listeners, is_dataloader, length_of, own_state, reopened
 from jaxsync._loaders.workers import Workers, has_persistent_workers
+from jaxsync._watch import is_same
 
 #: How many epochs a bookmark remembers, unless it is known that all must be read again.
 MAX_EPOCHS = 100
@@ -86,6 +88,12 @@ class Reader:
         # Only these are put back in the middle of an epoch: a thread may be using the others.
         shared = {id(value) for value in self.others.values()}
         self._shared = {path: x for path, x in self._generators.items() if id(x) in shared}
+        self._settings = {
+            path: slot.place
+            for path, slot in self._start.slots.items()
+            if slot.place and type(slot.value) in SCALARS and _is_own(path)
+            if id(slot.holder) in shared or id(self.loader) in shared
+        }
 
     def forget(self) -> None:
         """Drops the iterator, whose `finally` may change the loader, and the earlier epochs."""
@@ -106,7 +114,7 @@ class Reader:
                 self.waiting = [next(self._iterator)]  # type: ignore[arg-type]
             self._has_ended, self._is_intact = not self.waiting, True
             if (epoch := self.mark.epochs[-1]).first is None and not self.mark.batches:
-                epoch.first = self.upcoming()
+                epoch.first, self.mark.after_step = self.upcoming(), self._states(self._shared)
         return bool(self.waiting)
 
     def open_epoch(self, state: Stored | None = None) -> None:
@@ -135,9 +143,27 @@ class Reader:
             self.mark.batches += 1
             self._note_place()
 
-    def note_random_state(self) -> None:
-        """Call it after a step's callback, which may have drawn from the loader's generators."""
-        self.mark.after_step = generator_states(self._shared)
+    @contextlib.contextmanager
+    def watching_step(self) -> Iterator[None]:
+        """Around a step's callback, which may draw from the loader's generators or set a number."""
+        before, mark = {path: place.read() for path, place in self._settings.items()}, self.mark
+        try:
+            yield
+        finally:
+            edited = [
+                path for path, x in before.items() if not is_same(self._settings[path].read(), x)
+            ]
+            mark.by_callbacks = mark.by_callbacks | dict.fromkeys(
+                edited, Change.ALTERED | Change.ASSIGNED
+            )
+            mark.before_read = mark.before_read | {path: before[path] for path in edited}
+            mark.after_step = self._states(self._shared)
+
+    def set_states(self, states: States) -> None:
+        """Those of the bookmark, in the middle of an epoch."""
+        set_generator_states(self.generators(), states)
+        for path in states.keys() & self._settings.keys():
+            self._settings[path].assign(states[path])
 
     def finish(self) -> None:
         """Notes what the epoch has changed in the loader, before other code can change more."""
@@ -172,9 +198,8 @@ class Reader:
 
     def go_on(self) -> None:
         """Continues where an earlier `fit` left this reader."""
-        if self.mark.after_step or self._iterator is None:
-            states = self.mark.after_step or self.mark.epochs[-1].generators
-            set_generator_states(self._shared, states)
+        states = self.mark.epochs[-1].generators if self._iterator is None else self.mark.after_step
+        set_generator_states(self._shared, states)
 
     def values(self) -> Values:
         return Values({"loader": self.loader})
@@ -186,7 +211,14 @@ class Reader:
         """Before a batch is read."""
         state = own_state(self.loader, self._iterator) if self._asks_loader else None
         self.mark.epochs[-1].own_state, self.mark.after_step = state, {}
-        self.mark.before_read = generator_states(self._generators if state else self._shared)
+        self.mark.before_read = self._states(self._generators if state else self._shared)
+
+    def _states(self, generators: dict[str, Any]) -> States:
+        edited = self.mark.by_callbacks.keys() & self._settings.keys()
+        values = {path: self._settings[path].read() for path in edited}
+        return generator_states(generators) | {
+            p: x for p, x in values.items() if type(x) in SCALARS
+        }
 
     def _note_changes(self) -> None:
         if self._iterator is None or self._is_finished:

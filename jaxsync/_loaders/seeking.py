@@ -141,12 +141,11 @@ class _Search:
     def _arrive(self) -> bool:
         """Reads the next batch as the saved run did, between the draws of a step's callback."""
         reader, mark = self._reader, self._mark
-        generators = reader.generators()
         if not reader.waiting:
-            set_generator_states(generators, mark.before_read)
+            reader.set_states(mark.before_read)
         if mark.upcoming is not None or mark.after_step:
             reader.read_ahead()
-        set_generator_states(generators, mark.after_step)
+        reader.set_states(mark.after_step)
         return mark.upcoming in (None, reader.upcoming())
 
     def _read_to_end(self) -> bool:

@@ -15,7 +15,7 @@ class LiveModel:
     def __init__(self, module: nnx.Module) -> None:
         self.module = nnx.clone(module)
         self.is_stale = False
-        self._is_handed_out = self._expects_edits = False
+        self.is_handed_out = self._expects_edits = False
         state = ModelState.of(self.module)
         # Edits are found by identity, so NumPy arrays, which can change in place, become JAX's.
         state.write(self.module, dict(enumerate(state.plain_arrays())))
@@ -34,7 +34,7 @@ class LiveModel:
         self.is_stale = True
 
     def read(self, replicas: list[jax.Array]) -> nnx.Module:
-        self._is_handed_out = True
+        self.is_handed_out = True
         self.refresh(replicas)
         return self.module
 
@@ -63,7 +63,7 @@ class LiveModel:
         self._expects_edits = True
 
     def is_edited(self) -> bool:
-        may_be_edited = self._is_handed_out or self._expects_edits
+        may_be_edited = self.is_handed_out or self._expects_edits
         self._expects_edits = may_be_edited and (
             self._snapshot.changed() is not None or [*map(type, self.state.holders)] != self._kinds
         )

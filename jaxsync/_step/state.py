@@ -109,6 +109,11 @@ class StateStore:
             self._source.expire()  # since the caller may edit the model
         return model
 
+    def refresh_model(self) -> None:
+        """For the user who has kept a reference to the model, and does not ask for it again."""
+        if self.live.is_handed_out:
+            self.model()
+
     def fitted(self, phase: int) -> Fitted:
         self.take_edits()
         return self._present(phase)

@@ -39,14 +39,15 @@ def as_directory(directory: str | os.PathLike[str]) -> Path:
     return Path(name).expanduser().absolute()
 
 
-def prepare(directory: Path) -> None:
-    """Finds out before any training whether checkpoints can be written."""
+def prepare(directory: Path) -> int:
+    """Finds out before any training whether checkpoints can be written. Returns the last number."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
         _scratch_path(directory).mkdir()
         _remove_leftovers(directory)
     except OSError as error:
         raise _not_written(directory, error) from error
+    return _last_number(directory)
 
 
 def checkpoints_in(directory: Path) -> list[Path]:
@@ -64,17 +65,23 @@ def newest(directory: Path) -> Path:
     raise FileNotFoundError(f"There is no complete checkpoint in {str(directory)!r}.")
 
 
-def write(directory: Path, packed: Packed, details: Mapping[str, object]) -> None:
+def write(directory: Path, packed: Packed, details: Mapping[str, object], known: int | None) -> int:
+    """Returns its number. One above `known` is another run's, which must be left alone."""
+    if known is not None and _last_number(directory) > known:
+        raise CheckpointError(
+            f"Another run is saving to {str(directory)!r}. Give each run a directory of its own."
+        )
     try:
         directory.mkdir(parents=True, exist_ok=True)
         _remove_leftovers(directory)
         _write(scratch := _scratch_path(directory), packed, details)
-        number = max(map(_number, checkpoints_in(directory)), default=0) + 1
+        number = _last_number(directory) + 1
         scratch.rename(directory / f"checkpoint-{number:06d}")
         _flush(directory)
     except Exception as error:
         _remove_leftovers(directory)
         raise _not_written(directory, error) from error
+    return number
 
 
 def read_arrays(path: Path, manifest: Manifest) -> dict[str, np.ndarray]:
@@ -134,6 +141,10 @@ def _scratch_path(directory: Path) -> Path:
 def _remove_leftovers(directory: Path) -> None:
     for leftover in directory.glob(f"{_INCOMPLETE}*"):
         shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _last_number(directory: Path) -> int:
+    return max(map(_number, checkpoints_in(directory)), default=0)
 
 
 def _number(path: Path) -> int:

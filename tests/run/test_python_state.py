@@ -234,3 +234,45 @@ def test_a_curriculum_comes_back(tmp_path):
 
     run("cut", 2), run("cut", 3)
     assert run("cut", 4) == run("whole", 4)
+
+
+@pytest.mark.parametrize("stop", [1, 2, 4])
+def test_what_on_step_sets_on_the_loader_comes_back(tmp_path, stop):
+    class Growing:
+        def __init__(self):
+            self.scale, self.shift, self.passes = 1, 0, 0
+
+        def __iter__(self):
+            self.passes += 1
+            return (np.full(4, row * self.scale + self.shift + self.passes) for row in range(4))
+
+    def run(directory, stop=None):
+        def on_step(_, result):
+            loader.scale, loader.shift = result.step + 1, 3 * (result.step > 0)
+            return result.step == stop
+
+        loader = Growing()
+        return level_trainer().fit(loader, 2, checkpoints=tmp_path / directory, on_step=on_step)
+
+    run("cut", stop), run("cut", stop + 1)
+    assert run("cut") == run("whole")
+
+
+def test_what_a_callback_does_to_the_torch_module_comes_back(tmp_path):
+    def run(directory, epochs):
+        def on_epoch(trainer, _):
+            net[1].negative_slope *= 2
+            net[2].eval()
+            net[0].bias.requires_grad_(False)
+
+        torch.manual_seed(0)
+        nn = torch.nn
+        net = nn.Sequential(nn.Linear(2, 3), nn.LeakyReLU(), nn.BatchNorm1d(3), nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        trainer = Trainer(net, optimizer, lambda model, x: model(x) ** 2, devices=[0])
+        loader = [torch.randn(4, 2)]
+        history = trainer.fit(loader, epochs, checkpoints=tmp_path / directory, on_epoch=on_epoch)
+        return history, net[1].negative_slope, net[0].weight.tolist()
+
+    run("cut", 1)
+    assert run("cut", 2) == run("whole", 2)

@@ -97,6 +97,15 @@ def test_the_next_fit_makes_up_for_a_last_save_that_failed(tmp_path, on_epoch):
         assert (trainer.steps, list(tmp_path.iterdir())) == (1, [checkpoints.best()])
 
 
+def test_two_runs_do_not_share_a_directory(tmp_path):
+    def other_run(*_):
+        level_trainer().fit([BATCH], checkpoints=tmp_path)
+
+    with pytest.raises(CheckpointError, match="Another run is saving"):
+        level_trainer().fit([BATCH], checkpoints=Checkpoints(tmp_path, keep=1), on_step=other_run)
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000001"]
+
+
 def test_ctrl_c_during_a_save_and_another_save_at_once(tmp_path, monkeypatch):
     # Python drops an exception that lands in a finalizer.
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)

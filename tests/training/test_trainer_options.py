@@ -181,6 +181,16 @@ def test_a_model_large_enough_to_keep_its_workspace_equals_pytorch():
         assert_close(tensor.numpy(), net.state_dict()[key], 1e-7)
 
 
+def test_a_kept_reference_to_the_model_follows_fit():
+    trainer, seen = new_trainer([0]), []
+    model = trainer.model
+    trainer.fit(batches(4), on_epoch=lambda *_: seen.append(np.array(model.w2[...])))
+    assert np.array_equal(seen[0], trainer.model.w2[...])
+    trainer.fit(batches(4, 4), on_step=lambda *_: True)
+    kept = np.array(model.w2[...])
+    assert np.array_equal(kept, trainer.model.w2[...]) and not np.array_equal(kept, seen[0])
+
+
 def test_metrics_keep_their_order():
     trainer = Trainer(Net(), sgd(), lambda m, x: (m(x), {"z": x, "a": x}), devices=[0])
     assert list(trainer.fit(batches(4))) == ["loss", "z", "a"]
