@@ -1,5 +1,6 @@
 """Plain data as JSON and NumPy arrays, and back. Reading a checkpoint never runs code from it."""
 
+import copy
 import enum
 import pathlib
 import sys
@@ -80,7 +81,12 @@ def decode(stored: Stored, like: Any = None, other: Callable[[Stored], Any] = re
         case "enum" if isinstance(like, enum.Enum):
             return type(like)[value]
         case "dict":
-            return {decode(key, None, other): decode(x, None, other) for key, x in value}
+            made = copy.copy(like) if isinstance(like, dict) else {}  # which keeps a subclass
+            old = dict(made)
+            made.clear()
+            for key, item in ((decode(key, None, other), item) for key, item in value):
+                made[key] = decode(item, old.get(key), other)
+            return made
         case "tuple" if hasattr(like, "_make"):
             return like._make(decode(*pair, other) for pair in zip(value, like, strict=True))
         case "list" | "tuple" | "set" | "deque":

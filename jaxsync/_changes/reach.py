@@ -7,6 +7,7 @@ import itertools
 import re
 import sys
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -64,7 +65,7 @@ def slots_in(
     unopened: dict[int, dict[str, object]] = {}
 
     def is_leaf(value: object) -> bool:
-        if is_skipped(value) or is_closed(value):
+        if type(value) in weakref.ProxyTypes or is_skipped(value) or is_closed(value):
             return True
         if (shown := _shown_attributes(value)) is not None:
             unopened[id(value)] = shown
@@ -81,7 +82,7 @@ def slots_in(
                 view = types.SimpleNamespace(**unopened.pop(id(place.value)))
                 owners[id(view)] = place.value
                 snapshot.add(path, view)
-            if not _BOOKKEEPING.search(path):
+            if not (_BOOKKEEPING.search(path) or type(place.value) in weakref.ProxyTypes):
                 slot = Slot(
                     holder, place.key, place.value, place if holder is place.holder else None
                 )

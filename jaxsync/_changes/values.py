@@ -152,7 +152,7 @@ class Values:
                 slot = follow(path, self.slots, replaced) or refuse(path)
                 form, source, _ = stored[path]
                 if form == "same":
-                    ready[path] = replaced.get(source) or self.slots[source].value
+                    ready[path] = replaced.get(source, self.slots[source].value)
                 value = ready[path] if path in ready else _revived(stored[path], slot, named)
                 if value is not slot.value and not (stored[path][2] and _refill(slot.value, value)):
                     slot.assign(value)
@@ -217,19 +217,20 @@ class Values:
             return ["missing", None]
         value = self.slots[path].value
         held, progress = self._copies[id(value)]
+        first = self._first_paths[id(value)]
         if isinstance(value, Iterator) and progress is not None:
             return ["iterator", progress]
         try:
             if change & ~Change.ASSIGNED == Change.REORDERED:
                 return order_of(held)
             if isinstance(value, nnx.Variable) and self._is_skipped(value):
-                return ["variable", _name(held)]
+                return ["variable", _name(held)] if first == path else ["same", first]
             return encode(
                 held, by_name if change & Change.ASSIGNED or held is not value else refuse
             )
         except (TypeError, RecursionError):
             is_copied = id(value) in self._opened and change == Change.ALTERED | Change.ASSIGNED
-            if is_copied and (first := self._first_paths[id(value)]) != path:
+            if is_copied and first != path:
                 return ["same", first]  # as the layers of a model share their config
             return ["copy" if is_copied else "object", _description(value)]
 
@@ -304,12 +305,8 @@ def _is_empty(value: object) -> bool:
 
 def _is_loaded(slot: Slot, before: object) -> bool:
     """Whether what has appeared here is a cached value, and no counter or indices."""
-    if (
-        before is MISSING
-        and isinstance(slot.holder, dict)
-        and slot.place
-        and slot.place.path[-1] == "]"
-    ):
+    is_entry = slot.place is not None and slot.place.path.endswith("]")
+    if before is MISSING and is_entry:
         return True
     if has_values(slot.value):
         return bool(slot.value.ndim) and "float" in str(slot.value.dtype)

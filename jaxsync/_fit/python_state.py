@@ -204,12 +204,12 @@ def _gives_rows(value: object) -> bool:
 def _is_saved_apart(value: object) -> bool:
     """Or not at all, as the objects of most libraries are."""
     kind = type(value)
-    if any(base.__module__.startswith("torch.optim") for base in kind.__mro__):
+    if any(str(base.__module__).startswith("torch.optim") for base in kind.__mro__):
         return True
     if callable(value) or isinstance(value, nnx.Pytree) or not hasattr(value, "__dict__"):
         return False
     is_data = any(hasattr(kind, name) for name in _SIGNS_OF_DATA)
-    is_foreign = is_third_party(kind.__module__) or package_of(kind.__module__) == "jaxsync"
+    is_foreign = is_third_party(str(kind.__module__)) or package_of(kind.__module__) == "jaxsync"
     return is_foreign and not is_data
 
 

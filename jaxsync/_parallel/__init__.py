@@ -15,6 +15,7 @@ from jaxsync._parallel.outputs import (
 from jaxsync._parallel.pmap import cpu_compiler_options
 from jaxsync._parallel.programs import Body, Launch, Programs, Result
 from jaxsync._parallel.recompilation import RecompilationWarning
+from jaxsync._parallel.recycling import spare, worth_recycling
 from jaxsync._parallel.sharding import (
     Continued,
     ShardedArray,

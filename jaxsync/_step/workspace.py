@@ -1,25 +1,15 @@
-"""Memory that a training step on CPU keeps from one call to the next.
-
-XLA allocates a step's temporaries anew at every call, and each fresh page faults, which takes up
-to a third of the step. But XLA also puts temporaries into donated buffers that the step does not
-read. So the step is given such buffers, and returns them for the next.
-"""
+"""The buffers that a training step on CPU recycles. `_parallel/recycling.py` says why."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsync._parallel import Launch, ShardedArray, ShardLayout
+from jaxsync._parallel import Launch, ShardedArray, ShardLayout, spare, worth_recycling
 from jaxsync._partition import CONVOLUTIONS
-
-# Smaller needs are served from memory that the allocator keeps by itself.
-_LEAST_TOTAL_BYTES = 8 << 20
-_LEAST_BYTES = 128 << 10
 
 
 class Workspace(NamedTuple):
@@ -36,7 +26,7 @@ def refilled(
     pairs = zip(workspace.gradients, gradients, strict=False)
     return Workspace(
         tuple(None if old is None else new for old, new in pairs),
-        tuple(jnp.full_like(buffer, last) for buffer in workspace.activations),
+        tuple(spare(buffer, last) for buffer in workspace.activations),
     )
 
 
@@ -46,12 +36,10 @@ def new_workspace(
     layout_of: Callable[[tuple[int, ...]], ShardLayout | None],
 ) -> Workspace:
     # The backward pass needs each result, and what a norm or an activation made of it.
-    sizes = [size for size in _product_bytes(launch) if size >= _LEAST_BYTES] * 2
-    if sum(sizes) < _LEAST_TOTAL_BYTES:
-        sizes = []
+    products = list(_product_bytes(launch))
+    sizes = [products[position] for position in worth_recycling(products)] * 2
     weights = sum(p.size * p.dtype.itemsize for p in parameters)
-    if weights < _LEAST_TOTAL_BYTES // 2:
-        parameters = ()
+    parameters = parameters if worth_recycling([weights]) else ()
     # Gradients appear as activations are freed, and take their place if there are enough. That of
     # an embedding table is too large for any.
     fitting = max(sizes) if sizes and sum(sizes) > 2 * weights else 0

@@ -6,6 +6,7 @@ import enum
 import itertools
 import random
 import types
+import weakref
 from collections import deque
 
 import jax
@@ -276,3 +277,20 @@ def test_what_a_callback_does_to_the_torch_module_comes_back(tmp_path):
 
     run("cut", 1)
     assert run("cut", 2) == run("whole", 2)
+
+
+def test_a_tied_parameter_stays_tied_when_it_comes_back_frozen(tmp_path):
+    def run(directory, epochs):
+        def on_epoch(trainer, _):
+            trainer.model.first = trainer.model.second = nnx.Variable(trainer.model.first[...])
+            return gone is None
+
+        model, gone = Level(), weakref.proxy(Config())
+        model.first = model.second = nnx.Param(jnp.ones(()))
+        loss_fn = lambda m, rows: (m.w + m.first + m.second - rows) ** 2  # noqa: E731
+        trainer = Trainer(model, optax.sgd(0.1, 0.5), loss_fn, devices=[0])
+        checkpoints = tmp_path / directory
+        return trainer.fit([np.ones(4)], epochs, checkpoints=checkpoints, on_epoch=on_epoch)
+
+    run("cut", 1)
+    assert run("cut", 3) == run("whole", 3)
