@@ -21,7 +21,6 @@ from jaxsync._core import (
     warn_user,
 )
 from jaxsync._model import ForeignNode
-from jaxsync._model import Watch as StaticWatch
 from jaxsync._optimizers import (
     Fitted,
     Gradients,
@@ -65,7 +64,6 @@ __all__ = [
     "Place",
     "Snapshot",
     "StateArray",
-    "StaticWatch",
     "Structure",
     "UpdateRule",
     "Watch",

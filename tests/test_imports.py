@@ -18,7 +18,7 @@ FOLDERS = {
         "_core _watch _conv _deep _model _norm _partition _batch _parallel _grad _wrappers "
         "_hosts _changes _loaders _storage _optimizers _step _fit"
     ),
-    "torch_bridge": "_base ops _graph _record _state _module _weights _verify _optim nn",
+    "torch_bridge": "_base ops _graph _record _state _capture _module _weights _verify _optim nn",
 }
 each_package = pytest.mark.parametrize("package", FOLDERS)
 

@@ -25,4 +25,3 @@ from jaxsync._model.nodes import (
 from jaxsync._model.outlines import Outline, outline, put_array
 from jaxsync._model.precision import check_compute_dtype, computing_in_bfloat16
 from jaxsync._model.traced_model import call_on_model, is_in_eval_mode
-from jaxsync._model.watching import Watch

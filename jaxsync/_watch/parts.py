@@ -62,9 +62,12 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 #: And these by what the garbage collector finds in them.
 _VIEWS: tuple[Any, ...] = (
-    *(type(functools.cache(int)), types.MappingProxyType),
+    types.MappingProxyType,
     *map(type, ({}.keys(), {}.values(), {}.items())),
 )
+_LRU_CACHE = type(functools.cache(int))
+#: What a `@contextmanager` function returns. Once it is entered, it has no `func`.
+_DECORATOR = type(contextlib.contextmanager(iter)(()))
 _IMMUTABLE_TYPE = 1 << 8  # of `type.__flags__`
 
 
@@ -116,6 +119,8 @@ def parts_of(value: Any) -> list[Part] | None:
         return []
     if (names := getattr(kind, "watched_attributes", MISSING)) is not MISSING:
         return None if names is None else [_attributes(value, names)]
+    if kind is _DECORATOR and hasattr(value, "func"):  # makes a new generator for each call
+        return [_attributes(value, ("func", "args", "kwds"))]
     if (parts := _native_parts(value, base)) is None:
         return None
     if kind.__dictoffset__ and base is not threading.local:
@@ -189,8 +194,10 @@ def _native_parts(value: Any, base: type) -> list[Part] | None:
         return [_attributes(value, _FIELDS[base]), closure]
     if base in _FIELDS:
         return [_attributes(value, _FIELDS[base])] if _FIELDS[base] else []
-    if issubclass(base, _VIEWS):  # in an order that using a cache does not change
-        return [Part(lambda: sorted(gc.get_referents(value), key=id), None, "")]
+    if issubclass(base, _VIEWS):
+        return [Part(partial(gc.get_referents, value), None, "")]
+    if base is _LRU_CACHE:
+        return [Part(partial(_read_cache, value), None, "")]
     if issubclass(base, weakref.ref):
         return [Part(lambda: [weakref.ref.__call__(value)], None, "")]
     if base is threading.local:
@@ -274,6 +281,18 @@ def _mapping(mapping: dict[Any, Any], step: str) -> Part:
 def _refill(base: Any, container: Any, items: list[object]) -> None:
     base.clear(container)
     (base.update if base is set else base.extend)(container, items)
+
+
+def _read_cache(cache: Any) -> list[object]:
+    """Its function and results, without its own table, in an order that using it leaves alone."""
+    held = gc.get_referents(cache)
+    if cache.cache_info().maxsize is None:
+        held = [x for part in held for x in (part.values() if type(part) is dict else [part])]
+    return sorted((part for part in held if not _holds_only_links(part)), key=id)
+
+
+def _holds_only_links(part: object) -> bool:
+    return type(part) is dict and all(type(x).__name__ == "_lru_list_elem" for x in part.values())
 
 
 def _read_cells(cells: dict[str, types.CellType]) -> dict[str, object]:

@@ -26,6 +26,8 @@ from twins import assert_close
 from wrappers.test_data_parallel import module_of
 
 import jaxsync
+import torch_bridge
+import torch_bridge.nn
 from jaxsync import DataParallel, MultiDevicesTrainStep, Shared, Trainer
 from jaxsync._parallel import device_program
 
@@ -215,11 +217,40 @@ def as_wrapped_model(backend, function):
     return lambda: parallel(X).mean()
 
 
+def as_torch_loss(function):
+    loss_fn = torch_bridge.function(lambda model, x: function(x))
+    trainer = Trainer(torch.nn.Identity(), optax.sgd(0.1), loss_fn, devices=[0, 1])
+    return lambda: trainer.step(X).loss
+
+
+def as_plain_call(make, function):
+    call = make(module_of(lambda x: function(x), "torch"))
+    return lambda: call(X).mean()
+
+
+def as_part_of_a_torch_program(function):
+    model = torch_bridge.nn.DataParallel(module_of(lambda x: function(x), "torch"), [0, 1])
+
+    def call():
+        result = model(torch.from_numpy(X)).mean()
+        places.append(model.explain().splitlines()[2].split()[3])
+        return result
+
+    call.places = places = []
+    return call
+
+
 #: Each takes a function, and gives one that returns the mean of `function(X)`.
 ENTRIES = {
     "loss": as_loss,
     "Trainer": functools.partial(as_trained_model, "flax"),
     "DataParallel": functools.partial(as_wrapped_model, "flax"),
+    "torch loss": as_torch_loss,
+    "Trainer of a torch module": functools.partial(as_trained_model, "torch"),
+    "DataParallel of a torch module": functools.partial(as_wrapped_model, "torch"),
+    "convert": functools.partial(as_plain_call, torch_bridge.convert),
+    "function": functools.partial(as_plain_call, torch_bridge.function),
+    "torch_bridge.nn": as_part_of_a_torch_program,
 }
 
 
@@ -566,3 +597,14 @@ def test_a_torch_module_is_followed_between_steps_from_loaders():
         edit()
         assert stepper.step([iter([X]), iter([X])], net)[0][0].loss == expected
     assert net.calls == len(edits)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_torch_wrapper_compiles_the_code_that_only_reads(name, monkeypatch):
+    function, change = PROGRAMS[name]()
+    monkeypatch.setenv("A_LOSS_WEIGHT", "1")
+    call = as_part_of_a_torch_program(function)
+    with torch.no_grad():
+        call()
+    reads_all_it_can = name not in ("one_entry_of_a_list_that_is_too_long",)
+    assert call.places == ["JAX" if change and reads_all_it_can else "torch"]

@@ -1,8 +1,8 @@
 """Calls a method of a converted module: finds or captures its graph, runs it, keeps the state."""
 
-import copy
 import functools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,16 +12,18 @@ from flax import nnx
 from jax import lax
 
 from jaxsync.extend import (
+    LRU,
     Checked,
     Flat,
     Structure,
+    depends_on,
     enforce,
     in_parallel_call,
     is_array,
     is_stand_in,
     next_key,
+    unwatched,
 )
-from jaxsync.extend import StaticWatch as Watch
 from torch_bridge._base import (
     CaptureError,
     autocast_dtype,
@@ -30,30 +32,30 @@ from torch_bridge._base import (
     jax_dtype,
     to_jax,
 )
-from torch_bridge._graph import Value
-from torch_bridge._module.capture import ArraySpec, Capture, Submodule, capture
+from torch_bridge._graph import LoweredGraph, Value
+from torch_bridge._module.capture import (
+    ArraySpec,
+    Capture,
+    Submodule,
+    UnlistedModule,
+    capture,
+    is_under_jit,
+)
 from torch_bridge._record import recording_lock, torch_settings
 from torch_bridge._state import (
-    Fingerprints,
     FlatModel,
     Node,
     argument_dtype,
     captured_replica,
+    fingerprint,
     flip_trainability,
-    is_immutable,
 )
 
-MAX_CAPTURES = 64
+#: For one signature, this many graphs are kept, each for other values of the code's globals.
+_MAX_VARIANTS = 4
 
-
-class UnlistedModule(BaseException):
-    """Ends a capture that has met a converted module which is not among its own.
-
-    It is no `Exception`, so that the code being captured lets it through.
-    """
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
+#: Graphs that have run outside any trace, so that an equal one needs no new compilation.
+_compiled = LRU[Hashable, LoweredGraph](64)
 
 
 def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
@@ -103,6 +105,7 @@ def replay(
     draw: Callable[[], jax.Array] | None = None,
 ) -> Any:
     """Runs the graph on the model's weights and `arrays`, and keeps the state that it changes."""
+    depends_on("torch's settings", torch_settings)
     draw = draw or functools.partial(draw_key, flat)
     outputs, checked = _run(captured, [*(weight.array for weight in flat.weights), *arrays], draw)
     if checked:
@@ -119,8 +122,8 @@ def replay(
     )
     keep_updates(flat, dict(zip(captured.updated, results, strict=True)))
     flip_trainability(flat, captured.flipped)
-    for number, name, value in captured.assigned:
-        setattr(flat.nodes[number], name, value if is_immutable(value) else copy.copy(value))
+    for number, name, value, _ in captured.assigned:
+        setattr(flat.nodes[number], name, value)
     return result
 
 
@@ -138,25 +141,18 @@ def _find_or_capture(
     if any(map(is_stand_in, leaves)):  # looking it up in the cache would count as a use
         with recording_lock:
             return _capture_method(flat, method, leaves, structure)
-    captures = flat.nodes[0]._origin.captures
-    settings = (
-        torch_settings(),
-        jax_dtype(torch.int64),
-        autocast_dtype(),
-        autocast_policy(),
-    )
-    key = method, structure, tuple(map(Fingerprints(), leaves)), flat.key(), settings
+    settings = torch_settings(), jax_dtype(torch.int64), autocast_dtype(), autocast_policy()
+    key = method, structure, fingerprint(leaves), flat.key(), settings
     with recording_lock:
-        if (captured := captures.get(key)) is None or captured.watch.changed():
-            watches = (other.watch for (callee, *_), other in captures.items() if callee == method)
-            current = [watch for watch in watches if not watch.changed()]
-            captured = _capture_method(flat, method, leaves, structure)
-            if captured.is_reusable:
-                for watch in filter(Watch.changed, current):  # the method writes to a log
-                    watch.accept_changes()
-                captures[key] = captured
-            if len(captures) > MAX_CAPTURES:
-                del captures[next(iter(captures))]
+        captures = flat.nodes[0]._origin.captures
+        variants = captures.get(key) or deque(maxlen=_MAX_VARIANTS)
+        for captured in variants:
+            if not captured.watch.reason_to_rerun():
+                return captured
+        captured = _capture_method(flat, method, leaves, structure)
+        if captured.watch is not None:
+            variants.appendleft(captured)
+            captures[key] = variants
     return captured
 
 
@@ -189,7 +185,14 @@ def _run(
         key = key if device is None else jax.random.fold_in(key, device)
     # Inside someone else's trace, batch norm has to see the enclosing map or parallel call.
     is_eager = device is None and not in_parallel_call() and all(map(_is_concrete, [*arrays, key]))
-    return (lowered.compiled if is_eager else lowered.run)(arrays, key)
+    with unwatched():
+        if not is_eager:
+            return lowered.run(arrays, key)
+        if "compiled" not in vars(lowered):
+            signature = lowered.signature(), jax_dtype(torch.int64)
+            lowered.compiled = (_compiled.get(signature) or lowered).compiled
+            _compiled[signature] = lowered
+        return lowered.compiled(arrays, key)
 
 
 def draw_key(flat: FlatModel) -> jax.Array:
@@ -199,13 +202,13 @@ def draw_key(flat: FlatModel) -> jax.Array:
             return vars(node)["_rngs"]()
     if (key := next_key()) is not None:
         return key
-    if not _is_concrete(key := jax.random.key(int(torch.randint(2**31, ())))):
+    if is_under_jit():
         raise CaptureError(
             "This call draws random numbers, but its model has no random stream, and a compiled "
             "function would repeat its first draw. Pass `rngs=nnx.Rngs(0)` to a function from "
             "`torch_bridge.function`. Convert again a model that was not random when converted."
         )
-    return key
+    return jax.random.key(int(torch.randint(2**31, ())))
 
 
 def _device_index(axis_name: str | None) -> jax.Array | None:

@@ -1,7 +1,7 @@
 """Functions written in torch, such as losses, called on converted models and JAX arrays."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +9,8 @@ from flax import nnx
 
 import jaxsync
 from torch_bridge._base import flatten_call
-from torch_bridge._graph import LoweredGraph
-from torch_bridge._module.call import MAX_CAPTURES, UnlistedModule, read_arguments, replay
-from torch_bridge._module.capture import Capture, capture
+from torch_bridge._module.call import read_arguments, replay
+from torch_bridge._module.capture import UnlistedModule, capture
 from torch_bridge._record import recording_lock
 from torch_bridge._state import FlatModel, Node, is_being_captured
 
@@ -26,8 +25,8 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Args:
         fn: A function, or a torch module such as `nn.CrossEntropyLoss()`. Torch modules and tensors
-            that it closes over are constants: they are not trained, and may not change themselves,
-            so a teacher's batch norm must be in eval mode.
+            that it closes over are constants: they are not trained, and their tensors may not
+            change, so a teacher's batch norm must be in eval mode.
 
     Returns:
         A function with the same arguments. If `fn` draws random numbers, they come from the
@@ -63,7 +62,6 @@ class TorchFunction:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._graphs: dict[Hashable, LoweredGraph] = {}
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         if is_being_captured():  # called from other torch code
@@ -81,18 +79,10 @@ class TorchFunction:
             try:
                 with recording_lock:
                     captured = capture(flat, self.__wrapped__, leaves, given.structure)
-                    self._reuse_graph(captured)
             except UnlistedModule as found:  # a converted model that the function closes over
                 models.append(found.node)
             else:
                 return replay(captured, flat, arrays, draw)
-
-    def _reuse_graph(self, captured: Capture) -> None:
-        """Spares a call outside any `jit` a new compilation."""
-        signature = captured.lowered.signature()
-        captured.lowered = self._graphs[signature] = self._graphs.pop(signature, captured.lowered)
-        if len(self._graphs) > MAX_CAPTURES:
-            del self._graphs[next(iter(self._graphs))]
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else functools.partial(self, instance)

@@ -48,7 +48,8 @@ def _run(replica: Replica, ctx: object, copy_id: int) -> list[Change]:
 
 def _run_captured(flat: FlatModel, ctx: object, copy_id: int) -> list[Change]:
     """Under `grad` or `jit` the weights have no values, so the hook's tensors are a graph."""
-    recorder = SelectingRecorder(lambda: CallSite(flat.full_path(0), HOOK))
+    recorder = SelectingRecorder()
+    recorder.begin_run(lambda: CallSite(flat.full_path(0), HOOK))
     weights = TracedWeights(flat, recorder)
     replica, arrays = weights.replica, [weight.array for weight in flat.weights]
     inputs = list(weights.inputs)

@@ -27,13 +27,18 @@ class TracedWeights:
             )
             for weight in flat.weights
         ]
+        #: The others lie inside a list or another plain value.
+        self._named = {position for held in flat.positions for position in held.values()}
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """Makes the replica anew, for the same inputs."""
+        flat, recorder = self._flat, self._recorder
         self._tensors = list(map(traced, self.inputs))
-        self.replica = Replica(flat, self._tensors, self._constant, self._derive)
+        self.replica = Replica(flat, self._tensors, self._constant, self._derive, True)
         for tensor, value in zip(self._tensors, self.inputs, strict=True):
             if tensor.is_trained and (obstacle := getattr(tensor, OBSTACLE, None)):
                 tensor.cell.value = refuse_gradient(recorder, value, [value], obstacle.message)
-        #: The others lie inside a list or another plain value.
-        self._named = {position for held in flat.positions for position in held.values()}
         self._initial = [(x.cell, x.cell.value, x.meta, dict(vars(x))) for x in self._tensors]
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:

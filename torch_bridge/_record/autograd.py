@@ -183,6 +183,7 @@ def _capture_backward(
     given = {
         id(x): Traced(Cell(value), x.meta) for x, value in zip(outputs, cotangents, strict=True)
     }
+    earlier = recorder.failure
     try:
         with torch.no_grad():
             zeros = (torch.zeros_like(x) if isinstance(x, Traced) else None for x in results)
@@ -200,7 +201,7 @@ def _capture_backward(
             f"The backward pass of {function.__name__} in {recorder.locate()} cannot be captured, "
             f"so no gradient can pass through it: {error}"
         )
-        failure.__cause__ = error
+        failure.__cause__, recorder.failure = error, earlier
         return CustomBackward((), (), (), failure)
 
     def is_saved(value: Value) -> bool:

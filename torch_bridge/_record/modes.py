@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -119,15 +118,6 @@ def torch_settings() -> Hashable:
     return registry_revision(), torch.get_default_dtype(), torch.get_default_device(), gpu
 
 
-def is_our_fault(error: Exception) -> bool:
-    """Whether the bridge's own Python raised this, and not torch or the code being recorded."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_ours = frame.f_globals.get("__name__", "").startswith(("torch_bridge.", "jaxsync."))
-    # Torch's C++ has no frames, so its errors seem to come from whoever called it.
-    is_torchs = isinstance(error, RuntimeError) or frame.f_code is call_unpinned.__code__
-    return is_ours and not is_torchs
-
-
 class _PythonCalls(TorchFunctionMode):
     """Treats the calls that never become an operator, or look at a tensor before they do."""
 
@@ -143,7 +133,11 @@ class _PythonCalls(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
+        with self._recorder.keeping_failures():
+            return self._treat(function, args, kwargs or {})
+
+    def _treat(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        recorder = self._recorder
         if function in SIZE_QUERIES and isinstance(args[0], Selection) and not self._rewriting:
             return SIZE_QUERIES[function](*args, **kwargs)
         if function is F.batch_norm:

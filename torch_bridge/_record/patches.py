@@ -48,6 +48,7 @@ PRIVATE_NAMES = """
     torch._C._are_functorch_transforms_active torch._C._autograd._top_saved_tensors_default_hooks
     torch._C._current_graph_task_id torch._C._disabled_torch_function_impl
     torch._C._dispatch_has_kernel torch._C._set_throw_on_mutable_data_ptr
+    torch._C._is_torch_function_enabled torch._C._storage_Use_Count
     torch._decomp.core_aten_decompositions torch._decomp.decomposition_table
     torch._ops.HigherOrderOperator torch._ops.OperatorBase torch._ops.OpOverload
     torch._ops.OpOverloadPacket torch._pack_padded_sequence

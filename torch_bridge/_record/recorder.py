@@ -1,20 +1,24 @@
 """Records the operators that a module calls as a graph without mutation."""
 
+import contextlib
 import functools
 import itertools
 import operator
+import traceback
 import typing
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jaxsync.extend import unwatched
 from torch_bridge._base import (
     CallSite,
     CaptureError,
+    UnsupportedOpError,
     data_dependent,
     find_lowering,
     has_jax_dtype,
@@ -50,28 +54,56 @@ from torch_bridge._graph import (
     written_arguments,
 )
 from torch_bridge._record.mixed_precision import cast_as_on_cuda
+from torch_bridge._record.on_cpu import call_unpinned
 
 aten = torch.ops.aten
 
 #: Operators that capture treats itself. Each takes the recorder and the arguments by name.
 SPECIAL_OPS: dict[object, Callable[["Recorder", Kwargs], Any]] = {}
 
+#: Takes the place of a tensor that the code has left outside the model, as a hook does. It is
+#: always the same object, so a run that leaves another there has changed nothing.
+KEPT = Traced(Cell(Value((), torch.float32, Source.ARGUMENT)), torch.empty((), device="meta"))
+KEPT_MESSAGE = (
+    "The code uses a tensor that an earlier call has kept, and that has no values. Keep it in a "
+    "buffer, or return it."
+)
+
 
 class Recorder(TorchDispatchMode):
     """Keeps an operator whole if it has a lowering, and lets torch decompose it otherwise."""
 
-    def __init__(self, locate: Callable[[], CallSite]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         #: Raises for a parameter from outside the module, unless it may serve as a constant.
         self.check_outsider: Callable[[torch.Tensor], None] = self.refuse_outsider
         #: The device type whose operators are to be cast by CUDA's policy now, and the dtype.
         self.cuda_autocast: tuple[str, torch.dtype] | None = None
         self.graph = Graph()
-        self.locate = locate
-        self.draws = itertools.count()
+        self._decomposing: list[OpOverload] = []
+        self.begin_run(lambda: CallSite("", ""))
+
+    def begin_run(self, locate: Callable[[], CallSite]) -> None:
+        """Prepares for another run, which gets the same values if it does the same."""
+        self.locate, self.draws = locate, itertools.count()
         #: What torch's kernels would have checked, in order.
         self.ranges: dict[Range, None] = {}
-        self._decomposing: list[OpOverload] = []
+        #: Why this run is void. Kept, since the code being recorded might catch the error.
+        self.failure: Exception | None = None
+        self.graph.begin_run()
+
+    def refuse(self, error: Exception) -> NoReturn:
+        self.failure = self.failure or error
+        raise error
+
+    @contextlib.contextmanager
+    def keeping_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, CaptureError | UnsupportedOpError) or is_our_fault(error):
+                self.failure = self.failure or error
+            raise
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -80,7 +112,10 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        with unwatched(), self.keeping_failures():  # none of the user's code runs here
+            return self._cast_and_dispatch(op, args, kwargs or {})
+
+    def _cast_and_dispatch(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         for name in written_arguments(op):
             self.check_writable(bind(op, args, kwargs)[name], op)
         args, kwargs = map_nested(torch.Tensor, self.adopt, (args, kwargs))
@@ -109,6 +144,8 @@ class Recorder(TorchDispatchMode):
             return self._for_each(op, args, kwargs)
         if op._schema.is_mutable:
             return self._mutate(op, args, kwargs)
+        if kwargs.get("generator") is not None and not any(True for _ in find_nested(Traced, args)):
+            return self.adopt(op(*args, **kwargs))  # a draw on the host, as one of NumPy's is
         if op is aten.index.Tensor:
             args = args[0], [i for index in args[1] for i in self._positions(index)]
         # `reshape` and `to` return a view or a copy, and only their decompositions tell which.
@@ -139,6 +176,8 @@ class Recorder(TorchDispatchMode):
 
     def adopt(self, tensor: torch.Tensor) -> Traced:
         """Makes a constant of a tensor that has values."""
+        if tensor is KEPT:
+            raise CaptureError(KEPT_MESSAGE)
         if isinstance(tensor, Traced):
             if tensor.is_trained and not tensor.requires_grad:  # frozen for a part of the call
                 return self._record(aten.detach.default, (tensor,), {})
@@ -319,6 +358,15 @@ class Recorder(TorchDispatchMode):
                 self.write(target, result.cell.read())
         returned = len(op._schema.returns)
         return None if returned == 0 else targets[0] if returned == 1 else tuple(targets)
+
+
+def is_our_fault(error: Exception) -> bool:
+    """Whether the bridge's own Python raised this, and not torch or the code being recorded."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals.get("__name__", "").startswith(("torch_bridge.", "jaxsync."))
+    # Torch's C++ has no frames, so its errors seem to come from whoever called it.
+    is_torchs = isinstance(error, RuntimeError) or frame.f_code is call_unpinned.__code__
+    return is_ours and not is_torchs
 
 
 def _named_device(device: torch.device | None) -> torch.device | None:

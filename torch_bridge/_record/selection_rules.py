@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torch_bridge._graph import DIVISIONS, Args, Kwargs, Traced, bind, find_nested, map_nested
+from torch_bridge._graph import (
+    DIVISIONS,
+    Args,
+    Kwargs,
+    Range,
+    Traced,
+    bind,
+    find_nested,
+    map_nested,
+)
 from torch_bridge._record.recorder import Recorder, is_composite, is_view
 from torch_bridge._record.selection import Mask, Selection, with_filler
 from torch_bridge.ops import MEAN, NONE, batch_sum
@@ -56,7 +65,7 @@ class SelectingRecorder(Recorder):
                 return self._select(op, *args)
             if op._schema.is_mutable:
                 return self._write_to_selection(op, args, kwargs, selections[0])
-            result = _SelectionCall(op, args, kwargs, selections).run()
+            result = _SelectionCall(self, op, args, kwargs, selections).run()
             if result is NotImplemented and is_composite(op):
                 result = op.decompose(*args, **kwargs)
         if result is NotImplemented:
@@ -142,8 +151,14 @@ class _SelectionCall:
     """One call of an operator with selections among its arguments."""
 
     def __init__(
-        self, op: OpOverload, args: Args, kwargs: Kwargs, selections: list[Selection]
+        self,
+        recorder: Recorder,
+        op: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+        selections: list[Selection],
     ) -> None:
+        self.recorder = recorder
         self.op, self.args, self.kwargs, self.selections = op, args, kwargs, selections
         self.name, self.given = op.overloadpacket.__name__, bind(op, args, kwargs)
         self.x = selections[0]
@@ -297,7 +312,9 @@ class _SelectionCall:
             position = [arg.name for arg in self.op._schema.arguments].index("reduction")
             args += list(given.values())[len(args) : position + 1]
             args[position] = NONE
-            losses = _SelectionCall(self.op, tuple(args), kwargs, self.selections)._elementwise()
+            losses = _SelectionCall(
+                self.recorder, self.op, tuple(args), kwargs, self.selections
+            )._elementwise()
         if given["reduction"] == NONE:
             return losses
         return _reduce_losses(losses, is_mean=given["reduction"] == MEAN)
@@ -310,8 +327,10 @@ class _SelectionCall:
             return NotImplemented
         if name in _NEUTRAL and len(self.op._schema.returns) == 1:
             result = self._on_padded(self=x.filled(_nearest(_NEUTRAL[name], x.dtype)))
-            if name in ("amax", "amin", "max", "min") and result.is_floating_point():
-                return result.where(x.mask.flags.any(), math.nan)  # torch raises for no entries
+            if name in ("amax", "amin", "max", "min"):
+                message = f"{name}(): the mask selects nothing, so there is no {name[-3:]}imum"
+                is_any = x.mask.flags.any().cell.read()  # type: ignore[attr-defined]
+                self.recorder.require(Range(is_any, 1, 1, message, RuntimeError))
             return result
         if name in ("norm", "linalg_vector_norm"):
             order = given.get("ord", given.get("p"))

@@ -35,6 +35,7 @@ class BranchChoices:
     """
 
     __slots__ = ("_differs", "_told")
+    watched_attributes = ()
 
     def __init__(self) -> None:
         self._differs: dict[tuple[object, ...], bool] = {}

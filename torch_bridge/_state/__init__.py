@@ -1,17 +1,24 @@
 """What a converted module stores, and the throwaway torch modules that are built from it."""
 
+from jaxsync.extend import is_immutable
 from torch_bridge._state.changes import (
     Change,
     changed_trainability,
     changes_since,
     check_same_submodules,
     flip_trainability,
-    hook_changes,
-    hook_tables,
-    path_of,
     snapshot,
 )
-from torch_bridge._state.copying import HOOK, CallThrough, Copier, copy_module, named_weights
+from torch_bridge._state.copying import (
+    DERIVED,
+    HOOK,
+    CallThrough,
+    Copier,
+    Identity,
+    copy_module,
+    fingerprint,
+    named_weights,
+)
 from torch_bridge._state.deferred import (
     Deferred,
     LoadingTable,
@@ -23,7 +30,6 @@ from torch_bridge._state.deferred import (
     undeferred,
     without_loading,
 )
-from torch_bridge._state.fingerprints import Fingerprints, fingerprint, is_immutable
 from torch_bridge._state.node import MODULE_INTERNALS, Boxed, Node, Origin, contents, join, walk
 from torch_bridge._state.replica import (
     GPU,

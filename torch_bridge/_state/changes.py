@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from torch_bridge._base import CaptureError
-from torch_bridge._state.fingerprints import Fingerprints
-from torch_bridge._state.node import MODULE_INTERNALS, Node, join
+from torch_bridge._state.copying import fingerprint
+from torch_bridge._state.node import Node, join
 from torch_bridge._state.replica import FlatModel, Replica
 from torch_bridge._state.variables import Frozen, Param
-
-_HOOK_TABLES = {name for name in MODULE_INTERNALS if name.startswith("_forward_")}
 
 Snapshot = list[dict[str, Hashable]]
 
@@ -25,8 +23,7 @@ class Change(NamedTuple):
 
 
 def snapshot(replica: Replica) -> Snapshot:
-    summarize = Fingerprints()
-    return [{name: summarize(x) for name, x in held.items()} for held in replica.attributes()]
+    return [{name: fingerprint(x) for name, x in held.items()} for held in replica.attributes()]
 
 
 def changes_since(before: Snapshot, replica: Replica) -> Iterator[Change]:
@@ -35,23 +32,6 @@ def changes_since(before: Snapshot, replica: Replica) -> Iterator[Change]:
         for name, value in held.items():
             if before[number].get(name) != after[number][name]:
                 yield Change(number, name, value)
-
-
-def hook_tables(replica: Replica) -> list[dict[str, dict]]:
-    """For each module, a copy of the tables in which torch keeps its forward hooks."""
-    return [
-        {name: table.copy() for name, table in vars(module).items() if name in _HOOK_TABLES}
-        for module in replica.modules
-    ]
-
-
-def hook_changes(before: list[dict[str, dict]], replica: Replica) -> list[Change]:
-    return [
-        Change(number, name, table)
-        for number, tables in enumerate(hook_tables(replica))
-        for name, table in tables.items()
-        if table.keys() != before[number][name].keys()
-    ]
 
 
 def path_of(change: Change, flat: FlatModel) -> str:

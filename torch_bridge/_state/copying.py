@@ -1,23 +1,53 @@
 """Copies torch modules, including those that `copy.deepcopy` refuses or copies by half."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import types
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import nn
 
-from jaxsync.extend import in_parallel_call, is_stand_in
+from jaxsync import extend
+from jaxsync.extend import in_parallel_call, is_immutable, is_stand_in
+from torch_bridge._graph import Traced
 from torch_bridge._record import BranchChoices, is_thread_based
 from torch_bridge._state.deferred import LoadingTable
-from torch_bridge._state.fingerprints import IMMUTABLE
 from torch_bridge._state.sharing import Ties, tie_key
 
 HOOK = "__data_parallel_replicate__"
+#: A recurrent layer makes these from its parameters, whenever they are out of date.
+DERIVED = {"_flat_weights", "_flat_weight_refs"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """In a fingerprint, stands for an object whatever it holds."""
+
+    value: object
+    watched_attributes = None
+
+
+def fingerprint(value: object, substitute: Callable[[Any], object] = lambda _: None) -> Hashable:
+    """Equal for a value and its copy, until one is edited. Layers and functions are not opened."""
+
+    def stand_in(part: Any) -> object:
+        if (other := substitute(part)) is not None:
+            return other
+        if isinstance(part, Traced):
+            return Identity(part.cell.read())
+        if type(part) is set:  # whose copy may have another order
+            return Identity(frozenset(part))
+        if isinstance(part, weakref.ref):
+            return ()
+        return Identity(part) if isinstance(part, nn.Module | types.FunctionType) else None
+
+    return extend.fingerprint(value, stand_in)
 
 
 class CallThrough(nn.Module):
@@ -54,7 +84,7 @@ class Copier:
             return self.memo[id(value)]
         if isinstance(value, types.FunctionType) and value.__closure__:
             return self._function(value)
-        if isinstance(value, IMMUTABLE) or is_stand_in(value):
+        if is_stand_in(value) or (not isinstance(value, tuple) and is_immutable(value)):
             return value
         if isinstance(value, torch.Tensor):
             return self._keep(value, self._replace(value))

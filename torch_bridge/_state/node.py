@@ -13,9 +13,9 @@ import torch
 from flax import nnx
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from jaxsync.extend import LRU, is_immutable
 from torch_bridge._base import leaves_in, to_jax
-from torch_bridge._state.copying import Copier
-from torch_bridge._state.fingerprints import fingerprint, is_immutable
+from torch_bridge._state.copying import Copier, fingerprint
 from torch_bridge._state.variables import Frozen, Param
 
 MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
@@ -49,7 +49,7 @@ class Origin:
         self.own_attributes: dict[str, object] = {}
         #: The same object in all deep copies.
         self.lineage = object()
-        self.captures: dict[tuple[Hashable, ...], Any] = {}
+        self.captures = LRU[Hashable, Any](64)
         #: The module and the parameters that it was converted from, which a torch optimizer trains.
         self.source: weakref.ref[torch.nn.Module] | None = None
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}

@@ -10,7 +10,7 @@ import torch
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxsync.extend import Flat, in_parallel_call
+from jaxsync.extend import Flat, in_parallel_call, is_immutable
 from torch_bridge._base import (
     autocast_dtype,
     autocast_policy,
@@ -21,9 +21,8 @@ from torch_bridge._base import (
     torch_dtype,
 )
 from torch_bridge._graph import CPU, Traced
-from torch_bridge._state.copying import Copier
-from torch_bridge._state.fingerprints import Fingerprints, is_immutable
-from torch_bridge._state.node import MODULE_INTERNALS, Node, join, walk
+from torch_bridge._state.copying import DERIVED, Copier, fingerprint
+from torch_bridge._state.node import MODULE_INTERNALS, Node, is_editable, join, walk
 from torch_bridge._state.sharing import DERIVATION, Derivation
 
 #: The attribute in which a converted module's tensor notes the GPU that its source was on.
@@ -60,6 +59,11 @@ class _WeightIndex(int):
 
 def _holds_jax_arrays(value: object) -> bool:
     return not is_immutable(value) and any(isinstance(x, jax.Array) for x in leaves_in(value))
+
+
+def _is_plain(value: object) -> bool:
+    is_jax = isinstance(value, Node | nnx.Variable) or _holds_jax_arrays(value)
+    return not is_jax and is_editable(value)
 
 
 class FlatModel:
@@ -127,7 +131,11 @@ class FlatModel:
 
     def key(self) -> Hashable:
         """All that can set this model's graph apart from another's, short of the inputs."""
-        fingerprint = Fingerprints()
+        known: dict[int, Hashable] = {}  # many layers may hold one config
+
+        def summarize(value: object) -> Hashable:
+            return known.get(id(value)) or known.setdefault(id(value), fingerprint(value))
+
         numbers = {id(node): number for number, node in enumerate(self.nodes)}
         key: list[Hashable] = [
             (weight.is_trained, weight.array.shape, weight.dtype) for weight in self.weights
@@ -145,7 +153,7 @@ class FlatModel:
                         name,
                         numbers[id(value)] if isinstance(value, Node) else fingerprint(value),
                     )
-            key += origin.edits(fingerprint)
+            key += origin.edits(summarize)
         return (*key, self.replicas())
 
 
@@ -162,8 +170,12 @@ class Replica:
         tensors: list[Any],
         constant: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.clone,
         derive: Callable[[torch.Tensor, Derivation], torch.Tensor] = _derive,
+        shares_values: bool = False,
     ) -> None:
-        """`constant` copies a plain tensor, and `derive` one that came from the given weights."""
+        """`constant` copies a plain tensor, and `derive` one that came from the given weights.
+
+        With `shares_values`, lists, configs and generators are the model's own, and not copies.
+        """
         self.flat, self.tensors = flat, tensors
         self.modules = [object.__new__(type(node._origin.module)) for node in flat.nodes]
 
@@ -175,6 +187,12 @@ class Replica:
             return tensor if tensor.is_meta else constant(tensor)
 
         copier, own = Copier(rebuild), set(map(id, tensors))
+        self.copies = copier.memo
+        for node, held in zip(flat.nodes, flat.contents, strict=True) if shares_values else ():
+            values = vars(node._origin.module) | node._origin.own_attributes | held
+            for name in values.keys() - MODULE_INTERNALS - DERIVED - flat.scratch:
+                if id(value := values[name]) not in copier.memo and _is_plain(value):
+                    copier.memo[id(value)] = value
         for tensor, weight in zip(tensors, flat.weights, strict=True):
             if weight.is_trained:
                 tensor.requires_grad_()

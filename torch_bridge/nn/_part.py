@@ -1,7 +1,8 @@
 """One submodule's captured calls, and the decision whether to capture another."""
 
+import re
 import threading
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -9,19 +10,14 @@ import jax
 import torch
 from torch import nn
 
+from jaxsync.extend import LRU, Snapshot, fingerprint
 from torch_bridge._base import CaptureError, UnsupportedOpError
 from torch_bridge._record import BranchChoices, autocast_state, torch_settings
-from torch_bridge.nn._capture import (
-    REASONS,
-    Arguments,
-    Binding,
-    CallKey,
-    NotCapturable,
-    Trial,
-)
+from torch_bridge.nn._capture import Arguments, LiveTrial, NotCapturable, Signature
 from torch_bridge.nn._execute import DeviceSplit, Replay, SharedWeights
 
-MAX_CAPTURES = 32
+#: Signatures that are kept, and for each the graphs for other values of the code's globals.
+MAX_CAPTURES, MAX_VARIANTS = 32, 4
 #: In each mode, this many signatures are compiled at first sight.
 FREE_COMPILATIONS = 4
 #: Any other must have come up this often among the recent calls, and the bar rises.
@@ -30,7 +26,7 @@ LEAST_SIGHTINGS, MOST_SIGHTINGS, RECENT_CALLS = 4, 128, 256
 KEEPS_CHANGING = "its input shapes or attributes keep changing"
 
 
-class Occasion(NamedTuple):
+class CallContext(NamedTuple):
     """What surrounds a submodule's call."""
 
     split: DeviceSplit
@@ -52,10 +48,17 @@ class Declined(NamedTuple):
     fault: Exception | None = None
 
 
-class _Budget:
-    """Keeps a part whose signature never settles from being compiled again and again."""
+class _CompilationBudget:
+    """Keeps a part whose signature never settles from being compiled again and again.
+
+    Say a model gets batches of 32 rows, and one of 7 at the end of each epoch. Both are among the
+    free compilations. Sequences of ever new lengths use those up in four steps. From then on a
+    length runs in torch until it has been seen 4 times, and after every two more compilations
+    twice as often, so that only the common lengths are compiled.
+    """
 
     def __init__(self) -> None:
+        #: The signatures of the calls that found no graph, each with its changing parent's.
         self._recent: deque[tuple[int, int | None]] = deque(maxlen=RECENT_CALLS)
         self._spent, self._last_step = 0.0, -1
         self._misses: set[int] = set()  # the steps since the last hit
@@ -63,14 +66,15 @@ class _Budget:
     def hit(self) -> None:
         self._misses.clear()
 
-    def admits(self, key: int, occasion: Occasion) -> bool:
-        self._recent.append((key, occasion.changing_parent))
+    def admits(self, key: int, context: CallContext) -> bool:
+        self._recent.append((key, context.changing_parent))
         parents = [parent for seen, parent in self._recent if seen == key]
-        # What changes for the parent may well change for the child. Wait until it is seen not to.
-        if occasion.changing_parent is not None and len(set(parents)) < 3:
+        # If the parent's shapes keep changing, the child's probably do too. So the child is
+        # compiled only once it has had one signature under three different ones of the parent.
+        if context.changing_parent is not None and len(set(parents)) < 3:
             return False
         if len(self._misses) <= FREE_COMPILATIONS:
-            self._misses.add(occasion.step)
+            self._misses.add(context.step)
         if self._spent < FREE_COMPILATIONS and len(self._misses) <= FREE_COMPILATIONS:
             return True
         extra = max(self._spent - FREE_COMPILATIONS, 0)
@@ -82,10 +86,13 @@ class _Budget:
         self._last_step = step
 
 
-class _Known(NamedTuple):
-    #: None after a call that set something outside the module. If it comes again, it is refused.
-    outcome: Replay | Declined | None
-    pinned: list[object]
+class _Variant(NamedTuple):
+    """What became of a signature, while the values outside the module were as `watch` has them."""
+
+    outcome: Replay | Declined
+    watch: Snapshot
+    #: The tensors among those values, each with its key.
+    outside: list[tuple[torch.Tensor, Hashable]]
 
 
 class Part:
@@ -93,9 +100,8 @@ class Part:
 
     def __init__(self, path: str, choices: BranchChoices) -> None:
         self._path, self._choices = path, choices
-        self._bindings: list[Binding] = []
-        self._known: OrderedDict[Hashable, _Known] = OrderedDict()
-        self._budgets: dict[Hashable, _Budget] = defaultdict(_Budget)
+        self._variants = LRU[Hashable, deque[_Variant]](MAX_CAPTURES)
+        self._budgets: dict[Hashable, _CompilationBudget] = defaultdict(_CompilationBudget)
         #: The last refusal in each mode that has had no capture since.
         self._refusals: dict[Hashable, Declined] = {}
         self._last: Replay | Declined | None = None
@@ -103,43 +109,42 @@ class Part:
         self.shared = SharedWeights()
 
     def prepare(
-        self, module: nn.Module, arguments: Arguments, occasion: Occasion
-    ) -> tuple[Replay | Declined, CallKey]:
-        signature = CallKey(module)
+        self, module: nn.Module, arguments: Arguments, context: CallContext
+    ) -> tuple[Replay | Declined, Signature]:
+        signature = Signature(module)
         with self._lock:
             try:
-                signature.add(module)
-                signature.add(arguments)
-                for binding in self._bindings:
-                    signature.add_binding(binding)
-                found = self._find(signature, arguments, occasion)
+                found = self._find(signature, arguments, context)
             except NotCapturable as refusal:
                 found = Declined(str(refusal)), signature
             self._last = found[0]
             return found
 
     def _find(
-        self, signature: CallKey, arguments: Arguments, occasion: Occasion
-    ) -> tuple[Replay | Declined, CallKey]:
-        key, mode = _key(signature, occasion), _mode(signature)
-        budget = self._budgets[mode]
-        if (known := self._known.get(key)) is not None:
-            self._known.move_to_end(key)
-            budget.hit()
-            return known.outcome or Declined("it sets a value outside the module"), signature
+        self, signature: Signature, arguments: Arguments, context: CallContext
+    ) -> tuple[Replay | Declined, Signature]:
+        given = signature.add(signature.root), signature.add(arguments)
+        budget = self._budgets[mode := _mode(signature)]
+        key = given, mode, torch_settings(), context.split.devices, context.split.dim
+        variants = self._variants.get(key) or deque(maxlen=MAX_VARIANTS)
+        for outcome, watch, outside in variants:
+            whole = signature.copy() if outside else signature
+            if not watch.changed() and all(whole.add(x) == was for x, was in outside):
+                budget.hit()
+                return outcome, whole
+        sighting = hash((key, _changed_values(variants[-1].watch) if variants else None))
         if is_in_backward() and self._last is not None:  # recomputed for a checkpoint
             if isinstance(self._last, Declined):
                 return self._last, signature
-        elif not budget.admits(hash(key), occasion):
-            declined = self._refusals.get(mode) or Declined(KEEPS_CHANGING, hash(key))
-            if occasion.is_checkpointed:
-                self._remember(key, _Known(declined, signature.pinned))
+        elif not budget.admits(sighting, context):
+            declined = self._refusals.get(mode) or Declined(KEEPS_CHANGING, sighting)
+            if context.is_checkpointed:
+                variants.appendleft(_Variant(declined, Snapshot({}), []))
+                self._variants[key] = variants
             return declined, signature
 
-        trial = Trial(signature.root, self._path, arguments, self._bindings, self._choices)
-        outcome = self._capture(trial, occasion)
-        self._bindings = list(trial.watch.bindings.values())
-        signature = trial.signature
+        trial = LiveTrial(signature.root, self._path, arguments, self._choices)
+        outcome = self._capture(trial, context)
         if isinstance(outcome, Declined) and outcome.fault is not None:
             return outcome, signature
         if isinstance(outcome, Declined):
@@ -147,40 +152,32 @@ class Part:
         else:
             self._refusals.pop(mode, None)
         if isinstance(outcome, Declined) or outcome.is_new:
-            budget.spend(occasion.step)
-        is_reusable = isinstance(outcome, Declined) or not trial.has_effects
-        known = _Known(outcome if is_reusable else None, signature.pinned)
-        self._remember(_key(signature, occasion), known)
-        return outcome, signature
+            budget.spend(context.step)
+        # The effect has taken place in this call. A later one that finds the old value needs torch.
+        has_effect = trial.effect and not isinstance(outcome, Declined)
+        later = Declined(f"it sets `{trial.effect}`") if has_effect else outcome
+        variants.appendleft(_Variant(later, trial.watch, trial.outside))
+        self._variants[key] = variants
+        return outcome, trial.signature
 
-    def _capture(self, trial: Trial, occasion: Occasion) -> Replay | Declined:
+    def _capture(self, trial: LiveTrial, context: CallContext) -> Replay | Declined:
         try:
             with jax.enable_x64(True):
-                return Replay(trial, trial.run(), occasion.split, self._path)
+                return Replay(trial, trial.run(), context.split, self._path)
         except BaseException as error:
-            trial.undo()
+            trial.watch.undo()
             if not isinstance(error, Exception):
                 raise
-            cause = trial.watch.refusal or error
-            if isinstance(cause, REASONS):
-                return Declined(_reason(cause))
-            return Declined("", fault=cause)
-
-    def _remember(self, key: Hashable, known: _Known) -> None:
-        self._known[key] = known
-        if len(self._known) > MAX_CAPTURES:
-            self._known.popitem(last=False)
+            if isinstance(error, CaptureError | UnsupportedOpError):
+                return Declined(_reason(error))
+            return Declined("", fault=error)
 
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _key(signature: CallKey, occasion: Occasion) -> Hashable:
-    return *signature.tokens, _mode(signature), torch_settings(), *occasion.split[:2]
-
-
-def _mode(signature: CallKey) -> Hashable:
+def _mode(signature: Signature) -> Hashable:
     """What a loop switches back and forth on purpose. Each mode has a budget of its own."""
     trained = [isinstance(x, nn.Parameter) for x in signature.tensors if x.requires_grad]
     return (
@@ -189,10 +186,16 @@ def _mode(signature: CallKey) -> Hashable:
     )
 
 
+def _changed_values(watch: Snapshot) -> Hashable:
+    """Tells a global that has settled at a new value from one that changes at each call."""
+    values = [place.holder if place.key is None else place.read() for place in watch.changes()]
+    return fingerprint(values, lambda x: id(x) if torch.is_tensor(x) else None)
+
+
 def _reason(error: Exception) -> str:
+    """The error's first sentence, for a row of a table."""
     if isinstance(error, UnsupportedOpError) and error.ops:
         return f"JAX has no lowering of {', '.join(error.ops)}"
-    text = str(error.args[0] if isinstance(error, CaptureError) else error)
-    sentence = text.strip().partition("\n")[0].partition(". ")[0].removesuffix(".")
+    sentence = str(error.args[0]).strip().partition("\n")[0].partition(". ")[0].removesuffix(".")
     sentence = sentence.removesuffix(", which are not known when the graph is captured")
-    return sentence[:1].lower() + sentence[1:]
+    return sentence[:1].lower() + re.sub(r"\([^()]*[/\\](?=[^()]*:\d+\))", "(", sentence[1:])

@@ -42,7 +42,7 @@ from torch_bridge.nn._explain import (
     repetition,
     table,
 )
-from torch_bridge.nn._part import KEEPS_CHANGING, Declined, Occasion, Part, is_in_backward
+from torch_bridge.nn._part import KEEPS_CHANGING, CallContext, Declined, Part, is_in_backward
 
 #: Larger buffers, such as memory banks, are not copied at each call in case it fails.
 MAX_RESTORED_BYTES = 64 << 20
@@ -116,6 +116,8 @@ def _routed(modules: list[nn.Module]) -> Iterator[None]:
 
 class Router:
     """What a wrapper remembers between calls. A copy or a pickle of it starts empty."""
+
+    watched_attributes = ()
 
     def __init__(self) -> None:
         self._parts: dict[str, Part] = {}
@@ -203,10 +205,10 @@ class _Call:
         if path:
             self._route_recomputation(scope)
         is_checkpointed = saved_tensors_hooks() is not None
-        occasion = Occasion(self._split, self._step, scope.changing_parent, is_checkpointed)
+        context = CallContext(self._split, self._step, scope.changing_parent, is_checkpointed)
         part = self._router.part_at(path)
         with _entered(None):
-            outcome, signature = part.prepare(module, arguments, occasion)
+            outcome, signature = part.prepare(module, arguments, context)
             if not isinstance(outcome, Declined):
                 self._router.last_use[outcome.executable] = self._step
                 try:

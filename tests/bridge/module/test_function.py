@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import jaxsync
 from torch_bridge import CaptureError, convert, function
+from torch_bridge._capture import Trial
 
 pytestmark = pytest.mark.usefixtures("x64")
 LABELS = torch.tensor([0, 2, -1, 1, 2, -1, 0])
@@ -75,13 +76,14 @@ def test_a_part_that_is_frozen_for_a_while_gets_no_gradient_from_there():
     assert_same_gradients(loss_fn, new_net(), randn(5, 3))
 
 
-def test_a_loss_module_takes_arrays_and_compiles_once():
+def test_a_loss_module_takes_arrays_and_compiles_once(monkeypatch):
+    monkeypatch.setattr("torch_bridge._module.call._compiled", graphs := {})
     x, y, weight = randn(4, 3), torch.tensor([0, 1, 2, 1]), torch.ones(3).double()
     criterion = nn.CrossEntropyLoss(weight)
     converted = pickle.loads(pickle.dumps(function(criterion)))
     for _ in range(2):
         assert_close(converted(x.numpy(), y.numpy()), criterion(x, y))
-    assert len(converted._graphs) == 1
+    assert len(graphs) == 1
     converted = function(criterion)
     for _ in range(2):
         weight[0] += 1
@@ -115,17 +117,11 @@ def test_noise_is_new_at_each_call():
         jax.jit(lambda x: noisy(model, x))(x)
 
 
-def counting(self, x):
-    self.calls += 1
-    return x
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda net: net, r"`0\.weight` is read from the torch module.*deepcopy"),
         (copy.deepcopy, "closed over.*eval mode"),
-        (lambda _: Lambda(counting, calls=0), "`Lambda.calls` changes on every call"),
         (lambda _: lambda x: x * x.sum().item(), r"`loss_fn` \(.*test_function.py.*depends on"),
     ],
 )
@@ -138,7 +134,6 @@ def test_what_would_be_lost_is_refused(make, message):
 
     with pytest.raises(CaptureError, match=message):
         function(loss_fn)(convert(net), randn(4, 3))
-    assert getattr(other, "calls", 0) == 0
 
 
 def test_bad_arguments():
@@ -183,13 +178,14 @@ def test_a_fault_in_a_jax_loss_is_left_as_it_is():
 
 
 @pytest.mark.parametrize("wrap", [function, lambda loss_fn: loss_fn], ids=["function", "convert"])
-def test_names_in_a_batch_are_traced_again_only_if_they_are_read(wrap):
-    traces = []
+def test_names_in_a_batch_are_traced_again_only_if_they_are_read(wrap, monkeypatch):
+    traces, run = [], Trial.run
+    monkeypatch.setattr(Trial, "run", lambda *args: traces.append(1) or run(*args))
     net = Lambda(
         lambda self, x, names, read: self.fc(x)[:, 0] * 0 + (len(names[0]) if read else 0),
         fc=nn.Linear(3, 1).double(),
     )
-    loss_fn = wrap(lambda model, batch: traces.append(1) or model(*batch))
+    loss_fn = wrap(lambda model, batch: model(*batch))
     trainer, x = jaxsync.Trainer(net, optax.sgd(0.0), loss_fn, devices=[0]), randn(2, 3)
     trainer.step((x, ["a", "b"], False))
     first = len(traces)

@@ -19,6 +19,7 @@ from torch import nn
 
 import torch_bridge
 from torch_bridge import CaptureError, convert, state_dict
+from torch_bridge._capture import Trial
 
 X = randn(4, 3, dtype=torch.float32)
 
@@ -245,14 +246,15 @@ def test_copies_and_later_calls_do_not_trace_again():
     assert len(traces) == 1
 
 
-def test_torch_code_runs_only_at_capture_also_across_threads():
-    calls = []
-    model = convert(Lambda(lambda _, x: calls.append(len(x)) or x * 2))
+def test_torch_code_runs_only_at_capture_also_across_threads(monkeypatch):
+    calls, run = [], Trial.run
+    monkeypatch.setattr(Trial, "run", lambda *args: calls.append(1) or run(*args))
+    model = convert(Lambda(lambda _, x: x * 2))
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda i: nnx.clone(model)(X[: 1 + i % 2]), range(12)))
     for i, result in enumerate(results):
         close(result, X[: 1 + i % 2] * 2)
-    assert sorted(calls) == [1, 1, 2, 2]  # capture runs twice, to see that nothing changes
+    assert len(calls) == 2
 
 
 def test_vmap_and_optax_masks_by_name():

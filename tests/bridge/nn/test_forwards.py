@@ -272,16 +272,16 @@ class _Reversed(torch.autograd.Function):
     ("forward", "reason"),
     [
         (_counting, "`calls` at each call"),
-        (_appending, "edits a Python object"),
-        (_collecting, "keeps a tensor in `FEATURES`"),
+        (_appending, "edits `log`"),
+        (_collecting, "FEATURES.* at each call"),
         (_printing, "`print`"),
-        (_logging, "log"),
+        (_logging, "logging"),
         (_seeding, "manual_seed"),
         (_catching, "depends on the values"),
-        (lambda self, x: self.layer(x) * random.random(), "random"),
-        (lambda self, x: self.layer(x) * (np.random.rand() < 2), "numpy.random"),
-        (lambda self, x: self.layer(x) * self.generator.normal(), "edits a Python object"),
-        (lambda self, x: self.layer(x) * next(self.gains), "`next`"),
+        (lambda self, x: self.layer(x) * random.random(), "random.random"),
+        (lambda self, x: self.layer(x) * (np.random.rand() < 2), "numpy's random generator"),
+        (lambda self, x: self.layer(x) * self.generator.normal(), "edits `generator`"),
+        (lambda self, x: self.layer(x) * next(self.gains), "`self.gains` is a generator"),
         (lambda self, x: self.layer(x * torch.bernoulli(x.sigmoid())), "odds"),
         (lambda self, x: _Reversed.apply(self.layer(x)), "autograd.Function"),
     ],
@@ -290,7 +290,8 @@ def test_python_effects_happen_once_in_each_call(forward, reason, capsys, caplog
     falls_back(reason)
 
     def build():
-        generator, gains = np.random.default_rng(0), (i for i in range(9))
+        generator = np.random.default_rng(0)
+        gains = (i for i in range(9)) if "gains" in reason else [0]
         return around(forward, calls=0, log=[], generator=generator, gains=gains)()
 
     def program(model, net):
@@ -299,7 +300,7 @@ def test_python_effects_happen_once_in_each_call(forward, reason, capsys, caplog
         np.random.seed(0)
         outputs = [model(X) for _ in range(3)]
         weighted_sum([outputs, FEATURES]).backward()
-        draws = random.random(), np.random.rand(), net.generator.normal(), next(net.gains)
+        draws = random.random(), np.random.rand(), net.generator.normal(), next(iter(net.gains))
         printed, logged = capsys.readouterr().out, caplog.messages.count("called")
         return outputs, list(FEATURES), net.calls, net.log, draws, printed, logged
 
@@ -336,8 +337,7 @@ def test_values_outside_the_module_are_read_at_each_call(monkeypatch):
     assert in_jax(assert_same(lambda: Scaled(3, 3), program)) == ["(top)"]
 
 
-def test_caches_get_no_tensor_without_values(falls_back):
-    falls_back("edits a Python object")
+def test_caches_get_no_tensor_without_values():
     kinds = {}
 
     @functools.cache
@@ -420,6 +420,7 @@ BAD_INPUTS = {
     ),
     "index": (around(lambda self, x, y: self.layer(x)[:, y]), [X, torch.arange(7)]),
     "probability": (around(lambda self, x: F.binary_cross_entropy(self.layer(x), x)), [X]),
+    "no entries": (around(lambda self, x: self.layer(x)[x > 9].max()), [X]),
     "matrix": (around(lambda self, x: torch.linalg.cholesky(-self.layer(x)[:3].exp())), [X]),
 }
 
@@ -436,3 +437,52 @@ def test_bad_input_gets_torchs_error_and_changes_nothing(name):
     assert str(ours.value) == str(theirs.value)
     torch.testing.assert_close(dict(net.state_dict()), before, rtol=0, atol=0)
     assert all("forward" not in vars(module) for module in net.modules())
+
+
+def test_a_global_cache_of_tensors_is_filled_by_torch(falls_back):
+    falls_back("keeps a tensor")
+    ramps = {}
+
+    def forward(self, x):
+        if 3 not in ramps:
+            ramps[3] = torch.arange(3)
+        return self.layer(x) * ramps[3]
+
+    def program(model, net):
+        ramps.clear()
+        return steps(X)(model, net), dict(ramps)
+
+    assert in_jax(assert_same(around(forward), program)) == ["(top)"]
+
+
+def test_a_global_tensor_that_is_also_an_argument_at_first():
+    def program(model, net):
+        return model(X), model(2 * X), model(X)
+
+    assert_same(around(lambda self, x: self.layer(x) - X), program)
+
+
+def test_a_global_that_goes_back_and_forth_compiles_twice(compiled, monkeypatch):
+    @torch.no_grad()
+    def program(model, net):
+        outputs = []
+        for step in range(12):
+            monkeypatch.setattr(SETTINGS, "gain", 3.0 + step % 2)
+            outputs.append(model(X))
+        return outputs
+
+    assert_same(around(lambda self, x: self.layer(x) * SETTINGS.gain), program)
+    assert compiled.count("jit(_recycling)") == 2
+
+
+def test_a_selection_by_mask_that_is_reduced():
+    def forward(self, x, labels):
+        y, known = self.layer(x), labels >= 0
+        return y[y > 0].mean(), F.cross_entropy(y[known], labels[known])
+
+    assert_same(around(forward), steps(X, torch.arange(7) % 4 - 1))
+
+
+def test_noise_on_a_selection_is_torchs(falls_back):
+    falls_back("selection")
+    assert_same(around(lambda self, x: F.dropout(self.layer(x)[x > 0]).sum()), steps(X))

@@ -1,11 +1,7 @@
 """What a graph cannot hold raises an error that says where and why, and is never baked in."""
 
-import random
-import time
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 import torch
 from bridge.bridge_support import Lambda, assert_close
@@ -16,6 +12,13 @@ import torch_bridge
 from torch_bridge import CaptureError, UnsupportedOpError, convert, register_op
 
 X = torch.arange(6.0).reshape(2, 3)
+
+
+def catching(self, x):
+    try:
+        return x * float(x.max())
+    except RuntimeError:
+        return x
 
 
 def custom_op(name):
@@ -81,16 +84,11 @@ def test_register_op_refuses_what_is_no_operator(ops):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda self, x: x * random.random(), "draws from `random`"),
-        (lambda self, x: x if random.random() < 0.999 else -x, "draws from `random`"),
-        (lambda self, x: x + torch.from_numpy(np.random.rand(3)), "draws from `numpy.random`"),
-        (lambda self, x: x * np.random.default_rng().random(), "Python state"),
-        (lambda self, x: x * (time.perf_counter_ns() % 10**9), "Python state"),
-        (lambda self, x: x if self.rng.random() < 0.999 else -x, "`rng` changes on every call"),
-        (lambda self, x: setattr(self, "n", self.n + 1) or x, "`n` changes on every call"),
-        (lambda self, x: self.log.append(1) or x, "`log` changes on every call"),
         (lambda self, x: x * self.plain.add_(1), "`plain` changes on every call"),
-        (lambda self, x: (x * self.n, setattr(self, "n", 1))[0], "second call"),
+        (lambda self, x: self.log.append(x) or x, r"stores a tensor in `log\[0\]`.*'log'"),
+        (lambda self, x: torch.manual_seed(0) and x, "manual_seed"),
+        (lambda self, x: x * x.data_ptr(), "memory"),
+        (catching, "depends on the values"),
         (lambda self, x: setattr(self, "last", x * 2) or x, r"stores a tensor in `last`.*scratch"),
         (lambda self, x: self.register_buffer("new", torch.ones(2)) or x, "creates or resizes"),
         (lambda self, x: x.sum().backward(), "jax.grad"),
@@ -99,8 +97,8 @@ def test_register_op_refuses_what_is_no_operator(ops):
         (lambda self, x: setattr(self, "new", nn.ReLU()) or x, "replaces the submodule `new`"),
     ],
 )
-def test_python_state_is_never_baked_in(function, message):
-    net = Lambda(function, n=0, log=[], plain=torch.zeros(()), rng=np.random.default_rng(0))
+def test_what_a_graph_would_lose_is_refused(function, message):
+    net = Lambda(function, n=0, log=[], plain=torch.zeros(()))
     with pytest.raises(CaptureError, match=message):
         convert(net)(X)
     assert (net.n, net.log, float(net.plain), float(X.sum())) == (0, [], 0, 15)

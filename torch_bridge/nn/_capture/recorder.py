@@ -5,16 +5,12 @@ before the program runs, with the operator and the strides that the bare module 
 values are the bare module's, and so is the generator's state afterwards.
 """
 
-import contextlib
 import functools
-import itertools
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from torch_bridge._base import CallSite, CaptureError, UnsupportedOpError
 from torch_bridge._graph import (
     CHECKED,
     Args,
@@ -30,10 +26,9 @@ from torch_bridge._graph import (
     map_nested,
     meta_like,
 )
-from torch_bridge._record import CustomBackward, Recorder, is_our_fault, is_random
+from torch_bridge._record import CustomBackward, SelectingRecorder, Selection, is_random
 from torch_bridge.nn._capture.checks import check_batch_norm, check_operands
-from torch_bridge.nn._capture.signature import CallKey, NotCapturable
-from torch_bridge.nn._capture.watch import resume_profiler
+from torch_bridge.nn._capture.signature import NotCapturable, Signature
 
 aten = torch.ops.aten
 Operator = torch._ops.OpOverload
@@ -43,8 +38,6 @@ _FILLS = {
     *("bernoulli_", "cauchy_", "exponential_", "geometric_"),
     *("log_normal_", "normal_", "random_", "uniform_"),
 }
-#: What ends a capture without being anyone's mistake.
-REASONS = (NotCapturable, CaptureError, UnsupportedOpError)
 
 
 class Draw(NamedTuple):
@@ -79,43 +72,34 @@ class _Input(Traced):
         raise NotCapturable("it reads a tensor's `.grad`")
 
 
-class PartRecorder(Recorder):
-    """Records one module's `forward`, in which each tensor of `signature` is an input."""
+class PartRecorder(SelectingRecorder):
+    """Records one module's `forward`, in which each tensor of `signature` is an input.
 
-    def __init__(self, locate: Callable[[], CallSite], signature: CallKey) -> None:
-        super().__init__(locate)
-        self._signature = signature
-        self._positions_by_id: dict[int, int] = {}
+    Args:
+        arguments: The positions of the call's arguments among the signature's tensors.
+    """
+
+    def __init__(self, signature: Signature, arguments: range) -> None:
+        super().__init__()
+        self._positions_by_id, self.arguments = signature.positions, arguments
         #: The graph's inputs, by their positions among the signature's tensors.
         self.inputs: dict[int, Value] = {}
-        self.arguments = range(0)
         self.views: dict[Cell, ViewStep] = {}
         #: The strides of each tensor that a view was made of.
         self.parents: dict[Cell, torch.Tensor] = {}
         self.calls_without_gradient: set[Call | None] = set()
-        #: Kept, since the module's code might catch it.
-        self.failure: Exception | None = None
-        self.restart()
 
-    def restart(self) -> None:
-        """Prepares for another run, which gives the same values if it does the same."""
+    def forget_tensors(self) -> None:
+        """The next twin gets tensors of its own."""
         self.traced: dict[int, Traced] = {}
         self.input_cells: dict[Cell, int] = {}
         self.random_draws: list[Draw] = []
-        self.ranges = {}
-        self.draws = itertools.count()
-
-    def position_of(self, tensor: torch.Tensor) -> int | None:
-        tensors, known = self._signature.tensors, self._positions_by_id
-        known.update((id(tensors[i]), i) for i in range(len(known), len(tensors)))
-        return known.get(id(tensor))
 
     def adopt(self, tensor: torch.Tensor) -> Traced:
         if isinstance(tensor, _Input) and tensor.requires_grad != tensor.required_grad:
             self.failure = NotCapturable("it sets `requires_grad` on a parameter or an input")
-        if isinstance(tensor, Traced) or (position := self.position_of(tensor)) is None:
-            with self._keeping_failures():
-                return super().adopt(tensor)
+        if (position := self._positions_by_id.get(id(tensor))) is None:
+            return super().adopt(tensor)
         if position not in self.inputs:
             self.require_plain(tensor)
             source = Source.ARGUMENT if position in self.arguments else Source.STATE
@@ -133,9 +117,8 @@ class PartRecorder(Recorder):
         return self.traced[position]
 
     def concrete(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
-        is_input = not isinstance(tensor, Traced) and self.position_of(tensor) is not None
-        with self._keeping_failures():
-            return super().concrete(self.adopt(tensor) if is_input else tensor, what)
+        is_input = id(tensor) in self._positions_by_id
+        return super().concrete(self.adopt(tensor) if is_input else tensor, what)
 
     def apply(self, function: Any, args: Args, like: Any) -> Any:
         if isinstance(function, CustomBackward):
@@ -148,35 +131,18 @@ class PartRecorder(Recorder):
             self.calls_without_gradient.update(value.call for value in find_nested(Value, values))
         return values
 
-    def __torch_dispatch__(
-        self, op: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        profiler = sys.getprofile()
-        sys.setprofile(None)  # none of the user's code runs here
-        try:
-            with self._keeping_failures():
-                return super().__torch_dispatch__(op, types, args, kwargs)
-        finally:
-            resume_profiler(profiler)
-
-    @contextlib.contextmanager
-    def _keeping_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, REASONS) or is_our_fault(error):
-                self.failure = error
-            raise
-
     def dispatch(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         check_operands(op, args, kwargs)
         if is_random(op, args, kwargs):
+            for selection in find_nested(Selection, args):
+                raise selection.refusal(f"{op} draws a number for each of its entries")
             return self._random(op, args, kwargs)
         if op.overloadpacket.__name__ in CHECKED and op.namespace == "aten":
             self._refuse_sparse(bind(op, args, kwargs))
         results = super().dispatch(op, args, kwargs)
         for index, result in enumerate(find_nested(Traced, results)):
-            view, parent = result.cell.view, args[0] if args else None
+            view = None if isinstance(result, Selection) else result.cell.view
+            parent = args[0] if args and not isinstance(args[0], Selection) else None
             is_own = view is not None and isinstance(parent, Traced) and view.parent is parent.cell
             if is_own and result.cell not in self.views:
                 self.views[result.cell] = ViewStep(

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from torch_bridge._base import jax_dtype
 from torch_bridge._graph import Cell, Traced, Value, calls_behind, overwrite
-from torch_bridge.nn._capture import CallKey, NotCapturable, Trial, TrialResult, ViewStep, ancestry
+from torch_bridge.nn._capture import (
+    Captured,
+    LiveTrial,
+    NotCapturable,
+    Signature,
+    ViewStep,
+    ancestry,
+)
 from torch_bridge.nn._execute.autograd import ForwardPass, Output
 from torch_bridge.nn._execute.devices import SharedWeights
 from torch_bridge.nn._execute.division import likely_row_axes
@@ -42,7 +49,7 @@ class _Write(NamedTuple):
 
 
 class Replay:
-    def __init__(self, trial: Trial, outcome: TrialResult, split: DeviceSplit, path: str) -> None:
+    def __init__(self, trial: LiveTrial, outcome: Captured, split: DeviceSplit, path: str) -> None:
         self._recorder, tensors = trial.recorder, trial.signature.tensors
         self._arguments, self._draws = trial.recorder.arguments, trial.recorder.random_draws
         self._rebound = outcome.rebound
@@ -128,7 +135,7 @@ class Replay:
         known = {leaf.cell: describe(leaf) for leaf in leaves if isinstance(leaf, Traced)}
         return [known[leaf.cell] if isinstance(leaf, Traced) else leaf for leaf in leaves]
 
-    def __call__(self, signature: CallKey, shared: SharedWeights) -> object:
+    def __call__(self, signature: Signature, shared: SharedWeights) -> object:
         """Raises `NotCapturable`, with nothing changed, if this one call has to run in torch."""
         tensors = signature.tensors
         self._require_separate(tensors)

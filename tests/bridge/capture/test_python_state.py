@@ -1,0 +1,148 @@
+"""Torch code that counts, draws or caches does in a converted model what it does in PyTorch."""
+
+import itertools
+import random
+import time
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from bridge.bridge_support import Lambda, assert_close, randn
+from flax import nnx
+from torch import nn
+
+from torch_bridge import CaptureError, convert, function
+from torch_bridge._capture import Trial
+
+X = randn(2, 3, dtype=torch.float32)
+
+
+def counter(self, x):
+    self.calls += 1
+    return x * (self.calls % 2)
+
+
+def counter_beside_a_cache(self, x):
+    if self.length != len(x):
+        self.length, self.table = len(x), torch.arange(len(x))[:, None]
+    return counter(self, x) + self.table
+
+
+def cache_in_a_dict(self, x):
+    if len(x) not in self.tables:
+        self.tables[len(x)], self.length = torch.arange(len(x))[:, None], len(x)
+    return x + self.tables[len(x)] * self.length
+
+
+def first_call(self, x):
+    is_first, self.calls = not self.calls, 1
+    return x * is_first
+
+
+def equal_values_and_a_gradient(self, x):
+    a, b = (x.detach().requires_grad_().sin() for _ in range(2))
+    first, second = a.cos(), a.cos()
+    return counter(self, torch.autograd.grad((first * second * b).sum(), first)[0])
+
+
+STATEFUL = {
+    "counter": counter,
+    "counter beside a cache": counter_beside_a_cache,
+    "list": lambda self, x: self.log.append(1) or x * len(self.log),
+    "first call": first_call,
+    "random": lambda self, x: x * (random.random() < 0.8),
+    "numpy": lambda self, x: x + torch.from_numpy(np.random.rand(3)).float(),
+    "generator": lambda self, x: x * (self.rng.random() < 0.5),
+    "torch generator": lambda self, x: x + torch.rand(3, generator=self.generator),
+    "iterator": lambda self, x: x * next(self.gains),
+    "run twice": equal_values_and_a_gradient,
+}
+
+
+def build(forward):
+    random.seed(0)
+    np.random.seed(0)
+    streams = {"rng": np.random.default_rng(0), "generator": torch.Generator().manual_seed(0)}
+    streams |= {"gains": itertools.cycle([2, 3])} if "gains" in forward.__code__.co_names else {}
+    return Lambda(forward, calls=0, length=0, table=None, tables={}, log=[], **streams)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """One entry for each run of torch code."""
+    found, run = [], Trial.run
+    monkeypatch.setattr(Trial, "run", lambda *args: found.append(1) or run(*args))
+    return found
+
+
+@pytest.mark.parametrize("way", ["convert", "function", "closed over"])
+@pytest.mark.parametrize("name", [*STATEFUL, "cache in a dict"])
+def test_each_call_sees_what_torch_would(name, way):
+    forward = STATEFUL.get(name, cache_in_a_dict)
+    net = build(forward)
+    expected = [net(X) for _ in range(3)], random.random(), np.random.rand()
+    model = build(forward) if way == "closed over" else convert(build(forward))
+    call = model if way == "convert" else function(lambda x: model(x))
+    for output in expected[0]:
+        assert_close(call(X), output, tolerance=1e-6)
+    assert (random.random(), np.random.rand()) == expected[1:]
+    assert (model.calls, model.log, model.rng.random()) == (net.calls, net.log, net.rng.random())
+    assert (model.table, model.tables) == (None, {})
+
+
+@pytest.mark.parametrize("forward", [*STATEFUL.values(), lambda _, x: x * (time.time_ns() % 10**9)])
+def test_under_a_jit_of_ones_own_state_is_refused(forward):
+    model = convert(build(forward))
+    with pytest.raises(CaptureError, match="under a `jit` of your own"):
+        nnx.jit(lambda model: model(X))(model)
+    assert (model.calls, model.log) == (0, [])
+
+
+def test_layers_that_share_a_generator_take_turns():
+    def build():
+        rng = np.random.default_rng(0)
+        return nn.Sequential(*(Lambda(lambda s, x: x * s.rng.random(), rng=rng) for _ in "ab"))
+
+    net, model = build(), convert(build())
+    for index in (0, 1, 0):
+        assert_close(model[index](X), net[index](X), tolerance=1e-6)
+
+
+def test_a_generator_among_the_arguments_moves():
+    model, rng = convert(Lambda(lambda _, x, rng: x * rng.random())), np.random.default_rng(0)
+    for gain in np.random.default_rng(0).random(2):
+        assert_close(model(X, rng), X * gain, tolerance=1e-6)
+
+
+def test_features_that_a_hook_keeps_serve_within_a_call_only(runs):
+    features, net = {}, nn.Linear(3, 2)
+    net.register_forward_hook(lambda module, x, y: features.update(last=y))
+    model = convert(net)
+    total = function(lambda model, x: model(x) + features["last"])
+    assert_close(total(model, X), 2 * net.forward(X), tolerance=1e-6)
+    for _ in range(3):
+        model(X)
+    assert len(runs) == 2
+    with pytest.raises(CaptureError, match="an earlier call has kept"):
+        function(lambda x: x + features["last"])(X)
+
+
+def test_a_forward_that_was_replaced_twice():
+    def doubled(forward):
+        return lambda x: 2 * forward(x)
+
+    net = nn.Linear(3, 2)
+    net.forward = doubled(doubled(net.forward))
+    assert_close(convert(net)(X), net(X), tolerance=1e-6)
+
+
+def test_a_published_model_runs_its_python_once(runs):
+    config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=2, n_positions=4)
+    model, ids = convert(transformers.GPT2LMHeadModel(config).eval()), np.array([[1, 5, 2]])
+    for _ in range(3):
+        jax.eval_shape(lambda: model(ids, labels=ids).loss)
+    before = len(runs)
+    jax.eval_shape(lambda: model(ids, labels=ids).loss)
+    assert len(runs) == before <= 3
