@@ -33,8 +33,8 @@ _UNRELATED = {
     "threading",
     "unittest",
 }
-#: What libraries note for themselves.
-_BOOKKEEPING = re.compile(r"\._trace_state|\._iterator\b|\._IterableDataset_len_called")
+#: What a DataLoader notes for itself.
+_BOOKKEEPING = re.compile(r"\._iterator\b|\._IterableDataset_len_called")
 _LAST_STEP = re.compile(r"(.+?)(?:\.(\w+)|\[([^\[\]]+)\])")
 
 
@@ -141,6 +141,8 @@ def is_closed(value: Any) -> bool:
 def _shown_attributes(value: Any) -> dict[str, Any] | None:
     """Of the few kinds of object that hold more than matters. None for the others."""
     kind = type(value)
+    if issubclass(kind, nnx.Variable):
+        return {"_raw_value": value.get_raw_value()}
     if issubclass(kind, nnx.Pytree):
         # The class leads to the globals that its methods read.
         its_class, held = as_users_see(value)

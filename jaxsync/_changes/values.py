@@ -34,7 +34,7 @@ from jaxsync._watch import MISSING, is_generator, is_immutable, is_same
 MAX_COPIED = 2**24
 _SAMPLED = 251  # a prime, so that the stride seldom falls in step with the rows
 _NOT_COPIED = object()
-_COUNTABLE = {itertools.count, *(type(iter(x)) for x in ([], (), range(0)))}
+_COUNTABLE = {itertools.count, type(iter([])), type(iter(())), type(iter(range(0)))}
 
 
 class ResumeWarning(UserWarning):

@@ -90,6 +90,13 @@ class PythonState:
             if self._callbacks or not p.startswith(_CALLBACKS)
         }
         stored = now.store(changes, self.named()) | self._set_aside["values"]
+        for path in lost_in(stored):  # a teacher, say, is stored as it differs from the model
+            if path in now.slots and type(now.slots[path].value) is type(self._store.live.module):
+                own, model = (
+                    Values({"copy": x}) for x in (now.slots[path].value, self._store.model())
+                )
+                inside = {p: x for p, x in own.changes_since(model).items() if p != "copy"}
+                stored[path] = ["model", own.store(inside), False]
         # A callback that counts steps may be there to pause each job, unless it steers the run.
         # The config that a layer copies in its first call is no sign of that.
         copies = [path for path, (form, *_) in stored.items() if form in ("copy", "same")]
@@ -155,8 +162,13 @@ class PythonState:
     def _restore(self, stored: Mapping[str, Stored]) -> list[str]:
         if not stored:
             return []
-        self._store.model()  # which makes the trainer look for edits
-        return self._values().restore(stored, self.named())
+        model, named = self._store.model(), self.named()  # which makes the trainer look for edits
+        for path, (form, differences, _) in stored.items():
+            if form == "model":
+                named[path] = nnx.clone(model)
+                if not Values({"copy": named[path]}).restore(differences):
+                    stored = {**stored, path: ["named", path, False]}
+        return self._values().restore(stored, named)
 
     def _look_again(self) -> None:
         self._start, self._steps = self._values(), self._store.steps

@@ -17,6 +17,7 @@ import pytest
 import torch
 from flax import nnx
 from loader_kinds import Endless, Level, Wrapping, level_trainer, seed_everything
+from twins import assert_close, rows, twins
 
 from jaxsync import ResumeWarning, Trainer
 
@@ -191,16 +192,34 @@ def test_a_loop_of_ones_own_gets_its_config_back(tmp_path):
     assert other == {"beta": 2.0, "epochs": 5}
 
 
+def test_a_teacher_that_is_a_copy_of_the_model_comes_back(backend, tmp_path):
+    def run(directory, epochs):
+        def on_epoch(trainer, _):
+            state.teacher = trainer.ema_model
+            state.teacher.eval()
+
+        def loss_fn(model, batch):
+            return (model(batch[0]) - (state.teacher(batch[0]) if state.teacher else 1)) ** 2
+
+        state = types.SimpleNamespace(teacher=None)
+        trainer = Trainer(twins(backend)[1], optax.sgd(0.1), loss_fn, ema=0.5, devices=[0])
+        return trainer.fit([rows(4)], epochs, checkpoints=tmp_path / directory, on_epoch=on_epoch)
+
+    # A first trace compiles the teacher's arrays in, and a later one takes them as data.
+    run("cut", 1), run("cut", 2)
+    assert_close(run("cut", 3)["loss"], run("whole", 3)["loss"], 1e-6)
+
+
 def test_an_object_that_the_loss_reads_and_nothing_can_build_is_named(tmp_path):
     def build():
         state = types.SimpleNamespace(teacher=None)
         loss_fn = lambda model, rows: (model.w - rows - bool(state.teacher)) ** 2  # noqa: E731
-        on_epoch = lambda trainer, _: setattr(state, "teacher", nnx.clone(trainer.model))  # noqa: E731
+        on_epoch = lambda trainer, _: setattr(state, "teacher", Scale(2))  # noqa: E731
         return Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0]), on_epoch
 
     trainer, on_epoch = build()
     trainer.fit([np.ones(4)], checkpoints=tmp_path, on_epoch=on_epoch)
-    with pytest.warns(ResumeWarning, match=r"`loss_fn.<state>.teacher` to a Level"):
+    with pytest.warns(ResumeWarning, match=r"`loss_fn.<state>.teacher` to a Scale"):
         build()[0].restore(tmp_path)
 
 
