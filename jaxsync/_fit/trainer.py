@@ -38,7 +38,8 @@ class Trainer:
 
     Args:
         model: An NNX module; a torch module, which is converted; or a Linen module bound to its
-            variables. The trainer works on a copy, which is `trainer.model`.
+            variables. The trainer works on a copy, which is `trainer.model`. With a torch
+            optimizer, the torch module itself is trained too.
         optimizer: An Optax transformation, whose parameters are `nnx.state(model, nnx.Param)`; or
             torch's SGD, Adam, AdamW, RMSprop or Adagrad over the torch module's parameters, whose
             `param_groups` are read before each step. A dict of optimizers makes phases, which
