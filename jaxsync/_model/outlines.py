@@ -28,7 +28,7 @@ def outline(model: object) -> Outline:
     found, tokens, seen = Outline(None, {}, [], [], []), list[object](), dict[int, int]()
 
     def visit(value: Any, path: Path, holder: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         role = _role(kind)
         if role == "array" and holder is not None:
             tokens.append(jax.typeof(value))
@@ -75,7 +75,7 @@ def put_array(holder: Any, array: jax.Array) -> None:
 def _role(kind: type) -> str:
     roles: dict[type, str] = {nnx.Variable: "variable", nnx.Pytree: "node"}
     roles |= {jax.Array: "array", jax.core.Tracer: "array"}
-    plain = {dict: "dict", list: "sequence", tuple: "sequence"}
+    plain: dict[type, str] = {dict: "dict", list: "sequence", tuple: "sequence"}
     return next(
         (r for base, r in roles.items() if issubclass(kind, base)), plain.get(kind, "object")
     )

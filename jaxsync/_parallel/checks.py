@@ -44,7 +44,9 @@ class Checked:
     @classmethod
     def joined(cls, parts: Sequence["Checked"]) -> "Checked":
         def join(first: Checked, second: Checked) -> Checked:
-            later = second.failure + np.int32([len(first.checks), 0, 0, 0]) * second.failed
+            later = (
+                second.failure + np.array([len(first.checks), 0, 0, 0], np.int32) * second.failed
+            )
             return cls(first.checks + second.checks, jnp.where(first.failed, first.failure, later))
 
         return functools.reduce(join, parts)
@@ -73,7 +75,7 @@ _collector: ContextVar[tuple[object, list[Checked]]] = ContextVar("checks", defa
 @contextlib.contextmanager
 def collecting_checks() -> Iterator[list[Checked]]:
     """Collects what is enforced in the present trace. The caller has to return it from there."""
-    token = _collector.set((get_opaque_trace_state(), found := []))
+    token = _collector.set((get_opaque_trace_state(), found := list[Checked]()))
     try:
         yield found
     finally:

@@ -135,8 +135,10 @@ def _planned(
     results = run.graph.outputs[: len(run.form.array_paths)]
     scalars = [i for i, value in enumerate(results) if has_own_scalars and not value.ndim]
     scaled = (each.trace.graph for each in known if each.is_scaled)
-    # The notes make a program faster, but only a device's own scalar needs them.
-    may_run_again = run.watch.can_undo or (scalars and not run.watch.has_iterator)
+    # The notes make a program faster. A device's own scalar needs them, and so do several hosts,
+    # which must make the same plan even if only one of them prints.
+    is_needed = scalars or jax.process_count() > 1
+    may_run_again = run.watch.can_undo or (is_needed and not run.watch.has_iterator)
     is_scaled = any(_partition.copy_scaling(run.graph, graph) for graph in scaled)
     is_scaled = is_scaled or bool(may_run_again and _note_scaling(run))
     for each in known:

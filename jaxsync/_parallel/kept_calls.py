@@ -90,7 +90,8 @@ class KeptCalls:
             if key := _is_plain(given) and _key(method, own := outline(module), given):
                 call = self._calls.get(key)
                 if call is None or call.watch.reason_to_rerun():
-                    call = _Call(Watch({"__call__": method, "module": own.objects}))
+                    objects = list({id(value): value for value in own.objects}.values())
+                    call = _Call(Watch({"__call__": method, "module": objects}))
                     self._calls[key] = call
                 elif call.program is None:
                     call = call._replace(program=_traced(method, module, own, given))

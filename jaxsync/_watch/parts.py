@@ -212,7 +212,8 @@ def _native_parts(value: Any, base: type) -> list[Part] | None:
         return [Part(partial(_read_generator, value), partial(_write_generator, value), None)]
     # By Python's convention, what is hashed by its value never changes.
     is_value = vars(base).get("__hash__") is not None and "__eq__" in vars(base)
-    is_frameworks = package_of(base.__module__) in FRAMEWORKS and "random" not in base.__module__
+    home = type(value).__module__ if base.__name__ == "pybind11_object" else base.__module__
+    is_frameworks = package_of(home) in FRAMEWORKS and "random" not in home
     is_constant = is_value or (is_frameworks and not hasattr(base, "__next__"))
     return [] if is_constant and base is not memoryview else None
 

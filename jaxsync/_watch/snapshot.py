@@ -227,7 +227,7 @@ class Snapshot:
     def _note_contents(self, record: _Record) -> None:
         if record.part.step is None:
             return
-        is_class = isinstance(record.holder, type)
+        is_class = issubclass(type(record.holder), type)
         for key, value in _entries(record.saved).items():
             if type(key) not in ATOMS:
                 self._pending.append((key, record.origin))

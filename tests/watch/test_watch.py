@@ -127,6 +127,11 @@ def test_what_is_held_indirectly_is_seen():
         assert snapshot.changed()
 
 
+def test_a_dead_proxy_is_harmless():
+    snapshot = Snapshot({"x": [weakref.proxy(Slotted())] * 40})
+    assert (snapshot.gap, snapshot.changed()) == (None, None)
+
+
 trees = st.recursive(
     st.sampled_from([0, 1, 1.0, 0.0, -0.0, True, None, "a", math.nan]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("ab"), inner),

@@ -51,6 +51,8 @@ Known = dict[Value, jax.Array]
 class LoweredGraph:
     """The JAX function that computes `outputs` from `inputs`, and checks the values in `ranges`."""
 
+    watched_attributes = ()  # it never changes
+
     def __init__(
         self,
         inputs: Sequence[Value],

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from jaxsync import extend
-from jaxsync.extend import in_parallel_call, is_immutable, is_stand_in
+from jaxsync.extend import REPLICATION_HOOK, in_parallel_call, is_immutable, is_stand_in
 from torch_bridge._graph import Traced
 from torch_bridge._record import BranchChoices, is_thread_based
 from torch_bridge._state.deferred import LoadingTable
 from torch_bridge._state.sharing import Ties, tie_key
 
-HOOK = "__data_parallel_replicate__"
+HOOK = REPLICATION_HOOK
 #: A recurrent layer makes these from its parameters, whenever they are out of date.
 DERIVED = {"_flat_weights", "_flat_weight_refs"}
 
