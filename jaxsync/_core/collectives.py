@@ -74,7 +74,11 @@ def weigh(values: ArrayLike, weights: ArrayLike | None) -> tuple[jax.Array, jax.
 
 
 def _along_first_axes(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """A batch may happen to have as many rows as classes, and class weights must stay those."""
+    """Weights that fit the first axes of `values` are one per row, unless they fit the last too.
+
+    With as many rows as classes, the shape cannot tell row weights from class weights. The planner
+    can, since it knows which arrays have rows.
+    """
     leading = jnp.expand_dims(weights, range(weights.ndim, values.ndim))
     if in_parallel_call() and weights.size > 1 and weights.shape == values.shape[-weights.ndim :]:
         leads = weights_lead_p.bind(*lax.stop_gradient((values, weights)))

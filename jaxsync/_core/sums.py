@@ -36,7 +36,7 @@ def row_sum(x: jax.Array, axes: tuple[int, ...], peers: Peers, spread: bool = Fa
 
 
 def with_rows_of(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """`weights`, tied to `values` so that sums over the two are sure to cover the same rows."""
+    """`weights`, made to depend on `values`, so that the planner shards the two alike."""
     return jnp.where(jnp.isnan(values), weights, weights)
 
 
@@ -81,8 +81,8 @@ mlir.register_lowering(row_sum_p, mlir.lower_fun(_on_one_device, multiple_result
 ad.deflinear2(row_sum_p, _transpose)
 batching.fancy_primitive_batchers[row_sum_p] = _batch
 
-#: Takes values, and weights that fit both their first axes and their last. Tells whether the first
-#: are meant: whether the weights have rows just if those axes do. Only the planner knows that.
+#: Takes values, and weights whose shape fits both their first axes and their last. It is true if
+#: the first are meant, as for row weights and values with their rows first. The planner answers it.
 weights_lead_p = Primitive("jaxsync_weights_lead")
 weights_lead_p.def_impl(lambda values, weights: jnp.array(True))
 weights_lead_p.def_abstract_eval(lambda values, weights: jax.core.ShapedArray((), bool))

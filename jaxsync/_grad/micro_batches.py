@@ -53,19 +53,16 @@ class MicroBatches:
         *stages, last = self._stages
         known = self._stacked(zip(self._plan.inputs, args, strict=True))
         pullbacks: dict[Plan, Pullback] = {}
-        for number, stage in enumerate(
-            [*stages, dataclasses.replace(last, outputs=last.outputs[:1])]
-        ):
+        loss = self._plan.outputs[0]
+        for number, stage in enumerate([*stages, dataclasses.replace(last, outputs=[loss])]):
             if number % 2:
                 known |= self._scan(stage, known, OrderedDict())[0]
             else:
                 outputs, pullbacks[stage] = self._vjp(self._at_once, stage, known)
                 known |= outputs
 
-        loss = self._plan.outputs[0]
-        cotangents = pullbacks.popitem()[1](
-            OrderedDict({loss: self._call.weighted(jnp.ones_like(known[loss]))})
-        )
+        _, from_loss = pullbacks.popitem()
+        cotangents = from_loss(OrderedDict({loss: self._call.weighted(jnp.ones_like(known[loss]))}))
         for stage in reversed(stages):
             given = _only(cotangents, stage.outputs)
             if stage in pullbacks:

@@ -135,7 +135,7 @@ def _normalize(x: jax.Array, mean: jax.Array, factor: jax.Array, shift: jax.Arra
 def _normalize_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """Transposes to two sums over the cotangent, where JAX's own rule would make three."""
+    """With this form the backward pass takes two sums over the cotangent, and not three."""
     x, mean, factor, _ = primals
     dx, dmean, dfactor, dshift = tangents
     # Not `x - mean`: XLA on CPU would share that with the forward pass, and write it out.

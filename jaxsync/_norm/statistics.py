@@ -126,7 +126,7 @@ def _summarize(x: jax.Array, mask: jax.Array | None, axes: tuple[int, ...]) -> _
 
 
 def _sum(values: jax.Array, mask: jax.Array | None, axes: tuple[int, ...]) -> jax.Array:
-    """Masks as late as it can: a mask of rows then meets one sum for each row."""
+    """Sums first along the axes where the mask is uniform, so that it masks a smaller array."""
     if mask is None:
         return values.sum(axes)
     return values.sum(_uniform_axes(mask, axes), keepdims=True).sum(axes, where=mask)

@@ -428,3 +428,13 @@ def test_64_bit_integers_stay_whole_while_x64_is_off(micro_batches):
         options = {"devices": range(3), "micro_batches": micro_batches}
         result = Trainer(Model(), optax.sgd(1.0), loss_fn, **options).step(ids.astype(np.int32))
         assert result.metrics["hash"] == expected.sum()
+
+
+def test_gathered_rows_stay_rows_in_a_function_of_one_batch_size():
+    def loss_fn(m, x):
+        mixed = x.reshape(5, 3)[::-1]
+        return m(mixed), {"x": jaxsync.Summed(mixed), "y": jaxsync.Summed(m(mixed))}
+
+    x = np.random.default_rng(0).normal(size=(5, 3))
+    metrics = Trainer(Model(), optax.sgd(1.0), loss_fn, devices=range(2)).step(x).metrics
+    jax.tree.map(assert_close, metrics, {"x": x.sum(0), "y": Model()(x).sum(0)})

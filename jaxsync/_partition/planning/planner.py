@@ -68,6 +68,8 @@ class _Planner:
         self.steps: list[Step] = []
         self._tracing = tracing
         self._available = set(inputs)
+        #: Without notes from `scaling`, only its length shows that a gathered array still has rows.
+        self._guesses = not any(sharded.value.growing_axes for sharded in inputs)
         #: The layout in which each value was first computed.
         self._home = {sharded.value: sharded.layout for sharded in inputs}
         #: The values not computed yet, with the length of the chain of such values behind each.
@@ -178,7 +180,10 @@ class _Planner:
                     yield from (cut for cut in cuts if cut[-1] or op.name != "dot_general")
 
     def _growing_layouts(self, value: SymbolicArray) -> Iterator[Layout]:
-        for axis in value.growing_axes:
+        axes = value.growing_axes
+        if self._guesses and value in self._gathered and value.shape[:1] == (self._tracing.rows,):
+            axes = axes or (0,)
+        for axis in axes:
             run, rest = divmod(value.shape[axis], self._tracing.rows)
             if run and not rest:
                 yield Layout(axis, run=run)

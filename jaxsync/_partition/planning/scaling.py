@@ -17,7 +17,8 @@ def note_scaling(graph: JaxprGraph, doubled: JaxprGraph) -> bool:
     """Notes on `graph` how it differs from the trace at twice the batch size, if they match."""
     pairs = _pair_ops(graph, doubled)
     if len(graph.outputs) == len(doubled.outputs):
-        for value, other in zip(graph.outputs, doubled.outputs, strict=True):
+        ends = ([*each.inputs, *each.outputs] for each in (graph, doubled))
+        for value, other in zip(*ends, strict=True):
             value.growing_axes = _doubling_axes(value, other)
     if pairs is None:
         return False

@@ -1,4 +1,9 @@
-"""Tells whether two plans run the same code, on batches of any size."""
+"""Tells whether two plans run the same code, on batches of any size.
+
+The plans of `x.mean()` for 7 rows and for 12 differ in the length of `x` and in the divisor. A
+fingerprint has neither: it gives every sharded axis a fixed number of rows, and a constant that
+reaches the devices as data its place among those. So the two share one compilation.
+"""
 
 import hashlib
 import re
@@ -13,8 +18,16 @@ from jaxsync._partition.running.custom_rules import CUSTOM_RULES, plan_derivativ
 
 # Sizes are proportional to the rows, so any one number of rows shows them all.
 _ROWS = 2
-#: What `control_flow` reads from the parameters, besides the bodies.
-_LOOP_OPTIONS = ("length", "reverse", "unroll", "policy", "prevent_cse", "cond_nconsts")
+#: What `loops.py` reads from the parameters, besides the bodies.
+_OPTIONS = (
+    "length",
+    "reverse",
+    "unroll",
+    "policy",
+    "prevent_cse",
+    "cond_nconsts",
+    "branches_platforms",
+)
 
 
 def fingerprint(plan: Plan, inside: Sequence[str] = ()) -> Hashable:
@@ -22,10 +35,7 @@ def fingerprint(plan: Plan, inside: Sequence[str] = ()) -> Hashable:
     places = {sharded: place for place, sharded in enumerate(plan.inputs)}
     steps: list[Hashable] = [tuple(map(_type, plan.inputs))]
     for step in plan.steps:
-        inputs, types = (
-            tuple(places[sharded] for sharded in step.inputs),
-            tuple(map(_type, step.outputs)),
-        )
+        inputs, types = tuple(map(places.get, step.inputs)), tuple(map(_type, step.outputs))
         steps.append((step.action, step.name, inputs, types, _details(step, inside)))
         places.update((sharded, place) for place, sharded in enumerate(step.outputs, len(places)))
     return plan.tracing.as_written, tuple(steps), tuple(places[sharded] for sharded in plan.outputs)
@@ -44,7 +54,7 @@ def _details(step: Step, inside: Sequence[str]) -> Hashable:
     if op.name == "constant":
         return _digest(op.params["value"]) if op.number is None else op.number
     if step.bodies:
-        options = tuple(op.params.get(name) for name in _LOOP_OPTIONS)
+        options = tuple(op.params.get(name) for name in _OPTIONS)
         rule = _rule(step, inside) if op.name in CUSTOM_RULES else None
         return tuple(fingerprint(body, inside) for body in step.bodies), options, rule
     params = resized_params(op, step.layouts, _ROWS) if step.has_rows else op.params

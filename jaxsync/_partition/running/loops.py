@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsync._partition.planning import Step, scan_counts, solve_operands
+from jaxsync._partition.planning import Layout, Step, scan_counts, solve_operands
 from jaxsync._partition.running.share import Arrays, Share
 
 
@@ -16,7 +16,7 @@ def run_with_bodies(
 ) -> Arrays:
     op, bodies = step.op, [functools.partial(replay, body, share=share) for body in step.bodies]
     params = op.params
-    if platforms := params.get("branches_platforms"):  # a branch may compile on its own only
+    if platforms := params.get("branches_platforms"):  # a branch may not compile on the others
         pairs = zip(platforms, bodies, strict=True)
         branches = {name: body for names, body in pairs for name in names or ["default"]}
         return lax.platform_dependent(args[1:], **branches)
@@ -55,22 +55,18 @@ def _run_solve(
     spans, rhs = solve_operands(step.op)
     unknowns = len(args[rhs])
 
-    def solver(index: int) -> Callable[[object, Arrays], tuple[Arrays, Arrays]]:
-        def solve(_: object, b: Arrays) -> tuple[Arrays, Arrays]:
-            results = bodies[index](args[spans[index]] + b)
-            # The cotangent of padding is zero, for which an iterative solver may divide 0 by 0.
-            return [
-                jnp.where(share.mask(layout, x.ndim) | jnp.isfinite(x), x, 0)
-                for layout, x in zip(
-                    filter(None, step.layouts[rhs][:unknowns]), results, strict=False
-                )
-            ], results[unknowns:]
+    def without_nans(x: jax.Array, layout: Layout) -> jax.Array:
+        """The cotangent of padding is zero, for which an iterative solver may divide 0 by 0."""
+        return jnp.where(share.mask(layout, x.ndim) | jnp.isfinite(x), x, 0)
 
-        return solve
+    def solve(body: int, matvec: object, b: Arrays) -> tuple[Arrays, Arrays]:
+        results = bodies[body](args[spans[body]] + b)
+        layouts = filter(None, step.layouts[rhs])
+        return list(map(without_nans, results[:unknowns], layouts)), results[unknowns:]
 
-    # The bodies are the product and its solver, each followed by its transpose if that is given.
-    solve, transposed = (solver(2), solver(3)) if len(bodies) == 4 else (solver(1), None)
+    # The bodies are the product and the solver, each followed by its transpose if that is given.
+    solvers = [functools.partial(solve, body) for body in range(len(bodies) // 2, len(bodies))]
     solution, extra = lax.custom_linear_solve(
-        lambda x: bodies[0](args[spans[0]] + x), args[rhs], solve, transposed, has_aux=True
+        lambda x: bodies[0](args[spans[0]] + x), args[rhs], *solvers, has_aux=True
     )
     return solution + extra
