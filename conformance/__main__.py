@@ -1,6 +1,7 @@
 """`python -m conformance` checks each model that has no result yet, then writes the table."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance import QUICK_COMPILE, table
+from conformance.check import ROUTES
 from conformance.worker import all_cases, check_apart
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression, such as timm/resnet")
+    parser.add_argument("--routes", nargs="+", choices=ROUTES, default=list(ROUTES))
     parser.add_argument("--again", choices=["misses", "all"], help="repeat earlier results too")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start none after this")
     parser.add_argument("--results", type=Path, default=ROOT / ".results" / "conformance.jsonl")
@@ -31,29 +34,30 @@ def main() -> int:
     if not chosen:
         parser.error(f"--only {options.only!r} matches no family. They look like {cases[-1].key}.")
     results, began = read(options.results), time.monotonic()
-    for case in chosen:
-        status = results.get(case.key, {}).get("status")
+    for route, case in itertools.product(options.routes, chosen):
+        status = results.get((case.key, route), {}).get("status")
         if status and options.again != "all" and (status == "pass" or not options.again):
             continue
         if (start := time.monotonic()) - began > options.seconds:
             break
-        record = {"key": case.key} | check_apart(case.key, options.traceback)
+        record = {"key": case.key, "route": route} | check_apart(case.key, route, options.traceback)
         record["seconds"] = round(time.monotonic() - start)
         append(options.results, record)
         print(
-            f"{case.key}: {record['status']} in {record['seconds']} s",
+            f"{case.key} ({route}): {record['status']} in {record['seconds']} s",
             record.get("reason", ""),
             flush=True,
         )
 
     results = read(options.results)
     table.write(options.table, cases, results)
-    return int(any(results.get(case.key, {}).get("status") == "wrong" for case in chosen))
+    keys = {case.key for case in chosen}
+    return int(any(r["status"] == "wrong" for r in results.values() if r["key"] in keys))
 
 
-def read(path: Path) -> dict[str, dict[str, Any]]:
+def read(path: Path) -> table.Results:
     lines = path.read_text().splitlines() if path.exists() else []
-    return {record["key"]: record for record in map(json.loads, lines)}
+    return {(record["key"], record["route"]): record for record in map(json.loads, lines)}
 
 
 def append(path: Path, record: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
-"""Runs one case in PyTorch on the whole batch, and through the bridge on two devices."""
+"""Runs one case in PyTorch on the whole batch, and on two devices, converted or wrapped."""
 
+import copy
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,6 +24,9 @@ TOLERANCE = 1e-6
 #: The same for a model that computes some part in float32, whatever its weights' dtype.
 FLOAT32_TOLERANCE = 1e-4
 
+#: Calls a model on the case's inputs, and names the arrays in its output.
+Run = Callable[[Callable[..., Any]], dict[str, Any]]
+
 
 class _WatchesFloat32(TorchFunctionMode):
     seen = False
@@ -34,13 +39,16 @@ class _WatchesFloat32(TorchFunctionMode):
         return result
 
 
-def check(case: Case) -> dict[str, Any]:
+def check(case: Case, route: str) -> dict[str, Any]:
     """A record whose `status` is "pass", "wrong" (it ran, and differs) or "error"."""
     record: dict[str, Any] = {}
     try:
-        with jax.enable_x64(True), fixed_noise_in_jax(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            _measure(case, record)
+        with (
+            warnings.catch_warnings(action="ignore"),
+            jax.enable_x64(route == "convert"),
+            fixed_noise_in_jax(),
+        ):
+            ROUTES[route](*_prepared(case, record), record)
     except Exception as error:
         return record | {
             "status": "error",
@@ -53,7 +61,7 @@ def check(case: Case) -> dict[str, Any]:
     return record | {"status": "wrong", "reason": f"{kind}: `{name}` is off by {error:.0e}"}
 
 
-def _measure(case: Case, record: dict[str, Any]) -> None:
+def _prepared(case: Case, record: dict[str, Any]) -> tuple[torch.nn.Module, Run]:
     torch.manual_seed(0)
     net, inputs, record["model"], record["note"] = case.build()
     randomize(net)
@@ -63,11 +71,46 @@ def _measure(case: Case, record: dict[str, Any]) -> None:
     args, kwargs = jax.tree.map(
         lambda x: x.double() if x.is_floating_point() else x, (args, kwargs)
     )
-    model = jaxsync.DataParallel(torch_bridge.convert(net), device_ids=DEVICES)
+    return net, lambda module: _arrays(module(*args, **kwargs))
 
-    def run(module: Callable[..., Any]) -> dict[str, Any]:
-        return _arrays(module(*args, **kwargs))
 
+def _through_wrapper(net: torch.nn.Module, run: Run, record: dict[str, Any]) -> None:
+    """Torch draws the wrapper's noise too, so one seed gives both the same."""
+    wrapper = torch_bridge.nn.DataParallel(copy.deepcopy(net), DEVICES)
+    places = []
+
+    def results(model: torch.nn.Module, module: torch.nn.Module) -> dict[str, dict[str, Any]]:
+        torch.manual_seed(1)
+        outputs = run(model)
+        trained = [y for y in outputs.values() if y.requires_grad]
+        torch.autograd.backward(trained, [torch.randn(y.shape, dtype=y.dtype) for y in trained])
+        places.append(str(wrapper.explain()))
+        with torch.no_grad():
+            evaluated = run(model.eval())
+        places.append(str(wrapper.explain()))
+        return {
+            "training output": {name: y.detach() for name, y in outputs.items()},
+            "gradient": {k: p.grad for k, p in module.named_parameters() if p.grad is not None},
+            "buffer": dict(module.named_buffers()),
+            "eval output": evaluated,
+        }
+
+    found = results(wrapper, wrapper.module)
+    is_whole = re.compile(r"All of \w+ ran in JAX, on 2 devices\.\n").match
+    record["fallback"] = next((text for text in places if not is_whole(text)), "")
+    with _WatchesFloat32() as watch:
+        expected = results(net, net)
+    if found["gradient"].keys() != expected["gradient"].keys():
+        raise ValueError("The two models do not train the same parameters.")
+    record["float32"] = watch.seen
+    record["errors"] = {kind: _worst(found[kind], expected[kind]) for kind in expected}
+
+
+def _through_convert(net: torch.nn.Module, run: Run, record: dict[str, Any]) -> None:
+    converted = torch_bridge.convert(net)
+    model = jaxsync.DataParallel(converted, device_ids=DEVICES)
+    call = jaxsync.extend.ParallelCall(lambda m, *a, **k: _arrays(m(*a, **k)), DEVICES)
+    run(lambda *a, **k: record.update(repeated=call.repeated_share(converted, *a, **k)))
     with _WatchesFloat32() as watch, FixedNoiseInTorch() as noise:
         expected = run(net)
     record["float32"], record["random"] = watch.seen, noise.draws > 0
@@ -101,6 +144,9 @@ def _measure(case: Case, record: dict[str, Any]) -> None:
         expected = run(net.eval())
     errors["eval output"] = _worst(run(model.eval()), expected)
     record["errors"] = errors
+
+
+ROUTES = {"convert": _through_convert, "wrapper": _through_wrapper}
 
 
 def _arrays(output: Any, name: str = "output") -> dict[str, Any]:

@@ -48,5 +48,12 @@ def test_three_steps_equal_pytorch(devices):
     "key", ["named/DCGAN", "named/Conformer", "named/BERT", "torchvision/squeezenet"]
 )
 def test_conformance_sample(key):
-    record = check(find_case(key))
+    record = check(find_case(key), "convert")
     assert record["status"] == "pass", record["reason"]
+    assert record["repeated"] < 0.01
+
+
+def test_conformance_sample_through_the_wrapper():
+    record = check(find_case("named/BERT"), "wrapper")
+    assert record["status"] == "pass", record["reason"]
+    assert not record["fallback"]
