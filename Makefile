@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu conformance operators programs interruptions soak notebooks run-notebooks docs check-install
+.PHONY: demo test lint bench gpu stand-in conformance operators programs interruptions soak notebooks run-notebooks docs check-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -21,13 +21,20 @@ lint: $(VENV)/.test
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# A case that hangs ends its worker at the time limit, and fails. Another worker takes the rest.
+GPU_CASES := -m pytest tests/gpu -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
+
+stand-in: export OMP_NUM_THREADS = 1
+stand-in: $(VENV)/.test
+	$(BIN)/python tests/gpu/stand_in/run.py $(GPU_CASES) --numprocesses 2 --dist worksteal $(ARGS)
+
 # For a machine with NVIDIA GPUs. It stops at once unless both JAX and torch see one.
 gpu: export JAX_PLATFORMS = cuda,cpu
-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 gpu: $(VENV)/.test $(VENV)/.cuda13
 	$(BIN)/python -c "import jax, torch; print(jax.devices('gpu'), torch.cuda.get_device_name())"
 	XLA_FLAGS= $(BIN)/pytest --exitfirst tests/test_any_device.py \
 		"tests/test_resnet.py::test_three_steps_equal_pytorch[1]"
+	XLA_FLAGS= $(BIN)/python $(GPU_CASES) --numprocesses 1
 	$(BIN)/python -m benchmarks train_step
 	$(BIN)/python -m benchmarks wrapper
 

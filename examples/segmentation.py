@@ -50,13 +50,12 @@ class Segmenter(nn.Module):
 @torch.no_grad()
 def mean_iou(model: nn.Module, loader: DataLoader) -> float:
     model.eval()
-    confusion = torch.zeros(CLASSES, CLASSES)
+    classes, hits, unions = torch.arange(CLASSES), 0, 0
     for images, labels in loader:
         predicted, is_labelled = model(images).argmax(1).cpu(), labels != IGNORED
-        pairs = labels[is_labelled] * CLASSES + predicted[is_labelled]
-        confusion += pairs.bincount(minlength=CLASSES**2).view(CLASSES, CLASSES)
-    hits = confusion.diag()
-    return (hits / (confusion.sum(0) + confusion.sum(1) - hits)).mean().item()
+        is_said, is_true = (x[is_labelled, None] == classes for x in (predicted, labels))
+        hits, unions = hits + (is_said & is_true).sum(0), unions + (is_said | is_true).sum(0)
+    return (hits / unions).mean().item()
 
 
 def train(DataParallel: type[nn.DataParallel], epochs: int, checkpoint: Path) -> float:

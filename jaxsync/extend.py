@@ -20,6 +20,13 @@ from jaxsync._core import (
     redirect,
     warn_user,
 )
+from jaxsync._gpu import (
+    cuda_build_error,
+    keeps_current_gpu,
+    leave_gpu_memory_for_torch,
+    require_matching_cuda_builds,
+    with_memory_check,
+)
 from jaxsync._model import ForeignNode
 from jaxsync._optimizers import (
     Fitted,
@@ -32,6 +39,7 @@ from jaxsync._optimizers import (
     UpdateRule,
 )
 from jaxsync._parallel import Check, Checked, cpu_compiler_options, enforce
+from jaxsync._partition import row_wise
 from jaxsync._watch import (
     MISSING,
     Place,
@@ -69,6 +77,7 @@ __all__ = [
     "Watch",
     "chunk_sizes",
     "cpu_compiler_options",
+    "cuda_build_error",
     "depends_on",
     "enforce",
     "fingerprint",
@@ -80,11 +89,16 @@ __all__ = [
     "is_same",
     "is_stand_in",
     "is_watched",
+    "keeps_current_gpu",
+    "leave_gpu_memory_for_torch",
     "narrow",
     "next_key",
     "publish",
     "reachable",
     "redirect",
+    "require_matching_cuda_builds",
+    "row_wise",
     "unwatched",
     "warn_user",
+    "with_memory_check",
 ]

@@ -10,6 +10,10 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from jaxsync import extend as _extend
+
+_extend.require_matching_cuda_builds()
+
+# ruff: noqa: E402
 from torch_bridge import _pickled, nn, ops  # noqa: F401
 from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, register_op
 from torch_bridge._base import mark_built_in as _mark_built_in
@@ -25,6 +29,7 @@ from torch_bridge._verify import verify
 from torch_bridge._weights import CheckpointError, load_state_dict, state_dict
 
 _mark_built_in()
+_extend.leave_gpu_memory_for_torch()
 
 __all__ = [
     "CaptureError",

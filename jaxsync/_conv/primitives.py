@@ -175,14 +175,15 @@ def _tuned(
         axes=geometry.axes,
         groups=geometry.groups,
         taps_last=outputs < inputs < min(taps),
-        may_lose_digits=dtype == jnp.float32 and _is_default(precision),
+        may_lose_digits=dtype == jnp.float32 and _allows_rounding(precision),
     )
     return solve(problem).transpose(np.argsort(orders[unknown])).astype(result.dtype)
 
 
-def _is_default(precision: lax.PrecisionLike) -> bool:
+def _allows_rounding(precision: lax.PrecisionLike) -> bool:
     each = precision if isinstance(precision, tuple) else (precision,)
-    return all(one in (None, "default", lax.Precision.DEFAULT) for one in each)
+    loose = None, "default", "high", lax.Precision.DEFAULT, lax.Precision.HIGH
+    return all(one in loose for one in each)
 
 
 def _as_one_call(

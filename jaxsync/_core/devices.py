@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsync._core.scope import AXIS
+from jaxsync._gpu import leave_gpu_memory_for_torch
 
 DeviceLike = Any  # a `jax.Device`, or its id
 
@@ -57,6 +58,7 @@ class Devices:
 
     @classmethod
     def choose(cls, wanted: Iterable[DeviceLike] | None, argument: str) -> "Devices":
+        leave_gpu_memory_for_torch()
         if wanted is None:
             return cls(tuple(sorted(jax.devices(), key=lambda device: device.process_index)))
         if not isinstance(wanted, Iterable):
@@ -76,6 +78,7 @@ class Devices:
 
     @classmethod
     def choose_local(cls, wanted: Iterable[DeviceLike] | None, argument: str) -> "Devices":
+        leave_gpu_memory_for_torch()
         devices = cls.choose(jax.local_devices() if wanted is None else wanted, argument)
         if devices.spans_hosts:
             raise ValueError(

@@ -14,6 +14,11 @@ import numpy as np
 from flax import nnx
 
 from jaxsync._core.narrowing import narrow
+from jaxsync._gpu import keeps_current_gpu
+
+_FEW_VALUES = 1 << 17
+#: Torch would reuse a tensor's memory as soon as it is dropped, whatever XLA has queued on it.
+_being_read: list[tuple[jax.Array, object]] = []
 
 
 def is_torch(value: object, kind: str) -> bool:
@@ -53,18 +58,26 @@ def tensor_to_numpy(tensor: Any) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def tensor_to_jax(tensor: Any, name: str) -> jax.Array:
-    """A copy on the tensor's own device, by DLPack, in the dtype that JAX holds."""
+@keeps_current_gpu
+def tensor_to_jax(tensor: Any, name: str) -> jax.Array | np.ndarray:
+    """A copy on the tensor's own device, by DLPack, in the dtype that JAX holds.
+
+    The host has to see that int64 values fit. It reads a few, such as labels, whole.
+    """
     torch = sys.modules["torch"]
     dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(str(tensor.dtype).removeprefix("torch.")))
-    if dtype.kind == "i" and dtype.itemsize < tensor.itemsize and tensor.numel():
+    if dtype.kind == "i" and dtype.itemsize < tensor.itemsize:
+        if tensor.numel() <= _FEW_VALUES:
+            return narrow(tensor_to_numpy(tensor), name)
         narrow(np.array(torch.stack(tensor.aminmax()).tolist()), name)  # raises if they do not fit
     # A copy, since the step is asynchronous and a loader may reuse its buffer.
     copy = tensor.detach().to(
         getattr(torch, dtype.name), copy=True, memory_format=torch.contiguous_format
     )
     with torch.cuda.device_of(copy):  # torch exports from its current device only
-        return jax.dlpack.from_dlpack(copy)
+        array = jax.dlpack.from_dlpack(copy).copy()
+    _being_read[:] = [*(pair for pair in _being_read if not pair[0].is_ready()), (array, copy)]
+    return array
 
 
 def tensor_like(array: jax.Array, like: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxsync._core import chunk_sizes, flatten, is_array, is_tensor, require_int
 from jaxsync._deep.target import AnyArray
+from jaxsync._gpu import keeps_current_gpu
 
 Tree = TypeVar("Tree")
 
@@ -30,6 +31,7 @@ def _detach(leaf: AnyArray) -> object:
     return leaf.detach() if is_tensor(leaf) else leaf
 
 
+@keeps_current_gpu
 def deep_chunk(input: Tree, chunks: int, dim: int = 0) -> list[Tree]:
     """Cuts each array along `dim`, and returns exactly `chunks` trees with no row lost.
 

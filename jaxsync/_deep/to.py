@@ -21,8 +21,10 @@ from jaxsync._deep.target import (
     torch_device,
     torch_dtype,
 )
+from jaxsync._gpu import keeps_current_gpu
 
 
+@keeps_current_gpu
 def deep_to(input: Tree, *args: object, floating_only: bool = False, **kwargs: object) -> Tree:
     """Returns the tree with its arrays moved and cast. Modules in it change in place.
 

@@ -13,6 +13,7 @@ from jaxsync._fit.position import EarlyStop
 from jaxsync._fit.progress import ProgressBar
 from jaxsync._fit.run import Run
 from jaxsync._fit.scalar_log import ScalarLog, Writer
+from jaxsync._gpu import on_callers_gpu
 from jaxsync._hosts import EXIT_STATUS, HostBatch, Notice, Preemption, signals_held
 from jaxsync._loaders import Reader, length_of, seek
 from jaxsync._step import Averages, StepResult
@@ -191,7 +192,9 @@ class _Loop:
         self._bar.step(self._epoch_number(), averages.values() if averages.totals else {})
         if self._log:
             self._log.add_step(result, self._engine.learning_rates())
-        return self._recipe.on_step and self._recipe.on_step(self._recipe.trainer, result)
+        return self._recipe.on_step and on_callers_gpu(
+            self._recipe.on_step, self._recipe.trainer, result
+        )
 
     def _figures(self) -> EpochFigures:
         """The epoch's averages so far, and a validation's."""
@@ -268,7 +271,7 @@ class _Loop:
         self._engine.store.refresh_model()
         if on_epoch := self._recipe.on_epoch:
             with self._reader.watching_callback():
-                answer = on_epoch(self._recipe.trainer, handed := dict(figures))
+                answer = on_callers_gpu(on_epoch, self._recipe.trainer, handed := dict(figures))
             added = as_figures(handed | (dict(answer) if isinstance(answer, Mapping) else {}))
             added = {name: x for name, x in added.items() if x is not figures.get(name)}
             stopper = resuming.name_of(on_epoch) if _is_true(answer) else None

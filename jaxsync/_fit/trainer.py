@@ -17,6 +17,7 @@ from jaxsync._fit.loop import Recipe, fit
 from jaxsync._fit.python_state import PythonState
 from jaxsync._fit.run import Run
 from jaxsync._fit.scalar_log import Writer, require_writer
+from jaxsync._gpu import keeps_current_gpu
 from jaxsync._grad import LossFn
 from jaxsync._hosts import Hosts
 from jaxsync._loaders import require_loader
@@ -33,6 +34,7 @@ from jaxsync._step import (
 )
 
 
+@keeps_current_gpu
 class Trainer:
     """Trains a model on every device, with the result that one device gives on the whole batch.
 

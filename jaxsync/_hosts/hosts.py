@@ -1,6 +1,7 @@
 """What the processes of a run on several hosts tell each other. On one host, nothing."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from jaxsync._batch import Batch, read_batch, require_rows
 from jaxsync._core import Devices, chunk_sizes
+from jaxsync._gpu import on_callers_gpu
 from jaxsync._hosts.exchange import exchange
 
 T = TypeVar("T")
@@ -39,7 +41,7 @@ class Hosts:
 
     def batches(self, loader: Iterable[object]) -> Iterator[HostBatch]:
         """This host's batches, each with every host's number of rows, until no host has any."""
-        trees = iter(loader)
+        trees = on_callers_gpu(iter, loader)
 
         def read() -> Batch | None:
             for tree in trees:
@@ -47,7 +49,7 @@ class Hosts:
                 return batch if self.are_several else require_rows(batch)
             return None
 
-        while shared := self._share(read):
+        while shared := self._share(functools.partial(on_callers_gpu, read)):
             yield shared
 
     def _share(self, read: Callable[[], Batch | None]) -> HostBatch | None:

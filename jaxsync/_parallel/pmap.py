@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxsync._core import AXIS, Devices
+from jaxsync._gpu import with_memory_check
 from jaxsync._parallel.sharding import ContinuedCall
 from jaxsync._watch import in_no_generation
 
@@ -41,7 +42,11 @@ def parallelize(
         mapped = _pmap(function, devices, donates=then is None)
         return ContinuedCall(mapped, then, devices, jit) if then else mapped
     mapped = _pmap_for_jit(function, devices)
-    return ContinuedCall(mapped, then, devices, jit) if then else jit(mapped)
+
+    def checked(function: _Mapped) -> Any:
+        return with_memory_check(jit(function), devices.all)
+
+    return ContinuedCall(mapped, then, devices, checked) if then else checked(mapped)
 
 
 def _pmap(function: _Mapped, devices: Devices, donates: bool) -> _Mapped:

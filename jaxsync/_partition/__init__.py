@@ -3,6 +3,7 @@
 `planning` writes the plan, and `running` replays it on one device's rows.
 """
 
+from jaxsync._partition.kernels import row_wise
 from jaxsync._partition.planning import (
     BY_ROWS,
     CONVOLUTIONS,

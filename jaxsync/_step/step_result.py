@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxsync._core import first_copy, warn_user
+from jaxsync._gpu import keeps_current_gpu
 from jaxsync._grad import Metrics, Sum
 from jaxsync._parallel import Checked
 from jaxsync._step.phases import figure_name
@@ -28,6 +29,7 @@ class StepReport(NamedTuple):
     checked: Sequence[Checked] = ()
 
 
+@keeps_current_gpu
 class StepResult:
     """The loss and metrics of one whole batch, as JAX scalars that may still be being computed.
 

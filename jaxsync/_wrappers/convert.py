@@ -10,12 +10,14 @@ from typing import Any, cast
 from flax import nnx
 
 from jaxsync._core import AXIS, AxisName, as_nnx, bridge, extend, is_torch_module, is_torch_wrapper
+from jaxsync._gpu import keeps_current_gpu
 from jaxsync._model import walk
 from jaxsync._norm import SyncBatchNorm, synchronizing
 from jaxsync._wrappers.callbacks import awaiting_hooks
 from jaxsync._wrappers.data_parallel import DataParallel, DataParallelWithCallback
 
 
+@keeps_current_gpu
 def convert_model(module: Any, *, axis_name: AxisName = AXIS) -> Any:
     """A new NNX model with each batch norm synchronized, keeping values, modes and sharing.
 

@@ -19,12 +19,14 @@ from jaxsync._core import (
     is_torch_wrapper,
     require_int,
 )
+from jaxsync._gpu import keeps_current_gpu
 from jaxsync._parallel import gather
 from jaxsync._wrappers.apply import Applier, Arguments, state_lock
 from jaxsync._wrappers.callbacks import awaiting_hooks, run_awaited_hooks, with_callbacks
 from jaxsync._wrappers.forwarding import Wrapper
 
 
+@keeps_current_gpu
 class DataParallel(Wrapper):
     """Splits a call's arrays among the devices, runs the module on each, and joins the outputs.
 

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxsync._batch import count_rows, flatten_batch, read_batch, without_rows
 from jaxsync._core import LRU, DeviceLike, Devices, as_nnx, is_torch_module
+from jaxsync._gpu import keeps_current_gpu
 from jaxsync._grad import (
     LossFn,
     differentiate,
@@ -75,6 +76,7 @@ class _Epoch:
 _REMEMBERED_EPOCHS = 4
 
 
+@keeps_current_gpu
 class MultiDevicesTrainStep:
     """Computes gradients from one loader per device, with batch norm synchronized across them.
 

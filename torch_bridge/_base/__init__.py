@@ -12,7 +12,14 @@ from torch_bridge._base.errors import (
     data_dependent,
     unsupported,
 )
-from torch_bridge._base.precision import autocast, autocast_dtype, autocast_policy, default_platform
+from torch_bridge._base.precision import (
+    autocast,
+    autocast_dtype,
+    autocast_policy,
+    default_platform,
+    float32_precision,
+    precision_settings,
+)
 from torch_bridge._base.registry import (
     LoweringT,
     find_lowering,

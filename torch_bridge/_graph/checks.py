@@ -44,6 +44,8 @@ class Range(NamedTuple):
     #: Turns the test round: this is the range that they must avoid.
     is_forbidden: bool = False
     place: CallSite | None = None
+    #: Whether torch's CUDA kernel ends with an assertion there, and the host reads nothing.
+    is_asserted: bool = True
 
     def is_broken_by(self, x: Any) -> Any:
         """Entry by entry, for a JAX array or a tensor."""
@@ -101,19 +103,23 @@ def ranges_of(name: str, given: Kwargs) -> Iterator[Range]:
         yield Range(given["target"], 0, last, message, ignored=given.get("ignore_index"))
     elif name == "_ctc_loss":
         message = "input_lengths holds {value}, which is more than the input has"
-        yield Range(given["input_lengths"], 0, given["log_probs"].shape[0], message)
+        yield Range(
+            given["input_lengths"], 0, given["log_probs"].shape[0], message, is_asserted=False
+        )
     elif name == "binary_cross_entropy":
         for key, title in (("self", "input"), ("target", "target")):
             message = f"all elements of {title} should be between 0 and 1"
             yield Range(given[key], 0, 1, message, RuntimeError)
     elif name in ("_assert_async", "_is_all_true"):
         message = given.get("assert_msg") or "A condition that torch checks is false"
-        yield Range(x, 0, 0, message, RuntimeError, is_forbidden=True)
+        is_asserted = name == "_assert_async"
+        yield Range(x, 0, 0, message, RuntimeError, is_forbidden=True, is_asserted=is_asserted)
     elif name == "_linalg_check_errors":
         message = f"{given['api_name']}: the input is singular, or not positive-definite"
-        yield Range(given["info"], 0, 0, message, torch.linalg.LinAlgError)
+        yield Range(given["info"], 0, 0, message, torch.linalg.LinAlgError, is_asserted=False)
     elif name in DIVISIONS and given.get("rounding_mode", name != "div") and _are_integers(given):
-        yield Range(given["other"], 0, 0, "ZeroDivisionError", RuntimeError, is_forbidden=True)
+        other, message = given["other"], "ZeroDivisionError"
+        yield Range(other, 0, 0, message, RuntimeError, is_forbidden=True, is_asserted=False)
 
 
 def index_range(index: Value, x: Value, dim: int, may_be_negative: bool) -> Range:

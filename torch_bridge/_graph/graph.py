@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_bridge._base import CallSite
+from torch_bridge._base import CallSite, float32_precision
 
 T = TypeVar("T")
 #: An operator's arguments, whose types only its schema knows.
@@ -65,6 +65,8 @@ class Call:
     checkpoints: tuple[int, ...] = ()
     #: Whether an equal call in the same run is a call of its own. See `Graph.set_apart`.
     stays_apart: bool = False
+    #: Of its float32 products, by torch's settings at the time.
+    precision: str = "highest"
 
 
 def gradient(outputs: object, inputs: object, cotangents: object) -> None:
@@ -164,7 +166,8 @@ class Graph:
         `draw` numbers the calls that are random, which differ even if their arguments do not.
         Without a `device`, the results are on their inputs' GPU, if any is on one.
         """
-        settings = stops_gradient, strides, draw, device, self.checkpoints
+        precision = float32_precision(op)
+        settings = stops_gradient, strides, draw, device, self.checkpoints, precision
         key: Hashable = op, as_key((args, kwargs)), settings
         while (known := self._calls.get(key)) and known.stays_apart and self._uses[known]:
             key = known
@@ -175,7 +178,7 @@ class Graph:
             op, args, kwargs, place, origin or op, stops_gradient, strides, len(self._calls)
         )
         call.checkpoints, call.stays_apart = self.checkpoints, isinstance(key, Call)
-        self._uses[call] = 1
+        call.precision, self._uses[call] = precision, 1
         call.inputs = list(find_nested(Value, (args, kwargs)))
         sources = 0 if draw is None else int(Source.RANDOM)
         for value in call.inputs:

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -110,6 +111,7 @@ class LoweredGraph:
                 call.strides,
                 call.place if sites else None,
                 call.checkpoints,
+                call.precision,
             )
             for call in self._calls
         ]
@@ -194,7 +196,11 @@ class _Execution:
         path = call.place.module_path
         token = current_op.set(OpContext(result, next_key, self._axis_name, path, call.strides))
         try:
-            with jax.named_scope(path), jax.enable_x64(is_64_bits or jax.enable_x64.value):
+            with (
+                jax.named_scope(path),
+                jax.enable_x64(is_64_bits or jax.enable_x64.value),
+                _precision_of(call),
+            ):
                 if call.op is gradient:
                     arrays = self._gradient(call, known, args[2])
                 else:
@@ -252,6 +258,13 @@ def _checkpointed(
             return [jnp.zeros(x.shape, x.dtype) for x in shapes]
 
     return lax.cond(is_always_true, piece, zeros, *arrays)
+
+
+def _precision_of(call: Call) -> AbstractContextManager[None]:
+    """A precision that the user has asked of JAX comes first."""
+    is_half = any(x.dtype in (torch.float16, torch.bfloat16) for x in call.inputs)
+    ours = None if is_half else call.precision
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or ours)
 
 
 def _lowering_of(call: Call) -> Any:

@@ -21,6 +21,7 @@ from jaxsync.extend import (
     in_parallel_call,
     is_array,
     is_stand_in,
+    keeps_current_gpu,
     next_key,
     unwatched,
 )
@@ -58,6 +59,7 @@ _MAX_VARIANTS = 4
 _compiled = LRU[Hashable, LoweredGraph](64)
 
 
+@keeps_current_gpu
 def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
     if (replica := captured_replica.get()) is not None:  # called from torch code
         if id(node) not in replica.by_node:

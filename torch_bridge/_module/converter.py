@@ -6,10 +6,12 @@ from typing import cast
 from flax import nnx
 from torch import nn
 
+from jaxsync.extend import keeps_current_gpu
 from torch_bridge._module.builder import Builder
 from torch_bridge._module.module import TorchModule
 
 
+@keeps_current_gpu
 def convert(
     module: nn.Module,
     *,

@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 
 import jaxsync
+from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import flatten_call
 from torch_bridge._module.call import read_arguments, replay
 from torch_bridge._module.capture import UnlistedModule, capture
@@ -55,6 +56,7 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     return TorchFunction(fn)
 
 
+@keeps_current_gpu
 class TorchFunction:
     """As with a function written in JAX, the Python code runs at each call or trace."""
 

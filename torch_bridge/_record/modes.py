@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_bridge._base import CaptureError, autocast_policy, registry_revision
+from torch_bridge._base import CaptureError, autocast_policy, precision_settings, registry_revision
 from torch_bridge._graph import (
     CPU,
     Args,
@@ -115,7 +115,13 @@ def recording(
 def torch_settings() -> Hashable:
     """The global settings that a graph depends on."""
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    return registry_revision(), torch.get_default_dtype(), torch.get_default_device(), gpu
+    return (
+        registry_revision(),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        gpu,
+        precision_settings(),
+    )
 
 
 class _PythonCalls(TorchFunctionMode):

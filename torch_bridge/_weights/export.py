@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from flax import nnx
 
+from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import to_torch
 from torch_bridge._state import Node, Replica
 from torch_bridge._weights.flax_layout import COUNTER, Rename, TorchEntry, find_entries, unwrapped
 
 
+@keeps_current_gpu
 def state_dict(model: nnx.Module, *, rename: Rename | None = None) -> dict[str, torch.Tensor]:
     """A torch state dict on the CPU, which the source of `model` loads with `strict=True`.
 

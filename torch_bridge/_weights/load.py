@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from flax import nnx
 
+from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import leaves_in, to_numpy, to_torch
 from torch_bridge._module import Twin
 from torch_bridge._weights.checkpoint_files import CheckpointError, Skipped
@@ -45,6 +46,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+@keeps_current_gpu
 def load_state_dict(
     model: nnx.Module,
     source: Mapping[str, Any] | str | os.PathLike[str],

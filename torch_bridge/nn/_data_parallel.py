@@ -1,5 +1,6 @@
 """`torch.nn.DataParallel` for a PyTorch program, with the work done under `jax.pmap`."""
 
+import itertools
 import operator
 import sys
 from collections import Counter
@@ -10,10 +11,18 @@ import torch
 from torch import Tensor, nn
 
 import jaxsync
-from jaxsync.extend import Flat, flatten
+from jaxsync.extend import Flat, chunk_sizes, flatten, keeps_current_gpu
 from torch_bridge._base import leaves_in
 from torch_bridge.nn._capture import Arguments, is_same
-from torch_bridge.nn._execute import DeviceLike, DeviceSplit, device_id, device_ids_of, jax_devices
+from torch_bridge.nn._execute import (
+    DeviceLike,
+    DeviceSplit,
+    device_id,
+    device_ids_of,
+    jax_devices,
+    require_jax_on_gpus,
+    shares_gpus,
+)
 from torch_bridge.nn._explain import TORCH, Visit
 from torch_bridge.nn._replicas import first_difference, has_hooks, run_side_by_side, shallow_copy
 from torch_bridge.nn._routing import Router, buffers_restored_on_error
@@ -47,7 +56,8 @@ class DataParallel(nn.DataParallel):
     Unknown attributes are read from `module`, and those that it has are assigned there.
 
     Args:
-        module: Any torch module. It is wrapped itself, and not copied.
+        module: Any torch module. It is wrapped itself, and not copied. As in torch, it is moved to
+            the GPU if there is only one.
         device_ids: Ids, `torch.device`s or JAX devices. By default all of this host's. Without an
             accelerator, the ids of GPUs stand for CPU devices.
         output_device: The GPU that gets the outputs, if the module is on one. By default its own.
@@ -64,6 +74,7 @@ class DataParallel(nn.DataParallel):
         (top)   Sequential  1      JAX
     """
 
+    @keeps_current_gpu
     def __init__(
         self,
         module: nn.Module,
@@ -78,7 +89,7 @@ class DataParallel(nn.DataParallel):
             )
         if not isinstance(dim, int) or isinstance(dim, bool):
             raise TypeError(f"`dim` must be an int, but is {dim!r}.")
-        nn.Module.__init__(self)  # torch's own would look for its GPUs, and move the module
+        nn.Module.__init__(self)  # torch's own takes no CPU devices
         self.device_ids = device_ids_of(device_ids)
         self._moves_outputs = output_device is not None
         self.output_device = device_id(
@@ -87,6 +98,8 @@ class DataParallel(nn.DataParallel):
         self.src_device_obj = torch.device("cpu")
         if torch.cuda.is_available():
             self.src_device_obj = torch.device("cuda", self.device_ids[0])
+        if len(self.device_ids) == 1 and shares_gpus():
+            module.to(self.src_device_obj)
         self.dim, self._router, self.module = dim, Router(), module
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -169,7 +182,7 @@ class DataParallel(nn.DataParallel):
         flats = [flatten(output, "output") for output in outputs]
         if any(flat.structure != flats[0].structure for flat in flats):
             raise ValueError("The devices' outputs cannot be joined: their containers differ.")
-        columns = zip(*(flat.leaves for flat in flats), strict=True)
+        columns = zip(*(_on_gpu(flat.leaves, output_device) for flat in flats), strict=True)
         return flats[0].structure.unflatten(
             torch.cat(torch.atleast_1d(column), self.dim if column[0].dim() else 0)
             if torch.is_tensor(column[0])
@@ -178,23 +191,30 @@ class DataParallel(nn.DataParallel):
         )
 
     def _on_whole_batch(self, module: nn.Module, arguments: Arguments) -> object:
-        home = next((p.device for p in module.parameters()), torch.device("cpu"))
-        if home.type == "cuda":  # torch's `scatter` takes inputs from wherever they are
-            arguments = _moved(arguments, home)
+        gpu, arguments = self._gpu_and_arguments(module, arguments)
         # A tensor in a list may be a whole batch, or one of a detector's images.
         starts_with_list = any(isinstance(x, list | tuple) for x in arguments[0][:1])
         rows = 0 if starts_with_list else _rows(leaves_in(arguments), self.dim)
         split = DeviceSplit(jax_devices(self.device_ids), self.dim, rows)
-        output = self._router.run(module, arguments, split)
-        if home.type == "cuda" and self._moves_outputs:
-            return _moved(output, torch.device("cuda", self.output_device))
-        return output
+        with torch.cuda.device(gpu):  # as for a replica in torch, `.cuda()` means its own
+            output = self._router.run(module, arguments, split)
+        return _on_gpu(output, self.output_device) if self._moves_outputs and gpu >= 0 else output
+
+    def _gpu_and_arguments(self, module: nn.Module, arguments: Arguments) -> tuple[int, Arguments]:
+        """The module's GPU, or -1. As by torch's `scatter`, inputs go there from anywhere."""
+        tensors = itertools.chain(module.parameters(), module.buffers())
+        gpu = next(map(Tensor.get_device, tensors), self.device_ids[0] if shares_gpus() else -1)
+        if gpu < 0:
+            return gpu, arguments
+        require_jax_on_gpus()
+        return gpu, _on_gpu(arguments, gpu, also_from_cpu=True)
 
     def _side_by_side(
         self, replicas: Sequence[nn.Module], inputs: list[Arguments], reason: str
     ) -> list[object]:
+        gpus, moved = zip(*map(self._gpu_and_arguments, replicas, inputs), strict=True)
         with buffers_restored_on_error(self.module):
-            outputs = run_side_by_side(self.module, replicas, inputs, self._router.choices)
+            outputs = run_side_by_side(self.module, replicas, moved, gpus, self._router.choices)
         visit = Visit("", type(self.module).__name__, TORCH, reason)
         self._router.record(self.module, Counter({visit: len(inputs)}), len(inputs))
         return outputs
@@ -285,7 +305,7 @@ def _rows(leaves: Iterable[object], dim: int) -> int:
 def _cut(flat: Flat, rows: int, sizes: int | list[int], dim: int) -> list[Any]:
     """A tree for each device. What does not have the rows goes to all of them whole."""
     if isinstance(sizes, int):
-        sizes = [rows // sizes + (i < rows % sizes) for i in range(sizes)]
+        sizes = list(chunk_sizes(rows, sizes))
     starts = [sum(sizes[:i]) for i in range(len(sizes))]
     return [
         flat.structure.unflatten(
@@ -307,11 +327,15 @@ def _is_cut(whole: object, pieces: list[Any], dim: int) -> bool:
     )
 
 
-def _moved(tree: Any, device: torch.device) -> Any:
+def _on_gpu(tree: Any, gpu: int | torch.device, also_from_cpu: bool = False) -> Any:
     leaves, _, structure = flatten(tree, "input")
-    if all(x.device == device for x in leaves if isinstance(x, Tensor)):
-        return tree
-    return structure.unflatten(x.to(device) if isinstance(x, Tensor) else x for x in leaves)
+    moved = [
+        x.to(gpu, non_blocking=True)
+        if isinstance(x, Tensor) and (x.is_cuda or also_from_cpu)
+        else x
+        for x in leaves
+    ]
+    return tree if all(map(operator.is_, moved, leaves)) else structure.unflatten(moved)
 
 
 def _without_gpu(target: object) -> object:

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+import jax
 from torch import nn
 
 JAX, TORCH = "JAX", "torch"
@@ -35,6 +36,11 @@ def headline(module: nn.Module, visits: Counter[Visit], devices: int) -> str:
         if visit.place == JAX and visit.reason
     )
     remark = f" Every device repeated most of {', '.join(repeated)}." if repeated else ""
+    is_spread = devices > 1 and jax.default_backend() != "cpu"
+    if is_spread and any(visit.place == TORCH for visit in visits):
+        gpu = next((x.device for x in module.parameters() if x.is_cuda), None)
+        home = f"one GPU, {gpu}" if gpu else "the host's CPU"
+        remark += f" What ran in torch had the whole batch on {home}."
     return _places(module, visits, devices) + remark
 
 

@@ -19,16 +19,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from jaxsync.extend import REPLICATION_HOOK
 from torch_bridge._graph import find_nested, map_nested
 from torch_bridge._record import BranchChoices, is_thread_based
 from torch_bridge.nn._capture import MISSING, Arguments, call_as_trained, is_same, own_attributes
 
-HOOK = "__data_parallel_replicate__"
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(hasattr(one, HOOK) and not is_thread_based(one) for one in module.modules())
+    return any(
+        hasattr(one, REPLICATION_HOOK) and not is_thread_based(one) for one in module.modules()
+    )
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:
@@ -42,7 +44,7 @@ def shallow_copy(module: nn.Module) -> nn.Module:
             (k, copies[id(v)]) for k, v in one._modules.items() if v is not None
         )
         if is_thread_based(one):  # it is synchronized without its pipes
-            held[HOOK] = _do_nothing
+            held[REPLICATION_HOOK] = _do_nothing
     return copies[id(module)]
 
 
@@ -65,7 +67,9 @@ def first_difference(module: nn.Module, others: Sequence[nn.Module]) -> str:
 
 
 def _contents(module: nn.Module) -> dict[str, object]:
-    held = {k: v for k, v in own_attributes(module).items() if k not in (*_TABLES, HOOK)}
+    held = {
+        k: v for k, v in own_attributes(module).items() if k not in (*_TABLES, REPLICATION_HOOK)
+    }
     return {"__class__": type(module), **held, **module._parameters, **module._buffers}
 
 
@@ -73,6 +77,7 @@ def run_side_by_side(
     module: nn.Module,
     replicas: Sequence[nn.Module],
     inputs: Sequence[Arguments],
+    gpus: Sequence[int],
     choices: BranchChoices,
 ) -> list[object]:
     """Each copy's output on its own input. Only the first copy's buffers are the module's."""
@@ -87,22 +92,26 @@ def run_side_by_side(
                     _through_original, meeting, index, trained[path], choices
                 )
     layers: dict[int, Hashable] = {}
-    for copy in copies[1:]:
-        for one in copy.modules():
+    for index, copy in enumerate(copies):
+        for path, one in copy.named_modules():
             for name, buffer in one._buffers.items():
                 if buffer is not None:
-                    own = one._buffers[name] = buffer.clone()
-                    layers[id(own)] = id(buffer)
+                    own = one._buffers[name] = buffer.clone() if index else buffer
+                    layers[id(own)] = path, name
     seeds = torch.randint(2**62, (len(copies),), generator=_fork_of_default_generator()).tolist()
     has_gradient, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     dtypes = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-    draws = [_OwnDraws(seed) for seed in seeds]
+    draws = list(map(_OwnDraws, seeds, gpus))
+    streams = [torch.cuda.current_stream(gpu) if gpu >= 0 else None for gpu in gpus]
 
     def run(index: int) -> object:
         with meeting.attending(), contextlib.ExitStack() as modes:
             for kind, dtype in dtypes.items():
                 modes.enter_context(torch.autocast(kind, dtype))
+            modes.enter_context(torch.cuda.device(gpus[index]))
+            if streams[index] is not None:  # a new thread starts on the default one
+                modes.enter_context(torch.cuda.stream(streams[index]))
             modes.enter_context(torch.inference_mode(is_inference))
             modes.enter_context(torch.set_grad_enabled(has_gradient))
             with _Synchronized(meeting, index, layers), draws[index]:
@@ -144,9 +153,12 @@ class _OwnDraws(TorchDispatchMode):
 
     _lock = threading.Lock()
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, gpu: int) -> None:
         super().__init__()
-        self._state = torch.Generator().manual_seed(seed).get_state()
+        self._generators = [torch.default_generator]
+        self._generators += [torch.cuda.default_generators[gpu]] if gpu >= 0 else []
+        own = (torch.Generator(shared.device).manual_seed(seed) for shared in self._generators)
+        self._states = [generator.get_state() for generator in own]
         self.has_drawn = False
 
     @classmethod
@@ -156,12 +168,19 @@ class _OwnDraws(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **(kwargs or {}))
-        with self._lock, torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self._state)
-            result = op(*args, **(kwargs or {}))
-            self._state, before = torch.get_rng_state(), self._state
-        self.has_drawn |= not torch.equal(before, self._state)
-        return result
+        with self._lock:
+            before, shared = self._states, self._exchange(self._states)
+            try:
+                return op(*args, **(kwargs or {}))
+            finally:
+                self._states = self._exchange(shared)
+                self.has_drawn |= not all(map(torch.equal, before, self._states))
+
+    def _exchange(self, states: list[Tensor]) -> list[Tensor]:
+        old = [generator.get_state() for generator in self._generators]
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.set_state(state)
+        return old
 
 
 class _Synchronized(TorchFunctionMode):
@@ -230,7 +249,9 @@ class _Meeting:
 
 def _pooled(calls: dict[int, _Request]) -> dict[int, Tensor | Exception]:
     try:
-        return dict(zip(calls, _normalize_together(list(calls.values())), strict=True))
+        homes = [request.tensors[0].device for request in calls.values()]
+        requests = [r._replace(tensors=[x.to(homes[0]) for x in r.tensors]) for r in calls.values()]
+        return dict(zip(calls, map(Tensor.to, _normalize_together(requests), homes), strict=True))
     except Exception as error:
         return dict.fromkeys(calls, error)
 

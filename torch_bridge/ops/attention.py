@@ -1,20 +1,22 @@
 """Scaled dot-product attention, which keeps no scores of a long sequence for the backward pass.
 
-It goes through `jax.nn.dot_product_attention`, and through cuDNN's fused kernel where that applies.
-What that function lacks is written out: dropout, a float64 softmax, values of another width than
-the keys, and float16 on a CPU.
+It goes through cuDNN's fused kernel where that applies, and else through XLA's form of
+`jax.nn.dot_product_attention`. What that form lacks is written out: dropout, a float64 softmax,
+values of another width than the keys, and float16 on a CPU.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_bridge._base import default_platform, register_op
+from jaxsync.extend import row_wise
+from torch_bridge._base import current_op, default_platform, register_op
 from torch_bridge.ops.activations import softmax_or_zeros
 from torch_bridge.ops.matmul import wide_product
 from torch_bridge.ops.random import DropoutBits
@@ -32,6 +34,17 @@ class _Operands(NamedTuple):
     value: Array
     #: Booleans that allow a pair, or numbers to add to its score.
     mask: Array | None
+    #: The `rows` and `columns` of `DropoutBits`, if there is dropout.
+    bits: tuple[Array, Array] | None = None
+
+
+class _Options(NamedTuple):
+    scale: float
+    is_causal: bool
+    dropout: float = 0.0
+
+
+_Attend = Callable[[_Operands, _Options], Array]
 
 
 @register_op("aten.scaled_dot_product_attention")
@@ -62,14 +75,20 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         attn_mask = _with_rank(attn_mask, len(batch) + 3)
         attn_mask = _with_one_batch_axis(attn_mask, batch) if len(batch) > 1 else attn_mask
-    operands = _Operands(query, key, value, attn_mask)
-    bits = DropoutBits.draw(dropout_p, (*query.shape[:3], key.shape[2])) if dropout_p else None
-    portable = functools.partial(_portable, scale=scale, is_causal=is_causal, bits=bits)
-    if bits is None and _suits_cudnn(operands):
-        fused = functools.partial(_through_jax, scale=scale, is_causal=is_causal, kernel="cudnn")
-        either = functools.partial(lax.platform_dependent, cuda=fused, default=portable)
-        return with_higher_derivatives(either, portable)(operands).reshape(shape)
-    return portable(operands).reshape(shape)
+    bits = DropoutBits.draw(dropout_p, (*query.shape[:3], key.shape[2]))[1:] if dropout_p else None
+    operands = _Operands(query, key, value, attn_mask, bits)
+    attend = _fused if _suits_cudnn(operands) else _portable
+    return attend(operands, _Options(scale, is_causal, dropout_p)).reshape(shape)
+
+
+def seeded_attention(seed: Array, *args: Any, **kwargs: Any) -> Array:
+    """Attention whose dropout follows from `seed`, which torch draws in place of a whole mask."""
+    keys = iter(jax.random.split(jax.random.key(seed)))
+    token = current_op.set(dataclasses.replace(current_op.get(), next_key=keys.__next__))
+    try:
+        return scaled_dot_product_attention(*args, **kwargs)
+    finally:
+        current_op.reset(token)
 
 
 @register_op("aten._scaled_dot_product_flash_attention_for_cpu")
@@ -108,16 +127,19 @@ def _with_one_batch_axis(x: Array, batch: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(x, (*batch, *x.shape[-3:])).reshape(math.prod(batch), *x.shape[-3:])
 
 
-def _portable(
-    operands: _Operands, *, scale: float, is_causal: bool, bits: DropoutBits | None
-) -> Array:
-    """Runs on any platform. The backward pass computes a long sequence's scores again."""
-    query, key, _, mask = operands
+def _portable(operands: _Operands, options: _Options) -> Array:
+    """Runs on any platform."""
+    return _in_blocks(_attend, operands, options)
+
+
+def _in_blocks(attend: _Attend, operands: _Operands, options: _Options) -> Array:
+    """Takes a long sequence's queries in turn. The backward pass computes their scores again."""
+    query, key, _, mask, bits = operands
     length = query.shape[2]
     if length * key.shape[2] < _LONG:
-        return _attend(operands, scale, is_causal, bits)
-    count = math.ceil(length / _BLOCK)
-    size = math.ceil(length / count)
+        return attend(operands, options)
+    size = min(2 * math.ceil(length / math.ceil(length / _BLOCK) / 2), length)  # even, for cuDNN
+    count = math.ceil(length / size)
 
     @jax.checkpoint
     def attend_block(number: Array) -> Array:
@@ -126,9 +148,10 @@ def _portable(
         def rows(x: Array) -> Array:
             return x if x.shape[2] == 1 else lax.dynamic_slice_in_dim(x, start, size, 2)
 
-        block = operands._replace(query=rows(query), mask=None if mask is None else rows(mask))
-        block = _with_causal_mask(block, start) if is_causal else block
-        return _attend(block, scale, False, bits and bits._replace(rows=rows(bits.rows)))
+        own_query, own_mask, own_bits = jax.tree.map(rows, (query, mask, bits))
+        block = operands._replace(query=own_query, mask=own_mask, bits=own_bits)
+        block = _with_causal_mask(block, start) if options.is_causal else block
+        return attend(block, options._replace(is_causal=False))
 
     blocks = jnp.moveaxis(lax.map(attend_block, jnp.arange(count)), 0, 2)
     joined = lax.collapse(blocks, 2, 4)
@@ -138,12 +161,12 @@ def _portable(
     return jnp.concatenate([joined[:, :, :last], joined[:, :, last + overlap :]], 2)
 
 
-def _attend(operands: _Operands, scale: float, is_causal: bool, bits: DropoutBits | None) -> Array:
-    query, key, value, _ = operands
-    written_out = functools.partial(_written_out, scale=scale, is_causal=is_causal, bits=bits)
-    through_jax = functools.partial(_through_jax, scale=scale, is_causal=is_causal)
+def _attend(operands: _Operands, options: _Options) -> Array:
+    query, key, value, *_ = operands
+    written_out = functools.partial(_written_out, options=options)
+    through_jax = functools.partial(_through_jax, options=options)
     dtypes = (jnp.float32, jnp.bfloat16, *([] if default_platform() == "cpu" else [jnp.float16]))
-    if bits is not None or query.dtype not in dtypes or key.shape != value.shape:
+    if options.dropout or query.dtype not in dtypes or key.shape != value.shape:
         return written_out(operands)
     if query.dtype == jnp.float32:
         return through_jax(operands)
@@ -158,18 +181,16 @@ def _differentiated_as(model: Callable[..., object], function: Callable[..., obj
     return result
 
 
-def _written_out(
-    operands: _Operands, *, scale: float, is_causal: bool, bits: DropoutBits | None
-) -> Array:
-    query, _, value, _ = operands
-    operands = _with_causal_mask(operands, 0) if is_causal else operands
-    weights = softmax_or_zeros(_scores(operands, scale), -1)
-    weights = weights if bits is None else bits.apply(weights)
+def _written_out(operands: _Operands, options: _Options) -> Array:
+    query, _, value, _, bits = operands
+    operands = _with_causal_mask(operands, 0) if options.is_causal else operands
+    weights = softmax_or_zeros(_scores(operands, options.scale), -1)
+    weights = DropoutBits(options.dropout, *bits).apply(weights) if bits else weights
     return jnp.matmul(weights.astype(value.dtype), _with_heads(value, query.shape[1]))
 
 
 def _scores(operands: _Operands, scale: float) -> Array:
-    query, key, _, mask = operands
+    query, key, _, mask, _ = operands
     scores = wide_product(jnp.matmul, query, _with_heads(key, query.shape[-3]).mT) * scale
     if mask is None:
         return scores
@@ -178,21 +199,23 @@ def _scores(operands: _Operands, scale: float) -> Array:
 
 def _with_causal_mask(operands: _Operands, start: int | Array) -> _Operands:
     """`start` is the position of the first query."""
-    query, key, _, mask = operands
+    query, key, _, mask, _ = operands
     allowed = start + jnp.arange(query.shape[-2])[:, None] >= jnp.arange(key.shape[-2])
-    allowed = _with_rank(allowed, 4)
-    if mask is not None:
-        allowed = mask & allowed if mask.dtype == bool else jnp.where(allowed, mask, -jnp.inf)
-    return operands._replace(mask=allowed)
+    return operands._replace(mask=_restricted(mask, _with_rank(allowed, 4)))
 
 
-def _through_jax(
-    operands: _Operands, *, scale: float, is_causal: bool, kernel: str = "xla"
-) -> Array:
+def _restricted(mask: Array | None, allowed: Array) -> Array:
+    if mask is None:
+        return allowed
+    return mask & allowed if mask.dtype == bool else jnp.where(allowed, mask, -jnp.inf)
+
+
+def _through_jax(operands: _Operands, options: _Options, kernel: str = "xla") -> Array:
+    scale, is_causal, _ = options
     if is_causal and operands.mask is not None:
         operands, is_causal = _with_causal_mask(operands, 0), False
-    query, key, value, mask = operands
-    options: dict = {"scale": scale, "is_causal": is_causal, "implementation": kernel}
+    query, key, value, mask, _ = operands
+    keywords: dict = {"scale": scale, "is_causal": is_causal, "implementation": kernel}
     if mask is not None:
         # A query that may see no key gives zeros in torch, and an average or NaN in JAX.
         is_blind = ~(mask if mask.dtype == bool else mask != -jnp.inf).any(-1, keepdims=True)
@@ -200,14 +223,14 @@ def _through_jax(
         if kernel == "cudnn":
             mask = jnp.broadcast_to(mask, (*mask.shape[:2], query.shape[2], key.shape[2]))
             mask = mask if mask.dtype == bool else mask.astype(query.dtype)
-        options["mask" if mask.dtype == bool else "bias"] = mask
+        keywords["mask" if mask.dtype == bool else "bias"] = mask
     arrays = (x.swapaxes(1, 2) for x in (query, key, value))
-    result = jax.nn.dot_product_attention(*arrays, **options).swapaxes(1, 2)
+    result = jax.nn.dot_product_attention(*arrays, **keywords).swapaxes(1, 2)
     return result if mask is None else jnp.where(is_blind, 0, result)
 
 
 def _suits_cudnn(operands: _Operands) -> bool:
-    query, key, value, mask = operands
+    query, key, value, mask, bits = operands
     has_odd_length = bool(query.shape[2] % 2 or key.shape[2] % 2)
     return (
         query.dtype in (jnp.bfloat16, jnp.float16)
@@ -215,6 +238,7 @@ def _suits_cudnn(operands: _Operands) -> bool:
         and query.shape[3] <= 128
         and query.shape[3] % 8 == 0
         and not (mask is not None and has_odd_length)
+        and not (bits and query.shape[2] % 2)
         and has_fused_kernel()
     )
 
@@ -227,23 +251,67 @@ def has_fused_kernel() -> bool:
     return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 
 
-def with_higher_derivatives(
-    fast: Callable[[_Operands], Array], exact: Callable[[_Operands], Array]
-) -> Callable[[_Operands], Array]:
-    """`fast` and its gradient, which cannot be differentiated. `exact` serves for that."""
+def _cudnn_with_dropout(operands: _Operands, options: _Options) -> Array:
+    """Dropout for a kernel that has none. A dropped key must still count in the softmax's sum.
 
-    def gradient_of(function: Callable[[_Operands], Array]) -> Callable[..., object]:
-        def gradient(operands: _Operands, cotangent: Array) -> object:
-            (found,) = jax.vjp(function, operands)[1](cotangent)
-            is_bias = operands.mask is not None and operands.mask.dtype != bool
-            return (found if is_bias else found._replace(mask=None),)
+    So each key is offered twice, once with its value and once with zeros, and the mask shows a
+    query the first copy if the pair is kept, and else the second. cuDNN's own dropout would not
+    do: XLA fixes its seed at compile time.
+    """
+    operands = _with_causal_mask(operands, 0) if options.is_causal else operands
+    query, key, value, mask, bits = operands
+    kept = DropoutBits(options.dropout, *bits).kept()  # type: ignore[misc]
+    copies = [_restricted(mask, allowed) for allowed in (kept, ~kept)]
+    key, value = jnp.tile(key, (1, 1, 2, 1)), jnp.concatenate([value, jnp.zeros_like(value)], 2)
+    doubled = _Operands(query, key, value, jnp.concatenate(copies, 3))
+    result = _through_jax(doubled, _Options(options.scale, False), "cudnn")
+    return result / ((1 - options.dropout) or 1)
 
-        return gradient
 
-    forward = _differentiated_as(exact, fast)
-    attend = jax.custom_vjp(fast)
+def _kernel(operands: _Operands, options: _Options) -> Array:
+    def cudnn(operands: _Operands) -> Array:
+        if options.dropout:
+            return _in_blocks(_cudnn_with_dropout, operands, options)
+        return _through_jax(operands, options, "cudnn")
+
+    portable = functools.partial(_portable, options=options)
+    return lax.platform_dependent(operands, cuda=cudnn, default=portable)
+
+
+def _gradient(attend: _Attend, given: tuple[_Operands, Array], options: _Options) -> _Operands:
+    # Without the barrier, XLA would keep the forward pass's mask in place of making it again.
+    operands, cotangent = lax.optimization_barrier(given)
+    (found,) = jax.vjp(lambda operands: attend(operands, options), operands)[1](cotangent)
+    is_bias = operands.mask is not None and operands.mask.dtype != bool
+    return found._replace(mask=found.mask if is_bias else None, bits=None)
+
+
+def _kernel_gradient(given: tuple[_Operands, Array], options: _Options) -> _Operands:
+    """A bias that serves all rows gets a gradient for each, so that none is summed over rows."""
+    (query, key, value, mask, bits), cotangent = given
+    if mask is not None and mask.dtype != bool:
+        mask = jnp.broadcast_to(mask, (len(query), *mask.shape[1:]))
+    return _gradient(_kernel, (_Operands(query, key, value, mask, bits), cotangent), options)
+
+
+def _fused(operands: _Operands, options: _Options) -> Array:
+    """cuDNN's two passes, on each device's own rows. Higher derivatives are the portable form's."""
+    query, key, *_ = operands
+    work = 2 * math.prod(query.shape[1:]) * key.shape[2]
+
+    def forward(operands: _Operands) -> Array:
+        return row_wise(_kernel, operands, work, options=options)
+
+    def backward(operands: _Operands, cotangent: Array) -> tuple[_Operands]:
+        found = row_wise(_kernel_gradient, (operands, cotangent), 2 * work, options=options)
+        if found.mask is not None and len(found.mask) > len(operands.mask):  # type: ignore[arg-type]
+            found = found._replace(mask=found.mask.sum(0, keepdims=True))
+        return (found,)
+
+    smooth = _differentiated_as(functools.partial(_portable, options=options), forward)
+    attend = jax.custom_vjp(forward)
     attend.defvjp(
-        lambda operands: (forward(operands), operands),
-        _differentiated_as(gradient_of(exact), gradient_of(fast)),
+        lambda operands: (smooth(operands), operands),
+        _differentiated_as(lambda *given: (_gradient(_portable, given, options),), backward),
     )
-    return attend
+    return attend(operands)

@@ -8,6 +8,7 @@ A matrix product `ik,kj->ij` has three: `(0, None, 0)` for `i`, `(None, 1, 1)` f
 `(1, 0, None)` for `k`. A sort of a matrix along axis 1 has only `(0, 0)`.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
@@ -195,6 +196,7 @@ _RULES: dict[str, Callable[[Op], Iterable[Link]]] = {
         ("gather", gather_links),
         ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", scatter_links),
         ("scan", _map),
+        ("jaxsync_row_wise", lambda op: itertools.islice(_elementwise(op), 1)),
         # For these, equal sizes show that an axis is left alone.
         ("dynamic_slice dynamic_update_slice split concatenate tile", _all_axes_but(_last(0))),
         ("bitcast_convert_type random_unwrap", _all_axes_but(_last(0))),

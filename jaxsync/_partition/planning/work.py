@@ -19,6 +19,8 @@ def _work(plan: Plan, turns: int) -> Iterator[tuple[Step, int]]:
     for step in plan.steps:
         if step.name in ("dot_general", *CONVOLUTIONS):
             yield step, turns * _multiplications(step.op)
+        elif step.name == "jaxsync_row_wise":
+            yield step, turns * step.op.params["multiplications"] * step.op.outputs[0].shape[0]
         for body in step.bodies:
             yield from _work(body, turns * (step.op.params["length"] if step.name == "scan" else 1))
 

@@ -21,7 +21,7 @@ from torch_bridge.nn import (
     convert_model,
     patch_replication_callback,
 )
-from torch_bridge.nn._execute.devices import Placement, to_torch
+from torch_bridge.nn._execute.transfers import CpuTransfers, Output
 
 X = randn(7, 3)
 
@@ -68,16 +68,16 @@ def test_bad_arguments(arguments, error, text):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
 def test_tensors_cross_without_a_copy(dtype):
-    tensor, placement = torch.ones(4, 64, dtype=dtype), Placement(tuple(jax.devices()[1:3]), 0, 4)
+    tensor, cpus = torch.ones(4, 64, dtype=dtype), CpuTransfers(tuple(jax.devices()[1:3]), 0, 4)
     with jax.transfer_guard("disallow_explicit"):
-        whole, split = placement.to_jax(tensor, placement.whole), placement.to_jax(tensor)
+        whole, split = cpus.send([tensor, tensor], weights=1)
         addresses = [
             [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
             for array in (whole, split)
         ]
         assert addresses == [[tensor.data_ptr()] * 2, [tensor.data_ptr(), tensor[2].data_ptr()]]
-        assert to_torch(whole, tensor.device).data_ptr() == tensor.data_ptr()
-        assert torch.equal(to_torch(split, tensor.device), tensor)
+        same, joined = cpus.fetch([whole, split], [Output(tensor.device)] * 2)
+        assert same.data_ptr() == tensor.data_ptr() and torch.equal(joined, tensor)
 
 
 class Unwrapping(DataParallel):
@@ -118,7 +118,7 @@ def test_subclasses_that_share_out_one_batch(kind, call):
 
 
 def test_gather_gets_each_devices_rows():
-    assert [len(part) for part in Ungathered(randomized(block()), [0, 1, 2])(X)] == [3, 2, 2]
+    assert [len(part) for part in Ungathered(randomized(block()), [0, 1, 2])(X)] == [3, 3, 1]
 
 
 def test_batches_of_different_image_sizes_share_batch_norm(falls_back):

@@ -2,10 +2,12 @@
 
 import contextlib
 import re
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 from bridge.bridge_support import Lambda, assert_close, assert_trains_like_torch, randn, randomized
@@ -19,7 +21,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import jaxsync
-from torch_bridge import autocast, convert, verify
+from torch_bridge import autocast, convert, state_dict, verify
 from torch_bridge._base import jax_dtype
 from torch_bridge.ops import attention
 
@@ -146,6 +148,60 @@ def test_distances_are_taken_in_full_precision(platform):
     assert text.count("dot_general") == text.count("[HIGHEST, HIGHEST]") > 0
 
 
+@pytest.fixture
+def torch_precision():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = True
+
+
+def precisions(model, shape, platform):
+    graphdef, state = nnx.split(model)
+    gradient = jax.grad(lambda x: (nnx.merge(graphdef, state, copy=True)(x) ** 2).sum())
+    lines = lowered(gradient, jnp.ones(shape), platform=platform).splitlines()
+    products = [line for line in lines if re.search(r"stablehlo\.(dot_general|convolution)", line)]
+    return {(re.findall(r"HIGH\w*", line) or ["DEFAULT"])[0] for line in products}
+
+
+@each_platform
+def test_products_follow_torchs_precision_settings(torch_precision, platform):
+    dense = convert(encoder(0.0))
+    for setting, precision in [("highest", "HIGHEST"), ("high", "HIGH"), ("medium", "DEFAULT")]:
+        torch.set_float32_matmul_precision(setting)
+        assert precisions(dense, (2, 6, 16), platform) == {precision}
+    with jax.default_matmul_precision("highest"):
+        assert precisions(dense, (2, 6, 16), platform) == {"HIGHEST"}
+
+
+@each_platform
+@pytest.mark.parametrize(
+    "net", [nn.Conv1d(3, 2, 2), Lambda(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(4, 4))]
+)
+def test_convolutions_and_recurrent_layers_follow_cudnns(torch_precision, platform, net):
+    model = convert(net)
+    assert precisions(model, (2, 3, 4), platform) == {"HIGH"}
+    torch.backends.cudnn.allow_tf32 = False
+    assert precisions(model, (2, 3, 4), platform) == {"HIGHEST"}
+
+
+def test_a_precision_that_forward_sets_holds_where_it_does(torch_precision):
+    def forward(self, x):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            exact = self.conv(x)
+        return exact * self.conv(x)
+
+    model = convert(Lambda(forward, conv=nn.Conv1d(3, 2, 2)))
+    assert precisions(model, (2, 3, 4), "cuda") == {"HIGH", "HIGHEST"}
+
+
+def test_a_trainer_follows_a_change_of_precision(torch_precision, compilations):
+    trainer = jaxsync.Trainer(nn.Linear(2, 2), optax.sgd(0.1), lambda m, x: m(x), devices=[0])
+    for setting, programs in [("highest", 1), ("high", 2), ("highest", 2)]:
+        torch.set_float32_matmul_precision(setting)
+        trainer.step(np.ones((2, 2), np.float32))
+        assert len(compilations) == programs
+
+
 def test_verify_multiplies_in_full_precision():
     seen = set()
     net = Lambda(lambda _, x: seen.add(jax.config.jax_default_matmul_precision) or x)
@@ -229,32 +285,68 @@ def test_attention_has_second_derivatives(x64, monkeypatch, route):
 
 
 def stand_in_for_cudnn(monkeypatch):
-    """No kernel can be traced without cuDNN. This one leaves a mark in the program."""
-    real = jax.nn.dot_product_attention
+    """cuDNN's route with XLA's arithmetic, which can run here. tests/gpu has the real kernel."""
+    real, calls = jax.nn.dot_product_attention, []
 
-    def marked(*args, implementation, **options):
-        result = real(*args, **options)
-        return jnp.cbrt(result) if implementation == "cudnn" else result
+    def through_xla(*args, implementation, **options):
+        calls.append(implementation)
+        return real(*args, **options)
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", marked)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", through_xla)
     monkeypatch.setattr(attention, "has_fused_kernel", lambda: True)
+    return calls
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "dropout", "platform", "is_fused"),
+    ("masking", "dropout", "is_long"),
+    [("bias", 0.0, False), ("bias", 0.3, False), ("padding", 0.3, True), ("causal", 0.3, True)],
+)
+def test_the_fused_route_gives_the_portable_result_on_own_rows(
+    monkeypatch, masking, dropout, is_long
+):
+    def forward(self, x):
+        mask = {"bias": self.bias.weight, "padding": x[:, :1, None, :, 0] > -1}.get(masking)
+        x = self.project(x)
+        return sdpa(
+            x, x.sin()[:, :1], x.cos()[:, :1], mask, dropout, masking == "causal", enable_gqa=True
+        )
+
+    def step(devices):
+        trainer = jaxsync.Trainer(net, optax.sgd(1.0), lambda m, x: m(x) ** 2, devices=devices)
+        return float(trainer.step(x).loss), state_dict(trainer.model)
+
+    torch.manual_seed(0)
+    net = Lambda(forward, project=nn.Linear(3, 8), bias=nn.Linear(6, 6, bias=False))
+    x = randn(5, 2, 6, 3).float()
+    expected = step([0])
+    calls = stand_in_for_cudnn(monkeypatch)
+    monkeypatch.setattr(attention, "_suits_cudnn", lambda operands: True)
+    as_on_cuda = {"platform_dependent": lambda x, cuda, default: cuda(x)}
+    monkeypatch.setattr(attention, "lax", types.SimpleNamespace(**vars(jax.lax) | as_on_cuda))
+    monkeypatch.setattr(attention, "_LONG", 1 if is_long else 1000)
+    monkeypatch.setattr(attention, "_BLOCK", 4)
+    found = step([0, 1, 2])
+    assert "cudnn" in calls and found[0] == pytest.approx(expected[0], rel=1e-5)
+    torch.testing.assert_close(found[1], expected[1])
+    assert jaxsync.extend.ParallelCall(lambda m, x: m(x)).repeated_share(convert(net), x) == 0
+    whole = jaxsync.extend.ParallelCall(lambda m, x, y: x.sum() + m(y).sum())
+    assert whole.repeated_share(convert(net), x[:4], x) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "dropout", "is_fused"),
     [
-        (jnp.bfloat16, 64, 0.0, "cuda", True),
-        (jnp.bfloat16, 64, 0.0, "cpu", False),
-        (jnp.bfloat16, 64, 0.1, "cuda", False),
-        (jnp.bfloat16, 60, 0.0, "cuda", False),
-        (jnp.float32, 64, 0.0, "cuda", False),
+        (jnp.bfloat16, 64, 0.0, True),
+        (jnp.float16, 64, 0.1, True),
+        (jnp.bfloat16, 60, 0.0, False),
+        (jnp.float32, 64, 0.0, False),
     ],
 )
-def test_cudnn_is_chosen_where_it_applies(monkeypatch, dtype, width, dropout, platform, is_fused):
-    stand_in_for_cudnn(monkeypatch)
+def test_cudnn_is_chosen_where_it_applies(monkeypatch, dtype, width, dropout, is_fused):
+    calls = stand_in_for_cudnn(monkeypatch)
     loss, params = loss_of(Lambda(lambda _, x: sdpa(x, x, x, None, dropout, True)))
-    text = lowered(jax.grad(loss, 1), params, jnp.ones((2, 2, 6, width), dtype), platform=platform)
-    assert ("cbrt" in text) == is_fused
+    jax.eval_shape(loss, params, jnp.ones((2, 2, 6, width), dtype))
+    assert ("cudnn" in calls) == is_fused
 
 
 def stack_of_blocks(use_reentrant, width=8):

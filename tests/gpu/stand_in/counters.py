@@ -6,8 +6,8 @@ import ctypes
 import os
 
 IS_STAND_IN = "STAND_IN_GPUS" in os.environ
-#: Collectives, and the all-gathers among them, are those of the first GPU.
-COUNTERS = "peer_copies", "peer_bytes", "host_reads", "device_syncs", "collectives", "gathers"
+#: Collectives, and the values sent to all-gathers, are those of the first GPU.
+COUNTERS = "peer_copies", "peer_bytes", "host_reads", "device_syncs", "collectives", "gathered"
 
 
 @contextlib.contextmanager

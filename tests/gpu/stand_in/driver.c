@@ -243,12 +243,19 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 
 #define COPIES { return stand_in_copy((void *)to, (void *)from, bytes), CUDA_SUCCESS; }
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) COPIES
-CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) COPIES
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream) COPIES
-CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream) COPIES
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) COPIES
 CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext, CUdeviceptr from, CUcontext, size_t bytes,
                            CUstream) COPIES
+
+// XLA reads its results this way. They are zeros, and not whatever was in that memory before.
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr, size_t bytes) {
+  return count(HOST_READS, 1), memset(to, 0, bytes), CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream) {
+  return cuMemcpyDtoH(to, from, bytes);
+}
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream) {
   return stand_in_fill((void *)to, byte, bytes), CUDA_SUCCESS;

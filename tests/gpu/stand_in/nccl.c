@@ -18,15 +18,18 @@ int ncclCommInitRankConfig(void **group, int size, UniqueId, int, void *) {
   return 0;
 }
 
-#define COLLECTIVE(name, is_gather)                             \
-  int name() {                                                  \
-    count(COLLECTIVES, stand_in_current_gpu() == 0);            \
-    count(GATHERS, stand_in_current_gpu() == 0 && (is_gather)); \
-    return 0;                                                   \
-  }
-COLLECTIVE(ncclAllGather, 1)
-COLLECTIVE(ncclAllReduce, 0)
-COLLECTIVE(ncclReduceScatter, 0)
-COLLECTIVE(ncclReduce, 0)
-COLLECTIVE(ncclBroadcast, 0)
-COLLECTIVE(ncclBcast, 0)
+static int counted(int counter, long amount) {
+  return count(counter, stand_in_current_gpu() == 0 ? amount : 0), 0;
+}
+
+int ncclAllGather(const void *, void *, size_t values) {
+  return counted(GATHERED, values), counted(COLLECTIVES, 1);
+}
+
+#define COLLECTIVE(name) \
+  int name() { return counted(COLLECTIVES, 1); }
+COLLECTIVE(ncclAllReduce)
+COLLECTIVE(ncclReduceScatter)
+COLLECTIVE(ncclReduce)
+COLLECTIVE(ncclBroadcast)
+COLLECTIVE(ncclBcast)

@@ -16,7 +16,6 @@ cudaError_t cudaRuntimeGetVersion(int *version) FROM_DRIVER(cuDriverGetVersion(v
 cudaError_t cudaDeviceSynchronize(void) FROM_DRIVER(cuCtxSynchronize())
 cudaError_t cudaStreamSynchronize(cudaStream_t) FROM_DRIVER(cuCtxSynchronize())
 cudaError_t cudaEventSynchronize(cudaEvent_t) FROM_DRIVER(cuCtxSynchronize())
-cudaError_t cudaMalloc(void **to, size_t bytes) FROM_DRIVER(cuMemAlloc((CUdeviceptr *)to, bytes))
 cudaError_t cudaFree(void *address) FROM_DRIVER(cuMemFree((CUdeviceptr)address))
 cudaError_t cudaMemGetInfo(size_t *left, size_t *total) FROM_DRIVER(cuMemGetInfo(left, total))
 cudaError_t cudaHostAlloc(void **to, size_t bytes, unsigned flags)
@@ -36,7 +35,17 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
 cudaError_t cudaGetFuncBySymbol(cudaFunction_t *function, const void *)
     FROM_DRIVER(cuModuleGetFunction(function, 0, ""))
 
-#define COPIES { return stand_in_copy(to, from, bytes), cudaSuccess; }
+// A thread gets its first context when it first launches, allocates or copies something.
+cudaError_t cudaLaunchKernel(const void *, dim3, dim3, void **, size_t, cudaStream_t) {
+  return cudaSetDevice(stand_in_current_gpu());
+}
+
+cudaError_t cudaMalloc(void **address, size_t bytes) {
+  cudaSetDevice(stand_in_current_gpu());
+  return (cudaError_t)cuMemAlloc((CUdeviceptr *)address, bytes);
+}
+
+#define COPIES { return stand_in_copy(to, from, bytes), cudaSetDevice(stand_in_current_gpu()); }
 cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind) COPIES
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind,
                             cudaStream_t) COPIES

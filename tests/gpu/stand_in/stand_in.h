@@ -4,7 +4,7 @@
 #define GPU_MEMORY (16ULL << 30)
 
 // Totals since the process began, in the order of `COUNTERS` in counters.py.
-enum { PEER_COPIES, PEER_BYTES, HOST_READS, DEVICE_SYNCS, COLLECTIVES, GATHERS, COUNTERS };
+enum { PEER_COPIES, PEER_BYTES, HOST_READS, DEVICE_SYNCS, COLLECTIVES, GATHERED, COUNTERS };
 extern long stand_in_counts[COUNTERS];
 static inline void count(int counter, long amount) {
   __sync_add_and_fetch(stand_in_counts + counter, amount);

@@ -29,6 +29,7 @@ from torch_bridge._graph import (
 from torch_bridge._record import CustomBackward, SelectingRecorder, Selection, is_random
 from torch_bridge.nn._capture.checks import check_batch_norm, check_operands
 from torch_bridge.nn._capture.signature import NotCapturable, Signature
+from torch_bridge.ops.attention import seeded_attention
 
 aten = torch.ops.aten
 Operator = torch._ops.OpOverload
@@ -206,7 +207,14 @@ class PartRecorder(SelectingRecorder):
             return x * (kept.to(x.dtype) / ((1 - p) or 1))
 
     def _attention(self, given: Kwargs) -> torch.Tensor:
-        """With dropout, torch's own kernel on a CPU is this one."""
+        """With dropout. On a CPU this is torch's own kernel, and draws the same mask.
+
+        No mask can equal that of torch's fused kernel on a GPU, so there it draws only a seed.
+        """
+        if (device := given["query"].cell.read().device).type == "cuda":
+            like = torch.empty((), dtype=torch.int64, device="meta")
+            seed = self._noise(like, device, lambda gpu: torch.randint(2**62, (), device=gpu))
+            return self._seeded_attention(seed, given)
         mask = given["attn_mask"]
         with self:
             if mask is not None and mask.dtype == torch.bool:
@@ -216,6 +224,16 @@ class PartRecorder(SelectingRecorder):
         options = {name: given[name] for name in ("scale", "enable_gqa")}
         with self:
             return aten._scaled_dot_product_attention_math.default.decompose(*args, **options)[0]
+
+    def _seeded_attention(self, seed: Traced, given: Kwargs) -> Traced:
+        with self:  # without dropout, for the result's shape and strides
+            like = aten.scaled_dot_product_attention.default(**given | {"dropout_p": 0.0}).meta
+        operands = map_nested(Traced, lambda x: x.cell.read(), {"seed": seed, **given})
+        is_constant = not torch.is_grad_enabled()
+        value = self.graph.call(
+            seeded_attention, (), operands, like, self.locate(), stops_gradient=is_constant
+        )
+        return Traced(Cell(value), like)
 
     def _layer_by_layer(self, op: Operator, given: Kwargs) -> tuple[torch.Tensor, ...]:
         """A stack of recurrent layers, with the dropout between them in the open."""

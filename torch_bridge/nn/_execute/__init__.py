@@ -3,10 +3,12 @@
 from torch_bridge.nn._execute.autograd import saved_tensors_hooks
 from torch_bridge.nn._execute.devices import (
     DeviceLike,
-    SharedWeights,
     device_id,
     device_ids_of,
     jax_devices,
+    require_jax_on_gpus,
+    shares_gpus,
 )
 from torch_bridge.nn._execute.executable import Executable
 from torch_bridge.nn._execute.replay import DeviceSplit, Replay
+from torch_bridge.nn._execute.transfers import SharedWeights

@@ -10,44 +10,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jaxsync.extend import keeps_current_gpu
 from torch_bridge.nn._capture import NotCapturable
-from torch_bridge.nn._execute.devices import SharedWeights, to_torch
-from torch_bridge.nn._execute.executable import Differentiable, Executable
-from torch_bridge.nn._execute.program import Arrays
+from torch_bridge.nn._execute.executable import Differentiable, Executable, Residuals
 from torch_bridge.nn._execute.stages import Stage, bits, union
+from torch_bridge.nn._execute.transfers import Output, SharedWeights
 
 Gradients = tuple[Tensor | None, ...]
 
 _numbers = itertools.count()
-_tapes: "weakref.WeakValueDictionary[int, _Tape]" = weakref.WeakValueDictionary()
+_tickets: "weakref.WeakValueDictionary[int, _Ticket]" = weakref.WeakValueDictionary()
 
 
-class _Tape(np.ndarray):
+class _Ticket(np.ndarray):
     """The residuals of one forward pass, as the memory of a tensor that holds their number.
 
     Autograd saves that tensor, and so frees them, keeps them for `retain_graph`, and has them
     recomputed under `torch.utils.checkpoint`, just as it does its own.
     """
 
-    residuals: Arrays
+    residuals: Residuals
 
 
-def _new_tape() -> _Tape:
+def _new_ticket() -> _Ticket:
     number = next(_numbers)
-    tape = _tapes[number] = np.array([number]).view(_Tape)
-    return tape
+    ticket = _tickets[number] = np.array([number]).view(_Ticket)
+    return ticket
 
 
 def saved_tensors_hooks() -> tuple[Callable[..., object], ...] | None:
     """The pair that is in force, as inside `torch.utils.checkpoint`."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
-class Output(NamedTuple):
-    """Where a result goes, and how it is laid out there."""
-
-    device: torch.device
-    strides: tuple[int, ...] | None
 
 
 class ForwardPass:
@@ -58,35 +51,38 @@ class ForwardPass:
             It gets a copy of all other tensors, which the caller is then free to change.
     """
 
+    @keeps_current_gpu
     def __init__(
         self,
         executable: Executable,
         tensors: Sequence[Tensor],
         live: dict[int, str],
         outputs: Sequence[Output],
-        shared: SharedWeights,
+        views: SharedWeights,
     ) -> None:
         self._executable, self._live, self._inputs = executable, live, list(tensors)
-        count, placement = executable.weights, executable.placement
+        count, transfers = executable.weights, executable.transfers
         if executable.stages.stages:
             with torch.enable_grad():
                 self._inputs = [x if i in live else x.clone() for i, x in enumerate(tensors)]
-        self._tape = _new_tape()
-        tape = weakref.ref(self._tape)
+        self._ticket = _new_ticket()
+        ticket = weakref.ref(self._ticket)
         # Memory that a checkpoint frees is meant for other layers, so none is kept for this one.
-        is_free = None if saved_tensors_hooks() else lambda: tape() is None
+        is_free = None if saved_tensors_hooks() else lambda: ticket() is None
         with jax.enable_x64(True):
-            weights = shared.to_jax(tensors[:count], placement)
-            batch = map(placement.to_jax, self._inputs[count:])
-            computed, failed, self._tape.residuals = executable.forward([*weights, *batch], is_free)
-            if to_torch(failed, torch.device("cpu")):
-                raise NotCapturable("an index or a value is out of range")
+            operands = transfers.send([*tensors[:count], *self._inputs[count:]], count, views)
+            computed, failed, self._ticket.residuals = executable.forward(operands, is_free)
+            flag = Output(executable.checked_on or tensors[0].device)
             #: The outputs, of which autograd knows nothing yet.
-            self.results = [to_torch(x, *how) for x, how in zip(computed, outputs, strict=True)]
+            *self.results, has_failed = transfers.fetch([*computed, failed], [*outputs, flag])
+        if executable.checked_on and has_failed.is_cuda:
+            torch._assert_async(~has_failed, "An index or a value is out of range.")
+        elif executable.checked_on and has_failed:
+            raise NotCapturable("an index or a value is out of range")
 
     def with_gradients(self) -> list[Tensor]:
         stages, results = self._executable.stages, list(self.results)
-        ticket = torch.from_numpy(self._tape)
+        ticket = torch.from_numpy(self._ticket)
         for stage in stages.stages:
             sources = set(bits(stage.sources))
             with torch.enable_grad():
@@ -133,6 +129,7 @@ class _Staged(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @keeps_current_gpu
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         executable, stage, live = ctx.node
         ticket, *saved = ctx.saved_tensors
@@ -143,18 +140,17 @@ class _Staged(torch.autograd.Function):
             return (None,) * (3 + count)
         active, reached = tuple(given), executable.reached_from(tuple(given))
         # A hook on saved tensors may have kept only a copy of the ticket.
-        tape = None if torch.is_grad_enabled() else _tapes.get(int(ticket))
-        needed = live if tape is None else bits(union(executable.stages.reads[i] for i in active))
+        kept = None if torch.is_grad_enabled() else _tickets.get(int(ticket))
+        needed = live if kept is None else bits(union(executable.stages.reads[i] for i in active))
         for i in live.keys() & needed:
             _require_unchanged(live[i], *ctx.parameters[i])
-        devices = [inputs[i].device for i in reached]
-        if tape is None:
+        places = [Output(inputs[i].device) for i in reached]
+        if kept is None:
             pullback = executable.function(active).vjp(tuple(range(len(active))), tuple(reached))
-            found = _Recomputed.apply(pullback, devices, *inputs, *given.values())
+            found = _Recomputed.apply(pullback, places, *inputs, *given.values())
         else:
             with jax.enable_x64(True):
-                cotangents = list(map(executable.placement.to_jax, given.values()))
-                found = executable.backward(active, tape.residuals, cotangents, devices)
+                found = executable.backward(active, kept.residuals, list(given.values()), places)
         by_input = dict(zip(reached, found, strict=True))
         return None, None, None, *map(by_input.get, range(count))
 
@@ -172,18 +168,15 @@ class _Recomputed(torch.autograd.Function):
     """A gradient that can itself be differentiated, to any order."""
 
     @staticmethod
+    @keeps_current_gpu
     def forward(
-        ctx: Any, function: Differentiable, devices: list[torch.device], *inputs: Tensor
+        ctx: Any, function: Differentiable, places: list[Output], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.function, placement = function, function.placement
+        ctx.function = function
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         with jax.enable_x64(True):
-            arrays = [
-                placement.to_jax(x, placement.whole if i < function.weights else None)
-                for i, x in enumerate(inputs)
-            ]
-            return tuple(map(to_torch, function(arrays), devices))
+            return tuple(function(inputs, places))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
@@ -195,7 +188,7 @@ class _Recomputed(torch.autograd.Function):
         by_input = {}
         if wanted:
             pullback = ctx.function.vjp(tuple(given), wanted)
-            devices = [inputs[i].device for i in wanted]
-            found = _Recomputed.apply(pullback, devices, *inputs, *given.values())
+            places = [Output(inputs[i].device) for i in wanted]
+            found = _Recomputed.apply(pullback, places, *inputs, *given.values())
             by_input = dict(zip(wanted, found, strict=True))
         return None, None, *map(by_input.get, range(len(inputs)))

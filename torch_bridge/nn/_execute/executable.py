@@ -16,12 +16,14 @@ from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import jax_dtype
 from torch_bridge._graph import LoweredGraph, Range, Value
-from torch_bridge.nn._execute.devices import Placement, to_torch
 from torch_bridge.nn._execute.division import RowAxis, best_division
-from torch_bridge.nn._execute.program import Arrays, RecyclingProgram, launch
+from torch_bridge.nn._execute.packing import unpacked
+from torch_bridge.nn._execute.program import Arrays, RecyclingProgram
 from torch_bridge.nn._execute.stages import Stages, bits, union
+from torch_bridge.nn._execute.transfers import Operands, Output, Transfers, transfers_for
 
 #: The backward pass computes these again, inside the loops that read them. Keeping their results
 #: would double the residuals.
@@ -50,6 +52,14 @@ class Blueprint(NamedTuple):
     row_axes: tuple[RowAxis, ...]
 
 
+class Residuals(NamedTuple):
+    """What a forward pass leaves for the backward pass."""
+
+    computed: Arrays
+    operands: Operands
+
+
+@keeps_current_gpu
 def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
     """The executable, and whether it had to be compiled. Modules with equal graphs share one."""
     inputs, weights, outputs, checks, *settings = blueprint
@@ -69,6 +79,8 @@ class Executable:
         self._stable = blueprint.stable
         self._is_real = not any(value.dtype.is_complex for value in graph.used)
         self._trained = bits(union(self.stages.sources))
+        #: Where to learn whether a check failed. On a GPU, torch's kernels do not tell the host.
+        self.checked_on = _place_of_checks(blueprint.checks)
 
         def on_whole_batch(arrays: Arrays) -> tuple[Arrays, jax.Array]:
             results, checked = graph.run(arrays)
@@ -81,12 +93,8 @@ class Executable:
         #: The share of the multiplications that every device does in full.
         self.repeated_share = self._apply.repeated_share
         position, axis = self._apply.rows
-        self.placement = Placement(blueprint.devices, axis, types[position].shape[axis])
-        whole, cut = self.placement.whole, self.placement.sharding
-        self._specs = [
-            x.update(sharding=whole if i < self.weights else cut(x.shape))
-            for i, x in enumerate(types)
-        ]
+        self.transfers = transfers_for(blueprint.devices, axis, types[position].shape[axis])
+        self._types, self._shardings = types, self.transfers.shardings(types, self.weights)
         #: How many of the inputs are tensors, and not cuts.
         self.tensors = len(blueprint.inputs) - len(self.stages.cuts)
         #: For each residual, the input that it is, if it need not be computed.
@@ -94,15 +102,16 @@ class Executable:
         self._linearization: Any = None
         self._forward = RecyclingProgram(
             self._linearize,
-            [self._specs[: self.tensors]],
+            [self.transfers.types(types[: self.tensors], self.weights)],
             self._residual_sharding,
-            self.placement.is_cpu,
+            blueprint.devices,
         )
         self._backward: dict[tuple[int, ...], RecyclingProgram] = {}
         self._functions: dict[tuple[int, ...], Differentiable] = {}
 
-    def _linearize(self, arrays: Arrays) -> tuple[Arrays, tuple[Arrays, jax.Array]]:
-        cuts = [jnp.zeros(spec.shape, spec.dtype) for spec in self._specs[self.tensors :]]
+    def _linearize(self, operands: Operands) -> tuple[Arrays, tuple[Arrays, jax.Array]]:
+        arrays = unpacked(operands)
+        cuts = [jnp.zeros(x.shape, x.dtype) for x in self._types[self.tensors :]]
         given = [*arrays, *cuts]
         if not self._trained:
             return [], self._apply(given)
@@ -121,22 +130,24 @@ class Executable:
 
     def _residual_sharding(self, position: int, shape: tuple[int, ...]) -> NamedSharding:
         """The residuals of a `pmap` are the devices' own, joined along their first axis."""
-        is_joined = shape[0] % len(self.placement.devices) == 0
-        return self.placement.by_first_axis if is_joined else self.placement.whole
+        is_joined = shape[0] % len(self.transfers.devices) == 0
+        return self.transfers.by_first_axis if is_joined else self.transfers.whole
 
     def _transpose(
-        self, active: tuple[int, ...], residuals: Arrays, cotangents: Arrays
+        self, active: tuple[int, ...], residuals: Residuals, cotangents: Operands
     ) -> tuple[Arrays, None]:
         """Other outputs get no cotangent at all: zero times an infinite slope would be NaN."""
-        linear = self._linearization.unflatten(residuals)
+        computed, inputs = iter(residuals.computed), unpacked(residuals.operands)
+        linear = self._linearization.unflatten(
+            next(computed) if i is None else inputs[i] for i in self._forwarded
+        )
 
         def of_tangents(*tangents: jax.Array) -> Arrays:
             outputs = linear(*tangents)
             return [outputs[i] for i in active]
 
-        specs = (self._specs[i] for i in self._trained)
-        primals = (jax.ShapeDtypeStruct(spec.shape, spec.dtype) for spec in specs)
-        gradients = jax.linear_transpose(of_tangents, *primals)(_conjugates(cotangents))
+        primals = (self._types[i] for i in self._trained)
+        gradients = jax.linear_transpose(of_tangents, *primals)(_conjugates(unpacked(cotangents)))
         by_input = dict(zip(self._trained, gradients, strict=True))
         return _conjugates([by_input[i] for i in self.reached_from(active)]), None
 
@@ -144,38 +155,37 @@ class Executable:
         return bits(union(self.stages.sources[i] for i in active))
 
     def forward(
-        self, arrays: Arrays, is_released: Callable[[], bool] | None
-    ) -> tuple[Arrays, jax.Array, Arrays]:
+        self, operands: Operands, is_released: Callable[[], bool] | None
+    ) -> tuple[Arrays, jax.Array, Residuals]:
         """The outputs, whether a check failed, and the residuals that `backward` needs.
 
         Once `is_released` returns true, a later call may overwrite the residuals.
         """
-        computed, (outputs, failed), buffers = self._forward(arrays)
+        computed, (outputs, failed), buffers = self._forward(operands)
         if is_released is not None:
             self._forward.lend(buffers, is_released)
-        remaining = iter(computed)
-        residuals = [next(remaining) if i is None else arrays[i] for i in self._forwarded]
-        return outputs, failed, residuals
+        return outputs, failed, Residuals(computed, operands)
 
     def backward(
         self,
         active: tuple[int, ...],
-        residuals: Arrays,
-        cotangents: Arrays,
-        devices: list[torch.device],
+        residuals: Residuals,
+        of_outputs: list[torch.Tensor],
+        places: list[Output],
     ) -> list[torch.Tensor]:
         """The gradients of the inputs that are reached from the outputs in `active`."""
+        cotangents = self.transfers.send(of_outputs)
         if (program := self._backward.get(active)) is None:
-            shardings = [self._specs[i].sharding for i in self.reached_from(active)]
+            shardings = [self._shardings[i] for i in self.reached_from(active)]
             program = self._backward[active] = RecyclingProgram(
                 functools.partial(self._transpose, active),
                 [residuals, cotangents],
                 lambda position, _: shardings[position],
-                self.placement.is_cpu,
+                self.transfers.devices,
                 with_spares=True,
             )
         arrays, _, buffers = program(residuals, cotangents)
-        gradients = list(map(to_torch, arrays, devices))
+        gradients = self.transfers.fetch(arrays, places)
         lent = (x for i, x in enumerate(gradients) if program.is_recycled(i))
         storages = [StorageWeakRef(gradient.untyped_storage()) for gradient in lent]
         program.lend(buffers, lambda: all(storage.expired() for storage in storages))
@@ -194,28 +204,35 @@ class Executable:
             return [results[i] for i in active]
 
         if active not in self._functions:
-            self._functions[active] = Differentiable(outputs, self.placement, self.weights)
+            self._functions[active] = Differentiable(outputs, self.transfers, self.weights)
         return self._functions[active]
 
 
 class Differentiable:
     """A function of arrays whose derivatives are such functions too. They keep no residuals."""
 
-    def __init__(self, function: Callable[..., Arrays], placement: Placement, weights: int) -> None:
-        self._function, self.placement, self.weights = function, placement, weights
-        self._jitted = jax.jit(function)
+    def __init__(self, function: Callable[..., Arrays], transfers: Transfers, weights: int) -> None:
+        self._function, self._transfers, self._weights = function, transfers, weights
+        self._program: RecyclingProgram | None = None
         self._derivatives: dict[Hashable, Differentiable] = {}
         self._used: dict[tuple[int, ...], list[bool]] = {}
-        self._specs: list[jax.ShapeDtypeStruct] = []
 
-    def __call__(self, arrays: Arrays) -> Arrays:
-        self._specs = self._specs or [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-        return launch(self._jitted, *arrays)
+    def __call__(self, inputs: Sequence[torch.Tensor], places: list[Output]) -> list[torch.Tensor]:
+        function, operands = self._function, self._transfers.send(inputs, self._weights)
+        if self._program is None:
+            self._types = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in inputs]
+            self._program = RecyclingProgram(
+                lambda given: (function(*unpacked(given)), None),
+                [operands],
+                None,
+                self._transfers.devices,
+            )
+        return self._transfers.fetch(self._program(operands)[0], places)
 
     def used_by(self, active: tuple[int, ...]) -> list[bool]:
         """Which inputs those outputs depend on. Torch gives the others no gradient."""
         if active not in self._used:
-            jaxpr = jax.make_jaxpr(self._function)(*self._specs).jaxpr
+            jaxpr = jax.make_jaxpr(self._function)(*self._types).jaxpr
             is_wanted = [i in active for i in range(len(jaxpr.outvars))]
             self._used[active] = partial_eval.dce_jaxpr(jaxpr, is_wanted)[1]
         return self._used[active]
@@ -225,9 +242,14 @@ class Differentiable:
         if (active, wanted) not in self._derivatives:
             pullback = functools.partial(_pullback, self._function, active, wanted)
             self._derivatives[active, wanted] = Differentiable(
-                pullback, self.placement, self.weights
+                pullback, self._transfers, self._weights
             )
         return self._derivatives[active, wanted]
+
+
+def _place_of_checks(checks: list[Range]) -> torch.device | None:
+    places = {check.x.device if check.is_asserted else torch.device("cpu") for check in checks}
+    return torch.device("cpu") if len(places) > 1 else next(iter(places), None)
 
 
 def _is_worth_keeping(primitive: Primitive, *operands: object, **params: Any) -> bool:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax.sharding import NamedSharding
 
 import jaxsync.extend
@@ -31,14 +30,6 @@ _MAX_LOANS = 32
 _launch_lock = threading.RLock()
 
 
-def launch(function: Callable[..., Any], *operands: object) -> Any:
-    """Runs to the end, since torch may write to the operands' memory as soon as this returns."""
-    with _launch_lock:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return jax.block_until_ready(function(*operands))
-
-
 class _Loan(NamedTuple):
     buffers: Arrays
     is_over: Callable[[], bool]
@@ -49,7 +40,7 @@ class RecyclingProgram:
 
     Args:
         operands: Arrays, or their specs with shardings.
-        sharding_of: Where a result lies, from its position and shape.
+        sharding_of: Where a result lies, from its position and shape. If None, none is recycled.
         with_spares: Whether to offer XLA a second buffer for each replicated result. A gradient
             exists twice, before and after its sum over the devices.
     """
@@ -58,38 +49,41 @@ class RecyclingProgram:
         self,
         function: Callable[..., tuple[Arrays, Any]],
         operands: Sequence[object],
-        sharding_of: Callable[[int, tuple[int, ...]], NamedSharding],
-        is_cpu: bool,
+        sharding_of: Callable[[int, tuple[int, ...]], NamedSharding] | None,
+        devices: Sequence[jax.Device],
         with_spares: bool = False,
     ) -> None:
-        traced = jax.jit(function)
-        results = traced.eval_shape(*operands)[0] if is_cpu else []
+        traced, self._is_cpu = jax.jit(function), devices[0].platform == "cpu"
+        results = traced.eval_shape(*operands)[0] if self._is_cpu and sharding_of else []
         sizes = {i: x.size * x.dtype.itemsize for i, x in enumerate(results)}
         self._recycled = [i for i, size in sizes.items() if size >= _LEAST_BYTES]
         if sum(sizes[i] for i in self._recycled) < _LEAST_TOTAL_BYTES:
             self._recycled = []
         self._specs = [
-            Spec(results[i].shape, results[i].dtype, sharding=sharding_of(i, results[i].shape))
+            Spec(results[i].shape, results[i].dtype, sharding=sharding_of(i, results[i].shape))  # type: ignore[misc]
             for i in self._recycled
         ]
         spares = [x for x in self._specs if with_spares and _is_summed(x)]
         self._specs += spares
         self._loans: deque[_Loan] = deque(maxlen=_MAX_LOANS)
-        self._compiled = (
+        compiled = (
             jax.jit(
                 functools.partial(_recycling, traced, self._recycled, self._specs),
                 donate_argnums=0,
                 keep_unused=True,
-                compiler_options=jaxsync.extend.cpu_compiler_options() if is_cpu else None,
+                compiler_options=jaxsync.extend.cpu_compiler_options() if self._is_cpu else None,
             )
             .lower(self._specs, *operands)
             .compile()
         )
+        self._run = jaxsync.extend.with_memory_check(compiled, devices)
 
     def __call__(self, *operands: object) -> tuple[Arrays, Any, Arrays]:
         """What the function returns, and the buffers for `lend`."""
         with _launch_lock:
-            results, others, spares = launch(self._compiled, self._free_buffers(), *operands)
+            results, others, spares = self._run(self._free_buffers(), *operands)
+            if self._is_cpu:  # the operands are torch's memory, which it may write to after this
+                jax.block_until_ready((results, others))
         return results, others, [*(results[i] for i in self._recycled), *spares]
 
     def lend(self, buffers: Arrays, is_over: Callable[[], bool]) -> None:

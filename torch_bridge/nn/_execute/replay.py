@@ -18,11 +18,11 @@ from torch_bridge.nn._capture import (
     ViewStep,
     ancestry,
 )
-from torch_bridge.nn._execute.autograd import ForwardPass, Output
-from torch_bridge.nn._execute.devices import SharedWeights
+from torch_bridge.nn._execute.autograd import ForwardPass
 from torch_bridge.nn._execute.division import likely_row_axes
 from torch_bridge.nn._execute.executable import Blueprint, executable_for
 from torch_bridge.nn._execute.stages import GradientFlow, union
+from torch_bridge.nn._execute.transfers import Output, SharedWeights
 
 
 class DeviceSplit(NamedTuple):

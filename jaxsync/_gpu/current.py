@@ -1,0 +1,76 @@
+"""Keeps the GPU that `tensor.cuda()` means as the caller left it.
+
+XLA makes a GPU current in the thread to work on it, and leaves it so. This asks the driver, and not
+torch, which would have to start CUDA to answer, and cannot do that in a loader's worker.
+"""
+
+import ctypes
+import functools
+import gc
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+#: The CUDA context that was current when the innermost call of ours began.
+_callers: ContextVar[ctypes.c_void_p | None] = ContextVar("callers", default=None)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    context = ctypes.c_void_p()
+
+    def around_collection(phase: str, _: object) -> None:
+        """XLA does so also to unload a program, which the collector may free at any moment."""
+        if phase == "start":
+            driver.cuCtxGetCurrent(ctypes.byref(context))
+        else:
+            driver.cuCtxSetCurrent(context)
+
+    gc.callbacks.append(around_collection)
+    return driver
+
+
+def _restore() -> None:
+    if (driver := _driver()) and (context := _callers.get()) is not None:
+        driver.cuCtxSetCurrent(context)
+
+
+def _keeping(function: Any) -> Any:
+    @functools.wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        token = _callers.set(context := ctypes.c_void_p())
+        if driver := _driver():
+            driver.cuCtxGetCurrent(ctypes.byref(context))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _restore()
+            _callers.reset(token)
+
+    return call
+
+
+def keeps_current_gpu(target: T) -> T:
+    """Decorates a function that calls JAX, or a class for its public methods and properties."""
+    if isinstance(target, property):
+        return target.getter(_keeping(target.fget))  # type: ignore[return-value]
+    if not isinstance(target, type):
+        return _keeping(target)
+    for name, member in list(vars(target).items()):
+        is_public = not name.startswith("_") or name in ("__init__", "__call__", "__repr__")
+        if is_public and (inspect.isfunction(member) or isinstance(member, property)):
+            setattr(target, name, keeps_current_gpu(member))
+    return target
+
+
+def on_callers_gpu(function: Callable[..., T], *args: Any) -> T:
+    """Calls the user's code, such as a loader or a callback, from inside a call of ours."""
+    _restore()
+    return function(*args)
