@@ -206,6 +206,15 @@ def test_a_scalar_in_which_rows_meet_is_the_whole_batchs(backend):
     assert_close(spread, [(x @ x.T).sum()] * 4)
 
 
+def test_a_scalar_that_passed_a_collective_is_the_whole_batchs():
+    def scalars(x):
+        ratio = jax.lax.pmean((x * (x > 2)).sum() / (x > 2).sum(), "batch")
+        return ratio, jax.lax.all_gather(x, "batch").max(), x.max()
+
+    found = DataParallel(FlaxFunction(scalars), range(3))(np.arange(5.0))
+    assert_close(found, [[3.5] * 3, [4] * 3, [1, 3, 4]])
+
+
 def test_a_loss_inside_a_torch_model_is_the_whole_batchs():
     def loss(x):
         return (torch.nn.functional.mse_loss(x, -x, reduction="sum") + x.exp().sum()) / len(x)

@@ -4,6 +4,7 @@ Collectives are replaced by what they compute on a single device, where `psum` c
 `axis_index` is 0. They stay only in code that addresses devices: see `device_code.py`.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive
 
 from jaxsync._core import AXIS, Tracing, is_library_file, trace_parallel_call
@@ -34,6 +36,8 @@ _BODIES = {
 CONSTANT = Primitive("constant")
 #: Stands for whoever reads the results of a program.
 RETURN = Primitive("return")
+#: The name that a value has in the graph if a collective gave it.
+COLLECTIVE_RESULT = "jaxsync collective result"
 _LARGEST_INSPECTED_CONSTANT = 1 << 16
 #: What `_constant` makes.
 _CONSTANT_FORMS = {"constant", "broadcast_in_dim", "iota", "random_wrap"}
@@ -187,7 +191,8 @@ def _on_a_single_device(op: Op) -> ClosedJaxpr:
     """A `vmap` of length 1 stands for that device, and leaves no collective in the trace."""
     mapped = jax.vmap(op.bind, in_axes=None, axis_name=AXIS, axis_size=1)
     types = [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in op.inputs]
-    return jax.make_jaxpr(lambda *args: [x.squeeze(0) for x in mapped(args)])(*types)
+    mark = functools.partial(checkpoint_name, name=COLLECTIVE_RESULT) if types else lambda x: x
+    return jax.make_jaxpr(lambda *args: [mark(x.squeeze(0)) for x in mapped(args)])(*types)
 
 
 def _add(op: Op, avals: Sequence[Any], ops: list[Op]) -> list[SymbolicArray]:

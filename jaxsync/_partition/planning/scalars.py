@@ -8,14 +8,16 @@ all-reduce, and divides by the device's rows.
 import dataclasses
 from collections.abc import Iterable
 
+from jaxsync._partition.planning.graph import COLLECTIVE_RESULT
 from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 
 
 def with_own_scalars(plan: Plan, positions: Iterable[int], knows_numbers: bool) -> Plan:
     """Makes each of these outputs the device's own, if it is a plain reduction of row-wise values.
 
-    Any other stays the whole batch's: one in which rows meet twice, or that uses `batch_mean`.
-    `knows_numbers` says whether the constants that change with the batch size were found.
+    Any other stays the whole batch's: one in which rows meet twice, or that uses `batch_mean` or a
+    collective. `knows_numbers` says whether the constants that change with the batch size were
+    found.
     """
     reduced = plan.downstream(lambda step: _is_number(step) or _joins_rows(step), _is_whole)
     mixed = plan.downstream(lambda step: any(map(_mixes, step.with_nested())))
@@ -30,7 +32,7 @@ def with_own_scalars(plan: Plan, positions: Iterable[int], knows_numbers: bool) 
             return _mixes(step) and is_batch and mixed.isdisjoint(step.inputs)
         if _is_number(step):
             return step.op.is_proportional and not step.bodies
-        return not step.has_rows
+        return not step.has_rows and not _mixes(step)
 
     for position in positions:
         behind = plan.upstream([outputs[position]], _is_whole)
@@ -65,4 +67,5 @@ def _joins_rows(step: Step) -> bool:
 
 def _mixes(step: Step) -> bool:
     is_plain_total = step.action is Action.PARTIAL and step.name != "jaxsync_row_sum"
-    return is_plain_total or step.action is Action.ALL_GATHER
+    is_collective = step.name == "name" and step.op.params["name"] == COLLECTIVE_RESULT
+    return is_plain_total or is_collective or step.action is Action.ALL_GATHER
