@@ -38,7 +38,7 @@ from jaxsync._optimizers import (
     StateArray,
     UpdateRule,
 )
-from jaxsync._parallel import Check, Checked, cpu_compiler_options, enforce
+from jaxsync._parallel import Check, Checked, cpu_compiler_options, enforce, spare, worth_recycling
 from jaxsync._partition import row_wise
 from jaxsync._watch import (
     MISSING,
@@ -98,7 +98,9 @@ __all__ = [
     "redirect",
     "require_matching_cuda_builds",
     "row_wise",
+    "spare",
     "unwatched",
     "warn_user",
     "with_memory_check",
+    "worth_recycling",
 ]

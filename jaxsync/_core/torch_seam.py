@@ -18,7 +18,7 @@ from jaxsync._gpu import keeps_current_gpu
 
 _FEW_VALUES = 1 << 17
 #: Torch would reuse a tensor's memory as soon as it is dropped, whatever XLA has queued on it.
-_being_read: list[tuple[jax.Array, object]] = []
+_being_read: list[tuple[Any, object]] = []
 
 
 def is_torch(value: object, kind: str) -> bool:

@@ -15,43 +15,48 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 #: The CUDA context that was current when the innermost call of ours began.
-_callers: ContextVar[ctypes.c_void_p | None] = ContextVar("callers", default=None)
+_callers: ContextVar[int | None] = ContextVar("callers")
+_before_collection: list[int | None] = []
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL | None:
+def _driver() -> Any:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    context = ctypes.c_void_p()
-
-    def around_collection(phase: str, _: object) -> None:
-        """XLA does so also to unload a program, which the collector may free at any moment."""
-        if phase == "start":
-            driver.cuCtxGetCurrent(ctypes.byref(context))
-        else:
-            driver.cuCtxSetCurrent(context)
-
-    gc.callbacks.append(around_collection)
+    gc.callbacks.append(_around_collection)
     return driver
 
 
-def _restore() -> None:
-    if (driver := _driver()) and (context := _callers.get()) is not None:
-        driver.cuCtxSetCurrent(context)
+def _current() -> int | None:
+    context = ctypes.c_void_p()
+    if _driver():
+        _driver().cuCtxGetCurrent(ctypes.byref(context))
+    return context.value
+
+
+def _make_current(context: int | None) -> None:
+    if context != _current():
+        _driver().cuCtxSetCurrent(ctypes.c_void_p(context))
+
+
+def _around_collection(phase: str, _: object) -> None:
+    """XLA also changes GPUs to unload a program, which the collector may free at any moment."""
+    if phase == "start":
+        _before_collection[:] = [_current()]
+    elif _before_collection:
+        _make_current(_before_collection.pop())
 
 
 def _keeping(function: Any) -> Any:
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> object:
-        token = _callers.set(context := ctypes.c_void_p())
-        if driver := _driver():
-            driver.cuCtxGetCurrent(ctypes.byref(context))
+        token = _callers.set(context := _current())
         try:
             return function(*args, **kwargs)
         finally:
-            _restore()
+            _make_current(context)
             _callers.reset(token)
 
     return call
@@ -72,5 +77,5 @@ def keeps_current_gpu(target: T) -> T:
 
 def on_callers_gpu(function: Callable[..., T], *args: Any) -> T:
     """Calls the user's code, such as a loader or a callback, from inside a call of ours."""
-    _restore()
+    _make_current(_callers.get(_current()))
     return function(*args)

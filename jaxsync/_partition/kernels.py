@@ -33,7 +33,9 @@ def row_wise(
     if not in_parallel_call():  # `jit` has to see a kernel to spread it over devices
         return function(operands, **options)
     arrays, tree = jax.tree.flatten(operands)
-    results = jax.tree.structure(jax.eval_shape(functools.partial(function, **options), operands))
+    results: Any = jax.tree.structure(
+        jax.eval_shape(functools.partial(function, **options), operands)
+    )
     call = function, tree, tuple(options.items())
     return results.unflatten(_row_wise_p.bind(*arrays, call=call, multiplications=multiplications))
 

@@ -55,7 +55,7 @@ def assert_fused_on_own_rows(text, passes):
     assert "all-gather" not in text
 
 
-CASES = [(64, 0.0, "causal"), (64, 0.0, "bias"), (64, 0.1, "padding"), (512, 0.1, "none")]
+CASES = [(64, 0.0, "causal"), (63, 0.0, "bias"), (63, 0.1, "padding"), (512, 0.1, "none")]
 
 
 @pytest.mark.parametrize(("length", "dropout", "masking"), CASES)

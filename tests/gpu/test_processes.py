@@ -43,8 +43,9 @@ def test_the_users_own_memory_setting_holds(setting, share):
     assert float(output.split("taken: ")[1]) == pytest.approx(share, abs=0.11)
 
 
-def test_jax_needs_no_cpu_backend():
+def test_jax_needs_no_cpu_backend(tmp_path):
     script = "import torch" + ONE_CALL + TRAINER_ALONE + "trainer.step(torch.ones(8, 3).cuda())"
+    script += f"; trainer.save({str(tmp_path)!r}); trainer.restore({str(tmp_path)!r})"
     on_cpu = "\nDataParallel(torch.nn.Linear(3, 2))(torch.ones(8, 3)).sum().backward()"
     assert "ran in JAX" in output_of(
         "-c", f"{script}{on_cpu}\nprint(model.explain())", JAX_PLATFORMS="cuda"

@@ -138,8 +138,8 @@ def _in_blocks(attend: _Attend, operands: _Operands, options: _Options) -> Array
     length = query.shape[2]
     if length * key.shape[2] < _LONG:
         return attend(operands, options)
-    size = min(2 * math.ceil(length / math.ceil(length / _BLOCK) / 2), length)  # even, for cuDNN
-    count = math.ceil(length / size)
+    count = math.ceil(length / _BLOCK)
+    size = math.ceil(length / count)
 
     @jax.checkpoint
     def attend_block(number: Array) -> Array:
@@ -215,30 +215,36 @@ def _through_jax(operands: _Operands, options: _Options, kernel: str = "xla") ->
     if is_causal and operands.mask is not None:
         operands, is_causal = _with_causal_mask(operands, 0), False
     query, key, value, mask, _ = operands
+    length = query.shape[2]
     keywords: dict = {"scale": scale, "is_causal": is_causal, "implementation": kernel}
     if mask is not None:
         # A query that may see no key gives zeros in torch, and an average or NaN in JAX.
         is_blind = ~(mask if mask.dtype == bool else mask != -jnp.inf).any(-1, keepdims=True)
         mask = mask | is_blind if mask.dtype == bool else jnp.where(is_blind, 0, mask)
         if kernel == "cudnn":
-            mask = jnp.broadcast_to(mask, (*mask.shape[:2], query.shape[2], key.shape[2]))
+            mask = jnp.broadcast_to(mask, (*mask.shape[:2], length, key.shape[2]))
+            # With a mask it takes even lengths only. No query sees the key that is added.
+            query, key, value, mask = map(_of_even_length, (query, key, value, mask))
+            hidden = False if mask.dtype == bool else -jnp.inf
+            mask = jnp.pad(mask, [(0, 0)] * 3 + [(0, mask.shape[3] % 2)], constant_values=hidden)
             mask = mask if mask.dtype == bool else mask.astype(query.dtype)
         keywords["mask" if mask.dtype == bool else "bias"] = mask
     arrays = (x.swapaxes(1, 2) for x in (query, key, value))
-    result = jax.nn.dot_product_attention(*arrays, **keywords).swapaxes(1, 2)
+    result = jax.nn.dot_product_attention(*arrays, **keywords).swapaxes(1, 2)[:, :, :length]
     return result if mask is None else jnp.where(is_blind, 0, result)
 
 
+def _of_even_length(x: Array) -> Array:
+    return jnp.concatenate([x, x[:, :, : x.shape[2] % 2]], 2)
+
+
 def _suits_cudnn(operands: _Operands) -> bool:
-    query, key, value, mask, bits = operands
-    has_odd_length = bool(query.shape[2] % 2 or key.shape[2] % 2)
+    query, key, value, *_ = operands
     return (
         query.dtype in (jnp.bfloat16, jnp.float16)
         and key.shape == value.shape
         and query.shape[3] <= 128
         and query.shape[3] % 8 == 0
-        and not (mask is not None and has_odd_length)
-        and not (bits and query.shape[2] % 2)
         and has_fused_kernel()
     )
 

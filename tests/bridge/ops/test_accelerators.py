@@ -316,8 +316,8 @@ def test_the_fused_route_gives_the_portable_result_on_own_rows(
         return float(trainer.step(x).loss), state_dict(trainer.model)
 
     torch.manual_seed(0)
-    net = Lambda(forward, project=nn.Linear(3, 8), bias=nn.Linear(6, 6, bias=False))
-    x = randn(5, 2, 6, 3).float()
+    net = Lambda(forward, project=nn.Linear(3, 8), bias=nn.Linear(7, 7, bias=False))
+    x = randn(5, 2, 7, 3).float()
     expected = step([0])
     calls = stand_in_for_cudnn(monkeypatch)
     monkeypatch.setattr(attention, "_suits_cudnn", lambda operands: True)

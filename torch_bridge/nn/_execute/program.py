@@ -1,8 +1,6 @@
 """A compiled function that, on a CPU, writes its large results over earlier ones that are dead.
 
-XLA allocates results and temporaries anew at every call, and each fresh page faults, which can take
-a third of a step. But it reuses buffers that are donated to it. Only this file's own buffers are
-ever donated, and never a user's tensor.
+Only this file's own buffers are ever donated, and never a user's tensor.
 """
 
 import functools
@@ -12,18 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-import jaxsync.extend
+from jaxsync.extend import cpu_compiler_options, spare, with_memory_check, worth_recycling
 
 Arrays = list[jax.Array]
 Spec = jax.ShapeDtypeStruct
 
-# Smaller needs are served from memory that the allocator keeps by itself.
-_LEAST_BYTES = 128 << 10
-_LEAST_TOTAL_BYTES = 4 << 20
 _MAX_LOANS = 32
 
 #: Collectives that two threads launch in different orders can deadlock.
@@ -55,10 +49,7 @@ class RecyclingProgram:
     ) -> None:
         traced, self._is_cpu = jax.jit(function), devices[0].platform == "cpu"
         results = traced.eval_shape(*operands)[0] if self._is_cpu and sharding_of else []
-        sizes = {i: x.size * x.dtype.itemsize for i, x in enumerate(results)}
-        self._recycled = [i for i, size in sizes.items() if size >= _LEAST_BYTES]
-        if sum(sizes[i] for i in self._recycled) < _LEAST_TOTAL_BYTES:
-            self._recycled = []
+        self._recycled = worth_recycling([x.size * x.dtype.itemsize for x in results])
         self._specs = [
             Spec(results[i].shape, results[i].dtype, sharding=sharding_of(i, results[i].shape))  # type: ignore[misc]
             for i in self._recycled
@@ -71,12 +62,12 @@ class RecyclingProgram:
                 functools.partial(_recycling, traced, self._recycled, self._specs),
                 donate_argnums=0,
                 keep_unused=True,
-                compiler_options=jaxsync.extend.cpu_compiler_options() if self._is_cpu else None,
+                compiler_options=cpu_compiler_options() if self._is_cpu else None,
             )
             .lower(self._specs, *operands)
             .compile()
         )
-        self._run = jaxsync.extend.with_memory_check(compiled, devices)
+        self._run = with_memory_check(compiled, devices)
 
     def __call__(self, *operands: object) -> tuple[Arrays, Any, Arrays]:
         """What the function returns, and the buffers for `lend`."""
@@ -127,7 +118,7 @@ def _recycling(
     # Filled last, so that XLA can put temporaries there until then.
     last = sum(results[position].ravel()[0].real for position in recycled)
     spares = [
-        jax.lax.with_sharding_constraint(jnp.full(spec.shape, last, spec.dtype), spec.sharding)
+        jax.lax.with_sharding_constraint(spare(spec, last), spec.sharding)
         for spec in specs[len(recycled) :]
     ]
     return results, others, spares
