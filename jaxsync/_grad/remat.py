@@ -1,4 +1,8 @@
-"""Trades time for memory in any model, by recomputing its forward pass piece by piece."""
+"""Trades time for memory in any model, by recomputing its forward pass piece by piece.
+
+Of 100 layers in 10 pieces, the forward pass keeps only the 10 inputs of the pieces. The backward
+pass runs one piece again at a time, and so holds 20 activations in place of 100.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +57,7 @@ def _checkpointed(
 ) -> Arrays:
     """Not `jax.checkpoint`: XLA on CPU drops its barrier, and then keeps the first results."""
 
-    def piece(arrays: Arrays) -> Arrays:
+    def piece(arrays: Arrays, eqns: Sequence[JaxprEqn] = eqns) -> Arrays:
         return evaluate(jaxpr, eqns, dict(zip(inputs, arrays, strict=True)), outputs)
 
     varied: list[int] = []
@@ -71,13 +75,15 @@ def _checkpointed(
         arrays = [a + jnp.asarray(zero, a.dtype) if _carries_gradient(a) else a for a in arrays]
 
         def again(changed: dict[int, jax.Array]) -> dict[int, jax.Array]:
-            results = piece([changed.get(i, array) for i, array in enumerate(arrays)])
+            # What has no results is a callback, which must not be called a second time.
+            args = [changed.get(i, array) for i, array in enumerate(arrays)]
+            results = piece(args, [eqn for eqn in eqns if eqn.outvars])
             return {i: results[i] for i in given}
 
         (gradients,) = jax.vjp(again, {i: arrays[i] for i in varied})[1](given)
         return ([gradients.get(i) for i in range(len(arrays))],)
 
-    checkpointed = jax.custom_vjp(piece)
+    checkpointed = jax.custom_vjp(lambda arrays: piece(arrays))
     checkpointed.defvjp(forward, backward, symbolic_zeros=True)
     return checkpointed(list(inputs.values()))
 

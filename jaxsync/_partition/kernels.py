@@ -37,7 +37,9 @@ def row_wise(
         jax.eval_shape(functools.partial(function, **options), operands)
     )
     call = function, tree, tuple(options.items())
-    return results.unflatten(_row_wise_p.bind(*arrays, call=call, multiplications=multiplications))
+    return jax.tree.unflatten(
+        results, _row_wise_p.bind(*arrays, call=call, multiplications=multiplications)
+    )
 
 
 def _run(*arrays: jax.Array, call: tuple[Any, ...], multiplications: int) -> list[jax.Array]:

@@ -120,7 +120,8 @@ def test_any_other_loss_is_exact_too(name):
     check(OTHERS[name], micro_batches=3, devices=2)
 
 
-def test_remat_and_callbacks_go_with_parts():
+@pytest.mark.parametrize("parts", [1, 2])
+def test_remat_and_callbacks_go_with_parts(parts):
     seen = []
 
     def loss_fn(m, x):
@@ -128,7 +129,7 @@ def test_remat_and_callbacks_go_with_parts():
         jax.debug.callback(seen.append, losses.mean())
         return losses
 
-    check(loss_fn, reference=OTHERS["contrastive"], micro_batches=2, remat=True)
+    check(loss_fn, reference=OTHERS["contrastive"], micro_batches=parts, remat=True)
     jax.effects_barrier()
     assert len(seen) == 1
 

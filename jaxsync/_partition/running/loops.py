@@ -65,8 +65,14 @@ def _run_solve(
         return list(map(without_nans, results[:unknowns], layouts)), results[unknowns:]
 
     # The bodies are the product and the solver, each followed by its transpose if that is given.
-    solvers = [functools.partial(solve, body) for body in range(len(bodies) // 2, len(bodies))]
+    forward, *transposed = (
+        functools.partial(solve, i) for i in range(len(bodies) // 2, len(bodies))
+    )
     solution, extra = lax.custom_linear_solve(
-        lambda x: bodies[0](args[spans[0]] + x), args[rhs], *solvers, has_aux=True
+        lambda x: bodies[0](args[spans[0]] + x),
+        args[rhs],
+        forward,
+        next(iter(transposed), None),
+        has_aux=True,
     )
     return solution + extra
