@@ -16,6 +16,7 @@ knows `OPTIONS.gain`, and so can tell later whether the graph is still the right
 
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from torch_bridge._state import DERIVED, Identity, fingerprint, join
 _NOT_ATTRIBUTES = {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", *DERIVED}
 #: No copy is made of these, so a twin has the very objects that its model has.
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_PLAIN, _TABLES = (type(None), bool, int, float, str), (dict, OrderedDict)
 
 
 class Change(NamedTuple):
@@ -118,17 +120,20 @@ class Trial:
         """Each attribute's value and summary, by its module's position and its name."""
         found, summaries = {}, {}  # many layers may hold one config
         for number, (path, module) in enumerate(self._modules):
+            prefix = f"self.{path}." if path else "self."
             held = vars(module) | module._parameters | module._buffers | module._modules
             for name, value in (held | {"__class__": type(module)}).items():
                 if name not in _NOT_ATTRIBUTES:
                     if id(value) not in summaries:
-                        place = join("self", join(path, name))
-                        summaries[id(value)] = self._summary(value, place, watch)
+                        summaries[id(value)] = self._summary(value, prefix + name, watch)
                     found[number, name] = value, summaries[id(value)]
         return found
 
     def _summary(self, value: object, path: str = "", watch: TorchWatch | None = None) -> Hashable:
         """A fingerprint of what is the twin's own in `value`. The rest is handed to `watch`."""
+
+        if type(value) in _PLAIN or (type(value) in _TABLES and not value and self._is_own(value)):
+            return type(value), repr(value)  # as most are
 
         def substitute(part: Any) -> object:
             if is_stand_in(part):
@@ -137,7 +142,7 @@ class Trial:
                 return id(part), {k: x for k, x in vars(part).items() if k not in ("cell", "meta")}
             is_others = isinstance(part, nn.Module) and id(part) not in self._paths
             is_real = isinstance(part, torch.Tensor) and not isinstance(part, Traced)
-            is_shared = isinstance(part, _CODE) or self._copies.get(id(part)) is part
+            is_shared = isinstance(part, _CODE) or not self._is_own(part)
             if not (is_shared or is_others or is_real or isinstance(part, Iterator)):
                 return None
             if watch is not None:
@@ -146,6 +151,9 @@ class Trial:
             return Identity(object() if isinstance(part, Iterator) and not is_shared else part)
 
         return fingerprint(value, substitute)
+
+    def _is_own(self, value: object) -> bool:
+        return self._copies.get(id(value), MISSING) is not value
 
     def _locate(self) -> CallSite:
         """The module and the line that are running, from the Python stack."""

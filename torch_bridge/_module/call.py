@@ -1,5 +1,6 @@
 """Calls a method of a converted module: finds or captures its graph, runs it, keeps the state."""
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -45,11 +46,12 @@ from torch_bridge._module.capture import (
 from torch_bridge._record import recording_lock, torch_settings
 from torch_bridge._state import (
     FlatModel,
+    Frozen,
     Node,
+    Param,
     argument_dtype,
     captured_replica,
     fingerprint,
-    flip_trainability,
 )
 
 #: For one signature, this many graphs are kept, each for other values of the code's globals.
@@ -65,9 +67,23 @@ def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
         if id(node) not in replica.by_node:
             raise UnlistedModule(node)
         return getattr(replica.by_node[id(node)], method)(*args, **kwargs)
-    flat, given = FlatModel(node), flatten_call(args, kwargs)
-    arrays, leaves = read_arguments(given, flat)
-    return replay(_find_or_capture(flat, method, leaves, given.structure), flat, arrays)
+    with bridging():
+        flat, given = FlatModel(node), flatten_call(args, kwargs)
+        arrays, leaves = read_arguments(given, flat)
+        try:
+            captured = _find_or_capture(flat, method, leaves, given.structure)
+        except UnlistedModule as found:
+            raise CaptureError(
+                f"The module calls a converted {found.node.__class__.__name__} that is not one of "
+                "its submodules. Assign it to an attribute of the converted module."
+            ) from None
+        return replay(captured, flat, arrays)
+
+
+def bridging() -> contextlib.AbstractContextManager[None]:
+    """Spares an enclosing watch the bridge's own code. A capture's watch tells it all the rest."""
+    depends_on("torch's settings", torch_settings)
+    return unwatched()
 
 
 def read_arguments(
@@ -107,7 +123,6 @@ def replay(
     draw: Callable[[], jax.Array] | None = None,
 ) -> Any:
     """Runs the graph on the model's weights and `arrays`, and keeps the state that it changes."""
-    depends_on("torch's settings", torch_settings)
     draw = draw or functools.partial(draw_key, flat)
     outputs, checked = _run(captured, [*(weight.array for weight in flat.weights), *arrays], draw)
     if checked:
@@ -123,7 +138,8 @@ def replay(
         for leaf in captured.leaves
     )
     keep_updates(flat, dict(zip(captured.updated, results, strict=True)))
-    flip_trainability(flat, captured.flipped)
+    flipped = {position: flat.weights[position] for position in captured.flipped}
+    flat.assign({i: (Frozen if x.is_trained else Param)(x.array) for i, x in flipped.items()})
     for number, name, value, _ in captured.assigned:
         setattr(flat.nodes[number], name, value)
     return result
@@ -141,8 +157,7 @@ def _find_or_capture(
     flat: FlatModel, method: str, leaves: list[object], structure: Structure
 ) -> Capture:
     if any(map(is_stand_in, leaves)):  # looking it up in the cache would count as a use
-        with recording_lock:
-            return _capture_method(flat, method, leaves, structure)
+        return capture(flat, method, leaves, structure)
     settings = torch_settings(), jax_dtype(torch.int64), autocast_dtype(), autocast_policy()
     key = method, structure, fingerprint(leaves), flat.key(), settings
     with recording_lock:
@@ -151,23 +166,11 @@ def _find_or_capture(
         for captured in variants:
             if not captured.watch.reason_to_rerun():
                 return captured
-        captured = _capture_method(flat, method, leaves, structure)
+        captured = capture(flat, method, leaves, structure)
         if captured.watch is not None:
             variants.appendleft(captured)
             captures[key] = variants
     return captured
-
-
-def _capture_method(
-    flat: FlatModel, method: str, leaves: list[object], structure: Structure
-) -> Capture:
-    try:
-        return capture(flat, method, leaves, structure)
-    except UnlistedModule as found:
-        raise CaptureError(
-            f"The module calls a converted {type(found.node._origin.module).__name__} that is not "
-            "one of its submodules. Assign it to an attribute of the converted module."
-        ) from None
 
 
 def _run(
@@ -187,14 +190,11 @@ def _run(
         key = key if device is None else jax.random.fold_in(key, device)
     # Inside someone else's trace, batch norm has to see the enclosing map or parallel call.
     is_eager = device is None and not in_parallel_call() and all(map(_is_concrete, [*arrays, key]))
-    with unwatched():
-        if not is_eager:
-            return lowered.run(arrays, key)
-        if "compiled" not in vars(lowered):
-            signature = lowered.signature(), jax_dtype(torch.int64)
-            lowered.compiled = (_compiled.get(signature) or lowered).compiled
-            _compiled[signature] = lowered
-        return lowered.compiled(arrays, key)
+    if is_eager and "compiled" not in vars(lowered):
+        signature = lowered.signature(), jax_dtype(torch.int64)
+        lowered.compiled = (_compiled.get(signature) or lowered).compiled
+        _compiled[signature] = lowered
+    return (lowered.compiled if is_eager else lowered.run)(arrays, key)
 
 
 def draw_key(flat: FlatModel) -> jax.Array:
@@ -234,7 +234,5 @@ def keep_updates(flat: FlatModel, updates: dict[int, jax.Array]) -> None:
         array = lax.stop_gradient(array).astype(weight.array.dtype)
         if isinstance(weight.holder, nnx.Variable):
             weight.holder.set_value(array)
-            continue
-        for node, positions in zip(flat.nodes, flat.positions, strict=True):
-            for name in (name for name in positions if positions[name] == position):
-                setattr(node, name, array)
+        else:
+            flat.assign({position: array})

@@ -30,7 +30,6 @@ from torch_bridge._state import (
     FlatModel,
     Node,
     captured_replica,
-    changed_trainability,
     join,
 )
 
@@ -97,7 +96,7 @@ def capture(flat: FlatModel, method: Callee, leaves: list[object], structure: St
             run.report.watch.undo()
             tracer.weights.rebuild()
             run = tracer.run()
-        flipped = changed_trainability(tracer.weights.replica)
+        flipped = tracer.weights.replica.flipped()
         has_arrays = any(isinstance(leaf, ArraySpec | Value) for leaf in (*leaves, *run.leaves))
         assigned = tracer.settle(run, has_arrays)
         lowered = LoweredGraph(tracer.inputs, run.values(), flat.axis_name, run.ranges)

@@ -10,9 +10,8 @@ from flax import nnx
 import jaxsync
 from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import flatten_call
-from torch_bridge._module.call import read_arguments, replay
+from torch_bridge._module.call import bridging, read_arguments, replay
 from torch_bridge._module.capture import UnlistedModule, capture
-from torch_bridge._record import recording_lock
 from torch_bridge._state import FlatModel, Node, is_being_captured
 
 
@@ -75,16 +74,16 @@ class TorchFunction:
         given = flatten_call(args, kwargs)
         given = given._replace(leaves=list(map(_unwrapped, given.leaves)))
         models = [leaf for leaf in given.leaves if isinstance(leaf, Node)]
-        while True:
-            flat = FlatModel(*models)
-            arrays, leaves = read_arguments(given, flat, takes_modules=True)
-            try:
-                with recording_lock:
+        with bridging():
+            while True:
+                flat = FlatModel(*models)
+                arrays, leaves = read_arguments(given, flat, takes_modules=True)
+                try:
                     captured = capture(flat, self.__wrapped__, leaves, given.structure)
-            except UnlistedModule as found:  # a converted model that the function closes over
-                models.append(found.node)
-            else:
-                return replay(captured, flat, arrays, draw)
+                except UnlistedModule as found:  # a converted model that the function closes over
+                    models.append(found.node)
+                else:
+                    return replay(captured, flat, arrays, draw)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else functools.partial(self, instance)

@@ -3,28 +3,29 @@
 The hook gets a throwaway torch module, and what it sets there is then set on the converted one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import torch
 
-from torch_bridge._base import CallSite, leaves_in, map_arrays, to_jax
+from torch_bridge._base import CallSite, CaptureError, leaves_in, map_arrays, to_jax
 from torch_bridge._graph import LoweredGraph, Source, Traced, Value
 from torch_bridge._module.call import draw_key, keep_updates
 from torch_bridge._module.traced_weights import TracedWeights, traced
 from torch_bridge._record import SelectingRecorder, recording
 from torch_bridge._state import (
     HOOK,
-    Change,
     FlatModel,
     Node,
     Replica,
     argument_dtype,
-    changes_since,
-    check_same_submodules,
-    snapshot,
+    fingerprint,
+    join,
 )
+
+#: A module's position, an attribute's name, and its new value.
+_Change = tuple[int, str, Any]
 
 
 def run_hook(node: Node, ctx: object, copy_id: int) -> None:
@@ -33,20 +34,42 @@ def run_hook(node: Node, ctx: object, copy_id: int) -> None:
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         changes = _run_captured(flat, ctx, copy_id)
     else:
-        changes = _run(Replica.with_values(node), ctx, copy_id)
+        changed = _watching(replica := Replica.with_values(node))
+        getattr(replica.root, HOOK)(ctx, copy_id)
+        changes = changed()
     for number, name, value in changes:
         is_tensor = isinstance(value, torch.Tensor)
         setattr(flat.nodes[number], name, to_jax(value, f"`{name}`") if is_tensor else value)
 
 
-def _run(replica: Replica, ctx: object, copy_id: int) -> list[Change]:
-    before = snapshot(replica)
-    getattr(replica.root, HOOK)(ctx, copy_id)
-    check_same_submodules(replica)
-    return list(changes_since(before, replica))
+def _watching(replica: Replica) -> Callable[[], list[_Change]]:
+    """Gives a function that lists the attributes which have changed since."""
+
+    def summary() -> dict[tuple[int, str], tuple[Hashable, object]]:
+        held = enumerate(zip(replica.attributes(), replica.modules, strict=True))
+        return {
+            (number, name): (fingerprint(x), x)
+            for number, (attributes, module) in held
+            for name, x in (attributes | module._modules).items()
+        }
+
+    def changes() -> list[_Change]:
+        now = summary().items()
+        found = [(*place, x) for place, (key, x) in now if key != before.get(place, [None])[0]]
+        for number, name, _ in found:
+            if name in replica.modules[number]._modules:
+                path = join(replica.flat.full_path(number), name)
+                raise CaptureError(
+                    f"The hook replaces the submodule `{path}`. "
+                    "Do that before `convert`, or assign a torch module to the converted one."
+                )
+        return found
+
+    before = summary()
+    return changes
 
 
-def _run_captured(flat: FlatModel, ctx: object, copy_id: int) -> list[Change]:
+def _run_captured(flat: FlatModel, ctx: object, copy_id: int) -> list[_Change]:
     """Under `grad` or `jit` the weights have no values, so the hook's tensors are a graph."""
     recorder = SelectingRecorder()
     recorder.begin_run(lambda: CallSite(flat.full_path(0), HOOK))
@@ -61,11 +84,10 @@ def _run_captured(flat: FlatModel, ctx: object, copy_id: int) -> list[Change]:
 
     shared = getattr(ctx, "__dict__", {})
     shared.update({name: _mapped(jax.Array, as_tensor, x, ctx) for name, x in shared.items()})
-    before = snapshot(replica)
+    changed = _watching(replica)
     with recording(recorder):
         getattr(replica.root, HOOK)(ctx, copy_id)
-    check_same_submodules(replica)
-    updates, changes = weights.take_updates(), list(changes_since(before, replica))
+    updates, changes = weights.take_updates(), changed()
     tensors = [x for x in leaves_in([shared, changes]) if isinstance(x, Traced)]
     outputs = [*updates.values(), *(tensor.cell.read() for tensor in tensors)]
     lowered = LoweredGraph(inputs, outputs, flat.axis_name)
@@ -77,7 +99,7 @@ def _run_captured(flat: FlatModel, ctx: object, copy_id: int) -> list[Change]:
         return known[tensor.cell.read()] if isinstance(tensor, Traced) else tensor
 
     shared.update({name: _mapped(Traced, as_array, x, ctx) for name, x in shared.items()})
-    return [x._replace(value=_mapped(Traced, as_array, x.value, ctx)) for x in changes]
+    return [(number, name, _mapped(Traced, as_array, x, ctx)) for number, name, x in changes]
 
 
 def _mapped(kind: type, function: Callable[[Any], object], value: object, ctx: object) -> object:

@@ -57,6 +57,7 @@ PRIVATE_NAMES = """
     torch.autograd.forward_ad._current_level torch.nn._reduction
     torch.nn.Module._get_backward_hooks torch.nn.Module._get_backward_pre_hooks
     torch.nn.modules.batchnorm._BatchNorm torch.nn.modules.dropout._DropoutNd
+    torch.nn.utils.parametrize._cache_enabled
     torch.utils._python_dispatch.TorchDispatchMode
     torch.utils._python_dispatch._disable_current_modes
     torch.utils._python_dispatch._get_current_dispatch_mode_stack

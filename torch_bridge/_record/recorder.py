@@ -58,6 +58,10 @@ from torch_bridge._record.on_cpu import call_unpinned
 
 aten = torch.ops.aten
 
+_FILLS = {
+    *("bernoulli_", "cauchy_", "exponential_", "geometric_"),
+    *("log_normal_", "normal_", "random_", "uniform_"),
+}
 #: Operators that capture treats itself. Each takes the recorder and the arguments by name.
 SPECIAL_OPS: dict[object, Callable[["Recorder", Kwargs], Any]] = {}
 
@@ -134,6 +138,8 @@ class Recorder(TorchDispatchMode):
     def dispatch(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if (name := op.overloadpacket.__name__) in CHECKED and op.namespace == "aten":
             self.require(*ranges_of(name, map_nested(Traced, _read, bind(op, args, kwargs))))
+        if any(find_nested(torch.Generator, (args, kwargs))):
+            return self._draw_on_host(op, args, kwargs)
         if special := SPECIAL_OPS.get(op.overloadpacket):
             return special(self, bind(op, args, kwargs))
         if op in (aten.lift_fresh.default, aten.lift.default):
@@ -144,8 +150,6 @@ class Recorder(TorchDispatchMode):
             return self._for_each(op, args, kwargs)
         if op._schema.is_mutable:
             return self._mutate(op, args, kwargs)
-        if kwargs.get("generator") is not None and not any(True for _ in find_nested(Traced, args)):
-            return self.adopt(op(*args, **kwargs))  # a draw on the host, as one of NumPy's is
         if op is aten.index.Tensor:
             args = args[0], [i for index in args[1] for i in self._positions(index)]
         # `reshape` and `to` return a view or a copy, and only their decompositions tell which.
@@ -219,6 +223,16 @@ class Recorder(TorchDispatchMode):
         if not torch.is_grad_enabled():
             value = self.apply(overwrite, (old, value), old)
         tensor.cell.write(value)
+
+    def _draw_on_host(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """A generator of the user's is like NumPy's: the code draws, and runs again next time."""
+        blanks = [torch.empty_like(x.meta, device=x.device) for x in args[: is_fill(op)]]
+        what = "a draw from a `torch.Generator`"
+        result = self._run_on_constants(op, (*blanks, *args[len(blanks) :]), kwargs, what)
+        if not op._schema.is_mutable:
+            return result
+        self.write(target := kwargs.get("out", args[0]), result.cell.read())
+        return target
 
     def _positions(self, index: Traced | None) -> list[Traced | None]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
@@ -304,9 +318,10 @@ class Recorder(TorchDispatchMode):
         return args[0].reshape(args[1])
 
     def _run_on_constants(self, op: OpOverload, args: Args, kwargs: Kwargs, what: str) -> Any:
-        device = next((x.device for x in find_nested(Traced, args)), CPU)
-        args, kwargs = map_nested(Traced, lambda x: self.concrete(x, what), (args, kwargs))
-        return map_nested(torch.Tensor, lambda x: self.adopt(x.to(device)), op(*args, **kwargs))
+        args, kwargs = map_nested(
+            Traced, lambda x: self.concrete(x, what).to(x.device), (args, kwargs)
+        )
+        return map_nested(torch.Tensor, self.adopt, op(*args, **kwargs))
 
     def _view(self, parent: Cell, value: Value, index: int, record: Callable[..., Any]) -> View:
         call = value.call
@@ -397,6 +412,12 @@ def is_view(op: OpOverload) -> bool:
 @functools.cache
 def _returns_tensors(op: OpOverload) -> bool:
     return all("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+def is_fill(op: OpOverload) -> bool:
+    """Whether this random operator takes only a shape from its first argument."""
+    name = op.overloadpacket.__name__
+    return name in _FILLS or name.endswith("_like") or op is aten.bernoulli.p
 
 
 def is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:

@@ -1,14 +1,6 @@
 """What a converted module stores, and the throwaway torch modules that are built from it."""
 
 from jaxsync.extend import is_immutable
-from torch_bridge._state.changes import (
-    Change,
-    changed_trainability,
-    changes_since,
-    check_same_submodules,
-    flip_trainability,
-    snapshot,
-)
 from torch_bridge._state.copying import (
     DERIVED,
     HOOK,

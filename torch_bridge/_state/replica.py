@@ -24,6 +24,7 @@ from torch_bridge._graph import CPU, Traced
 from torch_bridge._state.copying import DERIVED, Copier, fingerprint
 from torch_bridge._state.node import MODULE_INTERNALS, Node, is_editable, join, walk
 from torch_bridge._state.sharing import DERIVATION, Derivation
+from torch_bridge._state.variables import Frozen
 
 #: The attribute in which a converted module's tensor notes the GPU that its source was on.
 GPU = "_converted_from_gpu"
@@ -104,6 +105,12 @@ class FlatModel:
                 flat.leaves[index] = _WeightIndex(len(self.weights))
                 self.weights.append(Weight(leaf, leaf_path, argument_dtype(leaf.dtype)))
         return flat
+
+    def assign(self, values: dict[int, object]) -> None:
+        """Puts each value wherever a node has the weight at that position."""
+        for node, positions in zip(self.nodes, self.positions, strict=True) if values else ():
+            for name in (name for name in positions if positions[name] in values):
+                setattr(node, name, values[positions[name]])
 
     def full_path(self, number: int) -> str:
         """A node's path in the model that was converted, of which its root may be a part."""
@@ -221,6 +228,16 @@ class Replica:
         flat = FlatModel(root)
         like = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in flat.weights]
         return cls(flat, like)
+
+    def flipped(self) -> list[int]:
+        """The positions of the parameters that have been frozen or unfrozen."""
+        pairs = enumerate(zip(self.flat.weights, self.tensors, strict=True))
+        return [
+            position
+            for position, (weight, tensor) in pairs
+            if isinstance(weight.holder, nnx.Param | Frozen)
+            and tensor.requires_grad != weight.is_trained
+        ]
 
     def attributes(self) -> list[dict[str, Any]]:
         """For each module, all that it holds but submodules, and torch's own bookkeeping."""

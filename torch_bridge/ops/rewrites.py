@@ -182,7 +182,7 @@ def _instance_norm(
         pixels = input.detach().flatten(2).to(torch.promote_types(input.dtype, torch.float32))
         for running, value in ((running_mean, pixels.mean(2)), (running_var, pixels.var(2))):
             running.copy_((1 - momentum) * running + momentum * channel_means(value))
-    return torch.group_norm(input, input.size(1), weight, bias, eps)
+    return torch.group_norm(input.contiguous(), input.size(1), weight, bias, eps)
 
 
 def _positional_instance_norm(

@@ -56,6 +56,7 @@ STATEFUL = {
     "numpy": lambda self, x: x + torch.from_numpy(np.random.rand(3)).float(),
     "generator": lambda self, x: x * (self.rng.random() < 0.5),
     "torch generator": lambda self, x: x + torch.rand(3, generator=self.generator),
+    "torch generator in place": lambda self, x: x.clone().normal_(generator=self.generator),
     "iterator": lambda self, x: x * next(self.gains),
     "run twice": equal_values_and_a_gradient,
 }
@@ -146,3 +147,12 @@ def test_a_published_model_runs_its_python_once(runs):
     before = len(runs)
     jax.eval_shape(lambda: model(ids, labels=ids).loss)
     assert len(runs) == before <= 3
+
+
+def test_a_generator_that_is_seeded_in_forward_gives_torchs_numbers():
+    net = build(lambda self, x: torch.rand(3, generator=self.generator.manual_seed(1)) * x)
+    model = convert(net)
+    for _ in range(2):
+        assert_close(model(X), net(X), tolerance=1e-6)
+    with pytest.raises(CaptureError, match="Generator` depends on"):
+        convert(build(lambda self, x: x.sigmoid().bernoulli(generator=self.generator)))(X)

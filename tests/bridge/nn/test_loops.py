@@ -434,3 +434,34 @@ def test_memory_is_level_without_the_collector():
         assert live_arrays_after(10) == live_arrays_after(200)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_dropout_after_images_that_had_their_channels_last(dtype):
+    def forward(self, x):
+        y = F.interpolate(F.max_pool2d(self.first(x.permute(0, 3, 1, 2)), 2), scale_factor=2)
+        return F.dropout(self.second(F.pad(F.dropout(y), [1] * 4, "reflect")))
+
+    @torch.no_grad()
+    def program(model, net):
+        output = model.to(dtype)(randn(3, 5, 5, 2, dtype=dtype))
+        return output, output.stride()
+
+    def build():
+        return Lambda(forward, first=nn.Conv2d(2, 4, 2), second=nn.Conv2d(4, 3, 2))
+
+    assert_same(build, program, tolerance=1e-5)
+
+
+def test_weights_that_torch_caches_between_calls(falls_back):
+    falls_back("parametrize.cached", "nothing from a batch")
+
+    def program(model, net):
+        for _ in range(2):
+            with nn.utils.parametrize.cached():
+                weighted_sum([model(X), model(2 * X)]).backward()
+
+    def build():
+        return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), block())
+
+    assert in_jax(assert_same(build, program)) == ["1"]

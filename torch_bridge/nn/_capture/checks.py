@@ -2,13 +2,22 @@
 
 import re
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
 from torch_bridge._base import CaptureError
-from torch_bridge._graph import Args, Kwargs, find_nested, map_nested
+from torch_bridge._graph import Args, Kwargs, Traced, find_nested, map_nested
 
 _accepted: set[Hashable] = set()
+
+
+def on_zeros(op: torch._ops.OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """What the real kernel makes of zeros that are laid out as these tensors are."""
+    args, kwargs = map_nested(
+        Traced, lambda x: torch.zeros_like(x.meta, device=x.device), (args, kwargs)
+    )
+    return op(*args, **kwargs)
 
 
 def check_operands(op: torch._ops.OpOverload, args: Args, kwargs: Kwargs) -> None:
@@ -20,11 +29,8 @@ def check_operands(op: torch._ops.OpOverload, args: Args, kwargs: Kwargs) -> Non
     key = op, *((x.dtype, x.device, x.dim() > 0) for x in tensors)
     if key in _accepted or torch.Tag.nondeterministic_seeded in op.tags:
         return
-    args, kwargs = map_nested(
-        torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device), (args, kwargs)
-    )
     try:
-        op(*args, **kwargs)
+        on_zeros(op, args, kwargs)
     except (RuntimeError, IndexError, ValueError) as error:
         if re.search("type|device", str(error), re.I):  # any other may be the fault of the zeros
             raise

@@ -5,6 +5,7 @@ before the program runs, with the operator and the strides that the bare module 
 values are the bare module's, and so is the generator's state afterwards.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -17,6 +18,7 @@ from torch_bridge._graph import (
     Call,
     Cell,
     Kwargs,
+    SameAs,
     Source,
     Traced,
     Value,
@@ -26,8 +28,8 @@ from torch_bridge._graph import (
     map_nested,
     meta_like,
 )
-from torch_bridge._record import CustomBackward, SelectingRecorder, Selection, is_random
-from torch_bridge.nn._capture.checks import check_batch_norm, check_operands
+from torch_bridge._record import CustomBackward, SelectingRecorder, Selection, is_fill, is_random
+from torch_bridge.nn._capture.checks import check_batch_norm, check_operands, on_zeros
 from torch_bridge.nn._capture.signature import NotCapturable, Signature
 from torch_bridge.ops.attention import seeded_attention
 
@@ -35,10 +37,7 @@ aten = torch.ops.aten
 Operator = torch._ops.OpOverload
 
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-_FILLS = {
-    *("bernoulli_", "cauchy_", "exponential_", "geometric_"),
-    *("log_normal_", "normal_", "random_", "uniform_"),
-}
+_KEEP_LAYOUT = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}
 
 
 class Draw(NamedTuple):
@@ -152,12 +151,25 @@ class PartRecorder(SelectingRecorder):
                 self.parents.setdefault(args[0].cell, args[0].meta)
         return results
 
+    def _infer(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Strides decide the order of dropout's draws. Meta kernels may lose channels-last ones."""
+        metas = super()._infer(op, args, kwargs)
+        is_plain = op.is_view or isinstance(metas, SameAs) or not _KEEP_LAYOUT.isdisjoint(op.tags)
+        if (
+            not is_plain
+            and op.namespace == "aten"
+            and any(map(_is_channels_last, find_nested(Traced, args)))
+        ):
+            with contextlib.suppress(RuntimeError):  # which may be the fault of the zeros
+                return map_nested(torch.Tensor, meta_like, on_zeros(op, args, kwargs))
+        return metas
+
     def _refuse_sparse(self, given: Kwargs) -> None:
         if torch.is_grad_enabled() and (given.get("sparse") or given.get("sparse_grad")):
             raise NotCapturable(f"{self.locate()} has sparse gradients")
 
     def _random(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
-        given, name = bind(op, args, kwargs), op.overloadpacket.__name__
+        given = bind(op, args, kwargs)
         if given.get("generator") is not None:
             raise NotCapturable(f"{self.locate()} draws from a `torch.Generator` of its own")
         if op in (aten.dropout.default, aten.feature_dropout.default):
@@ -166,10 +178,9 @@ class PartRecorder(SelectingRecorder):
             return self._layer_by_layer(op, given)
         if op is aten.scaled_dot_product_attention.default:
             return self._attention(given)
-        if op._schema.is_mutable and name not in _FILLS:
+        if op._schema.is_mutable and not is_fill(op):
             return super().dispatch(op, args, kwargs)  # comes back as the operator's pure variant
-        is_shaped_by_first = name in _FILLS or name.endswith("_like") or op is aten.bernoulli.p
-        first, rest = (args[:1], args[1:]) if is_shaped_by_first else ((), args)
+        first, rest = (args[:1], args[1:]) if is_fill(op) else ((), args)
         values = [x.cell.read() for x in find_nested(Traced, (rest, kwargs))]
         if any(value.sources for value in values):
             with self:  # any decomposition but the operator's own kernel would draw other numbers
@@ -260,6 +271,10 @@ def ancestry(cell: Cell) -> list[Cell]:
     while (view := cells[-1].view) is not None:
         cells.append(view.parent)
     return cells
+
+
+def _is_channels_last(x: torch.Tensor) -> bool:
+    return x.dim() > 3 and x.stride(1) == 1 and not x.is_contiguous()
 
 
 def _sample(

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from jaxsync.extend import fingerprint
 from torch_bridge._base import CaptureError
@@ -118,6 +119,8 @@ class Signature:
     def _module(self, module: nn.Module) -> object:
         if isinstance(module, (*_WRAPPERS, torch.jit.ScriptModule)):
             raise NotCapturable(f"{self._title(module)} is a {type(module).__name__}")
+        if parametrize._cache_enabled and parametrize.is_parametrized(module):
+            raise NotCapturable("`parametrize.cached()` keeps its weights between calls")
         self.modules.append(module)
         if is_compiled(module):
             return module._modules
