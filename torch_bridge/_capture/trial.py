@@ -107,7 +107,7 @@ class Trial:
         finally:
             watch.clear_caches()
         changes = [
-            Change(*key, after.get(key, nothing)[0], before.get(key, nothing)[0])
+            Change(key[0], key[1], after.get(key, nothing)[0], before.get(key, nothing)[0])
             for key in before | after
             if before.get(key, nothing)[1] != after.get(key, nothing)[1]
         ]
@@ -133,7 +133,7 @@ class Trial:
         """A fingerprint of what is the twin's own in `value`. The rest is handed to `watch`."""
 
         if type(value) in _PLAIN or (type(value) in _TABLES and not value and self._is_own(value)):
-            return type(value), repr(value)  # as most are
+            return repr(value)  # as most are
 
         def substitute(part: Any) -> object:
             if is_stand_in(part):

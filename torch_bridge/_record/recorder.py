@@ -231,7 +231,8 @@ class Recorder(TorchDispatchMode):
         result = self._run_on_constants(op, (*blanks, *args[len(blanks) :]), kwargs, what)
         if not op._schema.is_mutable:
             return result
-        self.write(target := kwargs.get("out", args[0]), result.cell.read())
+        target = kwargs["out"] if "out" in kwargs else args[0]
+        self.write(target, result.cell.read())
         return target
 
     def _positions(self, index: Traced | None) -> list[Traced | None]:

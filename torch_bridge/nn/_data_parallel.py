@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 import jaxsync
-from jaxsync.extend import Flat, chunk_sizes, flatten, keeps_current_gpu
+from jaxsync.extend import Flat, chunk_sizes, flatten, is_same, keeps_current_gpu
 from torch_bridge._base import leaves_in
-from torch_bridge.nn._capture import Arguments, is_same
+from torch_bridge.nn._capture import Arguments
 from torch_bridge.nn._execute import (
     DeviceLike,
     DeviceSplit,

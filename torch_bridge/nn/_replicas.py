@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jaxsync.extend import REPLICATION_HOOK
+from jaxsync.extend import MISSING, REPLICATION_HOOK, is_same
 from torch_bridge._graph import find_nested, map_nested
 from torch_bridge._record import BranchChoices, is_thread_based
-from torch_bridge.nn._capture import MISSING, Arguments, call_as_trained, is_same, own_attributes
+from torch_bridge.nn._capture import Arguments, call_as_trained, own_attributes
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 

@@ -465,3 +465,27 @@ def test_weights_that_torch_caches_between_calls(falls_back):
         return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), block())
 
     assert in_jax(assert_same(build, program)) == ["1"]
+
+
+def test_dropout_after_a_bad_batch_that_was_caught():
+    def program(model, net):
+        with pytest.raises(IndexError):
+            model(X, torch.arange(7))
+        return model(X, torch.arange(7) % 3)
+
+    def forward(self, x, labels):
+        return F.dropout(F.cross_entropy(self.layer(x), labels, reduction="none"))
+
+    assert_same(
+        lambda: Lambda(forward, layer=nn.Sequential(nn.Linear(3, 3), nn.Dropout())), program
+    )
+
+
+def test_vectorized_jacobians_and_hessians():
+    def program(model, net):
+        first = torch.autograd.functional.jacobian(model, X[:2], vectorize=True)
+        return first, torch.autograd.functional.hessian(
+            lambda x: model(x).sum(), X[:2], vectorize=True
+        )
+
+    assert_same(lambda: nn.Sequential(nn.Linear(3, 2), nn.Tanh()), program)

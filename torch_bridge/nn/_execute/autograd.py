@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from jaxsync.extend import keeps_current_gpu
 from torch_bridge.nn._capture import NotCapturable
@@ -101,6 +102,28 @@ class _Node(NamedTuple):
     live: dict[int, str]
 
 
+def _one_by_one(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Lets a backward pass take a batch of gradients, as `jacobian(vectorize=True)` gives it."""
+
+    def looped(ctx: Any, *gradients: Tensor | None) -> Gradients:
+        given = {
+            i: g for i, g in enumerate(gradients) if g is not None and is_legacy_batchedtensor(g)
+        }
+        if not given:
+            return backward(ctx, *gradients)
+        batches = (torch._remove_batch_dim(g, 1, 0, 0) for g in given.values())
+        rows = (
+            dict(enumerate(gradients)) | dict(zip(given, row, strict=True))
+            for row in zip(*batches, strict=True)
+        )
+        columns = zip(*(backward(ctx, *row.values()) for row in rows), strict=True)
+        return tuple(
+            None if x[0] is None else torch._add_batch_dim(torch.stack(x), 0, 1) for x in columns
+        )
+
+    return looped
+
+
 class _Handle(torch.autograd.Function):
     """Stands for a tensor in the autograd graph, without keeping its values."""
 
@@ -129,6 +152,7 @@ class _Staged(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @_one_by_one
     @keeps_current_gpu
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         executable, stage, live = ctx.node
@@ -179,6 +203,7 @@ class _Recomputed(torch.autograd.Function):
             return tuple(function(inputs, places))
 
     @staticmethod
+    @_one_by_one
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         inputs = ctx.saved_tensors
         given = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}

@@ -139,9 +139,15 @@ class Replay:
         """Raises `NotCapturable`, with nothing changed, if this one call has to run in torch."""
         tensors = signature.tensors
         self._require_separate(tensors)
+        generator = torch.get_rng_state() if self._draws else None
         given = [*tensors, *(draw.sample(draw.value.device) for draw in self._draws)]
         inputs = [given[position] for position in self._order]
-        forward = ForwardPass(self.executable, inputs, self._live, self._outputs, shared)
+        try:
+            forward = ForwardPass(self.executable, inputs, self._live, self._outputs, shared)
+        except NotCapturable:
+            if generator is not None:  # torch will draw again
+                torch.set_rng_state(generator)
+            raise
         with torch.no_grad():
             for position, output, _ in (w for w in self._writes if not w.has_gradient):
                 target = tensors[position]
