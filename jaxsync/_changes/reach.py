@@ -35,7 +35,7 @@ _UNRELATED = {
 }
 #: What a DataLoader notes for itself.
 _BOOKKEEPING = re.compile(r"\._iterator\b|\._IterableDataset_len_called")
-_LAST_STEP = re.compile(r"(.+?)(?:\.(\w+)|\[([^\[\]]+)\])")
+_LAST_STEP = re.compile(r"(.+?)(?:\.(\w+)|\[('[^']*'|[^\[\]]+)\])")
 
 
 class Slot(NamedTuple):
