@@ -77,7 +77,9 @@ class Part(NamedTuple):
     write: Callable[[Any], object] | None
     #: How a key continues a path. None for raw contents, such as an array's bytes.
     step: str | None
-    can_change: bool = True
+    #: The objects in which the garbage collector finds all that `read` gives, but for a dict's
+    #: keys. Empty if the part never changes, and None if only `read` can tell.
+    storage: tuple[object, ...] | None = None
 
 
 def is_immutable(value: object) -> bool:
@@ -126,8 +128,8 @@ def parts_of(value: Any) -> list[Part] | None:
     if kind.__dictoffset__ and base is not threading.local:
         parts.append(_mapping(object.__getattribute__(value, "__dict__"), ATTRIBUTE))
     if slots:
-        parts.append(_attributes(value, slots))
-    return parts if kind is base else [*parts, Part(lambda: [kind], None, "", can_change=False)]
+        parts.append(_slots(value, slots))
+    return parts if kind is base else [*parts, Part(lambda: [kind], None, "", ())]
 
 
 def binding(namespace: dict[str, Any], name: str, step: str) -> Part:
@@ -185,15 +187,15 @@ def _native_parts(value: Any, base: type) -> list[Part] | None:
     if issubclass(base, dict):
         return None if value is sys.modules else [_mapping(value, ENTRY)]
     if issubclass(base, tuple | frozenset | list | set | deque | bytearray):
-        is_mutable = not issubclass(base, tuple | frozenset)
-        refill = partial(_refill, base, value) if is_mutable else None
-        return [Part(lambda: list(base.__iter__(value)), refill, ENTRY, is_mutable)]  # type: ignore[attr-defined]
+        refill = None if issubclass(base, tuple | frozenset) else partial(_refill, base, value)
+        storage = None if base is bytearray else (value,) if refill else ()
+        return [Part(lambda: list(base.__iter__(value)), refill, ENTRY, storage)]  # type: ignore[attr-defined]
     if base is types.FunctionType and value.__closure__:
         cells = dict(zip(value.__code__.co_freevars, value.__closure__, strict=True))
-        closure = Part(partial(_read_cells, cells), partial(_write_cells, cells), VARIABLE)
-        return [_attributes(value, _FIELDS[base]), closure]
+        read, write = partial(_read_cells, cells), partial(_write_cells, cells)
+        return [_slots(value, _FIELDS[base]), Part(read, write, VARIABLE, value.__closure__)]
     if base in _FIELDS:
-        return [_attributes(value, _FIELDS[base])] if _FIELDS[base] else []
+        return [_slots(value, _FIELDS[base])] if _FIELDS[base] else []
     if issubclass(base, _VIEWS):
         return [Part(partial(gc.get_referents, value), None, "")]
     if base is _LRU_CACHE:
@@ -223,7 +225,7 @@ def _class_parts(kind: type) -> list[Part]:
     is_made = kind.__module__ in ("types", "abc") and not _is_exported(kind)
     if _is_native(kind) or (is_library(kind.__module__) and not is_made):
         return []
-    return [_namespace(kind), Part(lambda: [*kind.__bases__, type(kind)], None, "", False)]
+    return [_namespace(kind), Part(lambda: [*kind.__bases__, type(kind)], None, "", ())]
 
 
 def _namespace(owner: type | types.ModuleType) -> Part:
@@ -239,19 +241,27 @@ def _namespace(owner: type | types.ModuleType) -> Part:
         }
 
     put, remove = partial(setattr, owner), partial(delattr, owner)
-    return Part(read, partial(_assign, read, put, remove), ATTRIBUTE)
+    # A class shows its dict only through a proxy.
+    storage = gc.get_referents(vars(owner)) if isinstance(owner, type) else [vars(owner)]
+    return Part(read, partial(_assign, read, put, remove), ATTRIBUTE, tuple(storage))
 
 
 def _attributes(owner: object, names: Iterable[str]) -> Part:
     def read() -> dict[str, object]:
         found = {}
         for name in names:
-            with contextlib.suppress(AttributeError):
+            try:  # noqa: SIM105 (`suppress` takes five times as long)
                 found[name] = object.__getattribute__(owner, name)
+            except AttributeError:
+                pass
         return found
 
     put, remove = partial(object.__setattr__, owner), partial(object.__delattr__, owner)
     return Part(read, partial(_assign, read, put, remove), ATTRIBUTE)
+
+
+def _slots(owner: object, names: Iterable[str]) -> Part:
+    return _attributes(owner, names)._replace(storage=(owner,))
 
 
 def _assign(read: Callable[[], Any], put: Any, remove: Any, wanted: dict[Any, object]) -> None:
@@ -276,7 +286,7 @@ def _mapping(mapping: dict[Any, Any], step: str) -> Part:
                 remove(key)
                 put(key, value)
 
-    return Part(read, write, step)
+    return Part(read, write, step, (mapping,))
 
 
 def _refill(base: Any, container: Any, items: list[object]) -> None:

@@ -2,6 +2,8 @@
 
 import builtins
 import dataclasses
+import gc
+import itertools
 import operator
 import sys
 import types
@@ -29,6 +31,7 @@ from jaxsync._watch.parts import (
 #: bytes of an array: about 25 nanoseconds. Whatever costs more is left out, and is a `gap`.
 MAX_COST, MAX_TOTAL_COST = 200_000, 2_000_000
 _PART_COST, _ARRAY_COST, _TENSOR_COST = 20, 100, 800
+_END = [MISSING]
 _CONTAINERS = dict, list, tuple, set, frozenset, deque, bytearray
 
 
@@ -122,7 +125,12 @@ class Snapshot:
         #: The globals among its places.
         self.globals: list[Place] = []
         self._is_leaf, self._follows_code = is_leaf, follows_code
-        self._records: list[_Record] = []
+        #: The oldest first. An included snapshot stands for its own.
+        self._records: list[_Record | Snapshot] = []
+        #: The storage of the parts that have one, and the records of all others.
+        self._storage, self._others = list[Any](), list[_Record | Snapshot]()
+        self._keys: list[Iterable[object]] = []
+        self._unchanged_look: list[object] = []
         self._seen: dict[object, object] = {id(value): value for value in ignored}
         self._leaves: dict[int, tuple[object, Any]] = {}
         self._pending = deque[tuple[Any, Any]]((value, name) for name, value in roots.items())
@@ -135,8 +143,9 @@ class Snapshot:
 
     def include(self, other: "Snapshot") -> None:
         """Takes in another one's places, without walking them again. Its leaves are opened."""
-        if id(other) not in self._seen:
-            self._records += other._records
+        if id(other) not in self._seen and other is not self:
+            self._records.append(other)
+            self._others.append(other)
             self._seen |= other._seen | {id(other): other}
             self.gap = self.gap or other.gap
             self.can_undo &= other.can_undo
@@ -147,7 +156,9 @@ class Snapshot:
     def places(self) -> Iterator[Place]:
         """Every attribute, entry and variable as it was, the nearest to a root first."""
         for record in self._records:
-            if record.part.step:
+            if isinstance(record, Snapshot):
+                yield from record.places()
+            elif record.part.step:
                 yield from (Place(record, *entry) for entry in _entries(record.saved).items())
 
     def changes(self) -> Iterator[Place]:
@@ -179,7 +190,7 @@ class Snapshot:
 
     def accept(self) -> None:
         """Takes the present state as the unchanged one."""
-        for record, now in list(self._changed_records()):
+        for record, now in self._changed_records():
             record.saved = now
             self._note_contents(record)
         self._walk()
@@ -187,10 +198,29 @@ class Snapshot:
     def on_gap(self, reason: str) -> None:
         self.gap = self.gap or reason
 
-    def _changed_records(self) -> Iterator[tuple[_Record, Any]]:
-        for record in self._records:
-            if record.part.can_change and not _are_alike(now := record.part.read(), record.saved):
-                yield record, now
+    def _changed_records(self) -> list[tuple[_Record, Any]]:
+        """Each with what it holds now."""
+        changed, look, before = [], self._look(), self._unchanged_look
+        looks_as_before = len(look) == len(before) and all(map(operator.is_, look, before))
+        for record in self._others if looks_as_before else self._records:
+            if isinstance(record, Snapshot):
+                changed += record._changed_records()
+            elif record.part.storage != () and not _are_alike(
+                now := record.part.read(), record.saved
+            ):
+                changed.append((record, now))
+                look = [] if record.part.storage else look
+        self._unchanged_look = look
+        return changed
+
+    def _look(self) -> list[object]:
+        """All that most parts hold, in a few calls of C functions.
+
+        A model from transformers has thousands of dicts and functions, and is compared at each
+        step. While this list stays the same, those need not be read one by one.
+        """
+        keys = itertools.chain.from_iterable(self._keys)
+        return [*gc.get_referents(*self._storage), *keys]
 
     def _walk(self) -> None:
         while self._pending:
@@ -222,6 +252,12 @@ class Snapshot:
     def _record(self, holder: object, part: Part, origin: Any) -> _Record:
         self._records.append(record := _Record(holder, part, part.read(), origin))
         self._cost += _PART_COST + len(record.saved)
+        if part.storage is None:
+            self._others.append(record)
+        elif part.storage:
+            # Without the mark, an item could move unseen from one container to the next.
+            self._storage += *part.storage, _END
+            self._keys += (dict.keys(held) for held in part.storage if issubclass(type(held), dict))
         return record
 
     def _note_contents(self, record: _Record) -> None:

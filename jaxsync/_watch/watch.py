@@ -96,7 +96,8 @@ class Watch(Snapshot):
         names_random = any("random" in self._codes[code].co_names for code in self._not_frameworks)
         for name, before in self._draws.items():
             if (self._calls_torch if name == "torch" else names_random) and before.changed():
-                self._records[:0] = before._records
+                self._records.insert(0, before)
+                self._others.insert(0, before)
         self.written = list(self.changes())
         del self._draws, self._trace
         if outer is not None:

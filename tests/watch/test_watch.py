@@ -67,6 +67,7 @@ EDITS = {
     "key": (lambda: {"a": None}, lambda x: x.update(b=x.pop("a"))),
     "order": (lambda: collections.OrderedDict(a=0, b=0), lambda x: x.move_to_end("a")),
     "type of a number": (lambda: [1], lambda x: x.__setitem__(0, 1.0)),
+    "move": (lambda: [[1], []], lambda x: x[1].append(x[0].pop())),
     "set": (lambda: {1, 2}, lambda x: x.add(3)),
     "deque": (lambda: collections.deque([1, 2], 2), lambda x: x.append(3)),
     "counter": (collections.Counter, lambda x: x.update("a")),
