@@ -25,7 +25,7 @@ from jaxsync._core.devices import (
 )
 from jaxsync._core.fusion import unfused
 from jaxsync._core.jaxprs import evaluate, variables
-from jaxsync._core.libraries import FRAMEWORKS, is_library, is_library_file, package_of
+from jaxsync._core.libraries import FRAMEWORKS, is_file_of, is_library, is_library_file, package_of
 from jaxsync._core.lru import LRU
 from jaxsync._core.mixins import _blank, extend
 from jaxsync._core.narrowing import narrow

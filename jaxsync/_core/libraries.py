@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 
 #: What these compute follows from their arguments, and from settings that are part of a trace's
 #: signature. Any other package, such as transformers or einops, counts as the user's own code.
@@ -31,7 +32,12 @@ def _is_standard(package: str) -> bool:
     return package in sys.stdlib_module_names and (path is None or path.startswith(homes))
 
 
+def is_file_of(path: str, packages: Iterable[str]) -> bool:
+    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
+    return path.startswith(tuple(folder + os.sep for found in folders for folder in found))
+
+
 def is_library_file(path: str) -> bool:
-    folders = (getattr(sys.modules.get(name), "__path__", ()) for name in FRAMEWORKS)
-    is_framework = path.startswith(tuple(folder + os.sep for found in folders for folder in found))
-    return is_framework or os.path.dirname(path) == os.path.dirname(functools.__file__)
+    return is_file_of(path, FRAMEWORKS) or os.path.dirname(path) == os.path.dirname(
+        functools.__file__
+    )

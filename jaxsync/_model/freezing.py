@@ -42,11 +42,13 @@ class Freezing:
 @contextlib.contextmanager
 def holding_statistics(model: nnx.Module) -> Iterator[None]:
     """Puts batch norms in eval mode. Every trace does, so `train()` cannot undo it."""
-    for _, node in walk(model):
-        if _is_batch_norm(node):
-            put(node, "use_running_average", True)
+    modes = [(n, vars(n)["use_running_average"]) for _, n in walk(model) if _is_batch_norm(n)]
+    for node, _ in modes:
+        put(node, "use_running_average", True)
     with nn.intercept_methods(_use_running_average):
         yield
+    for node, mode in modes:
+        put(node, "use_running_average", mode)
 
 
 def _use_running_average(

@@ -41,8 +41,7 @@ def call_on_model(
                 if _is_state(old.get(name)) or _is_state(new):
                     others.append(f"`{dotted((*path, name))}`")
                     continue
-                # A mode that the call sets lasts for the call.
-                if name not in _EVAL_FLAGS and not name.startswith("_pytree__"):
+                if not name.startswith("_pytree__"):
                     assignments.append((path, name, Fixed(new)))
                 put(node, name, old.get(name, MISSING))
         after = outline(model)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxsync._core import is_library_file
+from jaxsync._core import is_file_of, is_library_file
 from jaxsync._parallel.kept_calls import KEPT_CALL
 from jaxsync._partition import CUSTOM_RULES, JaxprGraph, Op, is_same_constant, number_of
 
@@ -47,7 +47,7 @@ def is_users_rule(op: Op) -> bool:
         return False
     files = [source.partition(" at ")[2] for source in _sources(op)]
     if op.name == "custom_vjp_call":  # JAX and Flax wrap such rules in functions of their own
-        return not re.search(r"[/\\](jaxsync|torch_bridge)[/\\]", files[-1])
+        return not is_file_of(files[-1], ["jaxsync", "torch_bridge"])
     return not all(map(is_library_file, files))
 
 

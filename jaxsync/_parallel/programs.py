@@ -180,10 +180,8 @@ class Programs:
         places = np.stack([split.counts, split.starts])
         common = shared, *_replicated(devices, (launch.numbers, places, serial))
         operands = donated, (common, launch.batch.place(split, devices))
-        with collector_paused():
-            with _undone_on_error(launch.trace):
-                executable = self._executable(launch, operands)
-            (replicated, stored), per_device = executable(*operands)
+        with collector_paused(), _undone_on_error(launch.trace):
+            (replicated, stored), per_device = self._executable(launch, operands)(*operands)
         if stored:
             put_stored_arrays(launch.trace.stored, stored, devices.all[0])
         return Result(replicated, per_device, launch)

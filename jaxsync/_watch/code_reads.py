@@ -20,6 +20,8 @@ class Read(NamedTuple):
 def reads_of(code: types.CodeType, package: str | None) -> list[Read]:
     """Each global with the attributes that follow it, so that a module is read only in part.
 
+    Many packages ask `sys.modules` whether torch is there, which reads only that entry.
+
     Examples:
         >>> def loss(x):
         ...     from options import decay
@@ -52,5 +54,13 @@ def reads_of(code: types.CodeType, package: str | None) -> list[Read]:
         if start:
             end = next(j for j in range(i + 1, len(ops)) if ops[j].opname not in _ATTRIBUTE_OPS)
             attributes = tuple(attribute.argval for attribute in ops[i + 1 : end])
-            reads.append(start._replace(names=start.names + attributes))
+            names, after = start.names + attributes, ops[end]
+            if (
+                names[:2] == ("sys", "modules")
+                and isinstance(after.argval, str)
+                and after.opname == "LOAD_CONST"
+            ):
+                reads.append(Read((after.argval,), is_import=True))
+            elif names != ("sys", "modules") or after.opname != "CONTAINS_OP":
+                reads.append(start._replace(names=names))
     return list(dict.fromkeys(reads))

@@ -216,7 +216,8 @@ def _native_parts(value: Any, base: type) -> list[Part] | None:
     is_value = vars(base).get("__hash__") is not None and "__eq__" in vars(base)
     home = type(value).__module__ if base.__name__ == "pybind11_object" else base.__module__
     is_frameworks = package_of(home) in FRAMEWORKS and "random" not in home
-    is_constant = is_value or (is_frameworks and not hasattr(base, "__next__"))
+    is_empty = base.__basicsize__ == object.__basicsize__ and not base.__itemsize__
+    is_constant = is_value or is_empty or (is_frameworks and not hasattr(base, "__next__"))
     return [] if is_constant and base is not memoryview else None
 
 

@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import types
+import warnings
 
 import flax.linen as nn
 import jax
@@ -260,8 +261,16 @@ def results(make, entry):
     return [(change and change(2.0 + step), float(call()))[1] for step in range(STEPS)]
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
-@pytest.mark.parametrize("name", PROGRAMS)
+# Each program goes through a third of the entry points, and each entry point gets a third of them.
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        (name, entry)
+        for i, name in enumerate(PROGRAMS)
+        for j, entry in enumerate(ENTRIES)
+        if (i + j) % 3 == 0 or os.environ.get("JAXSYNC_ALL_PROGRAMS")
+    ],
+)
 def test_each_call_gives_what_plain_python_gives(name, entry, compilations, monkeypatch):
     monkeypatch.setenv("A_LOSS_WEIGHT", "1")
     expected = results(PROGRAMS[name], lambda function: lambda: function(X).mean())
@@ -365,6 +374,28 @@ def test_a_loss_that_runs_again_keeps_the_models_trace_and_plan(counts, runs, mo
     assert trainer.model.calls == reference.calls == 8 * counts
     assert_close(trainer.model.block.norm.mean[...], reference.block.norm.mean[...], 1e-5)
     assert Net.__call__.__code__.co_filename == __file__
+
+
+@pytest.mark.parametrize("wrap", ["Trainer", "DataParallel"])
+def test_a_model_keeps_state_in_its_lists_generators_and_modes(wrap):
+    class Stateful(nnx.Module):
+        def __init__(self):
+            self.rng, self.draws = np.random.default_rng(0), []
+            self.norm = jaxsync.SyncBatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            self.draws.append(self.rng.random())
+            if len(self.draws) == 2:
+                self.norm.eval()
+            return self.norm(x) ** 2 * sum(self.draws)
+
+    reference = Stateful()
+    trainer = Trainer(Stateful(), optax.sgd(0.0), lambda model, x: model(x), devices=[0, 1])
+    parallel = DataParallel(Stateful(), [0, 1])
+    for _ in range(4):
+        with warnings.catch_warnings(action="ignore"):  # that the model is in eval mode
+            loss = trainer.step(ROWS).loss if wrap == "Trainer" else parallel(ROWS).mean()
+        assert_close(loss, reference(ROWS).mean(), 1e-5)
 
 
 def test_a_models_own_counter_counts_calls():

@@ -204,6 +204,7 @@ SCHEDULE, LOG = optax.linear_schedule(0, 1, 10), logging.getLogger("watched")
         lambda: jax.make_jaxpr(lambda x: jax.nn.log_softmax(x) * SCHEDULE(3))(jnp.ones(2)),
         lambda: dataclasses.asdict(Slotted()),
         lambda: os.getenv("HOME"),
+        lambda: "torch" in sys.modules and sys.modules.get("torch"),
         lambda: torch.ones(2).sum().item(),
     ],
 )
@@ -221,6 +222,7 @@ def test_pure_code_need_not_run_again(function):
         (lambda: np.loadtxt(["1"]), "loadtxt"),
         (lambda: print(end=""), "calls `print`"),
         (lambda: LOG.error("step"), "calls `logging.error`"),
+        (lambda: sys.modules[__name__].FACTOR, "modules` is a dict"),
         (lambda: globals()["FACTOR"], "calls `globals`"),
         (lambda: next(options.stream, None), "<options>.stream` is a list_iterator"),
         (lambda: getattr(options, "weig" + "ht".lower()), "<options>.stream` is a list_iterator"),
