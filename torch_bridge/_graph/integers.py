@@ -8,7 +8,6 @@ int64, and the lookup gets int32 again. Floats keep their width throughout.
 
 import contextlib
 from collections.abc import Callable
-from numbers import Real
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +95,7 @@ def _needs_64_bits(call: Call) -> bool:
         return False
     if getattr(call.op, "is_view", False):
         return call.op is torch.ops.aten.view.dtype
-    numbers = find_nested(Real, (call.args, call.kwargs))
+    numbers = [x for kind in (int, float) for x in find_nested(kind, (call.args, call.kwargs))]
     return any(abs(x) > INT32.max for x in numbers) or (_is_long(first) and _may_grow(call))
 
 

@@ -85,8 +85,10 @@ def _converted(twin: Twin, node: Node, result: object, gives_variables: bool = F
     leaves, _, structure = flatten(list(result) if is_lazy else result, "result")  # type: ignore[call-overload]
     twin.push()
     known = twin.converted()
-    if new := [leaf for leaf in leaves if isinstance(leaf, nn.Module) and id(leaf) not in known]:
-        twin.push(*(module for module in new if not isinstance(module, Node)))
+    if new := [
+        leaf for leaf in leaves if issubclass(type(leaf), nn.Module) and id(leaf) not in known
+    ]:
+        twin.push(*new)
         known = twin.converted()
 
     def convert(leaf: Any) -> object:
@@ -98,8 +100,10 @@ def _converted(twin: Twin, node: Node, result: object, gives_variables: bool = F
             return _entered(twin, node, leaf)
         return to_jax(found) if isinstance(found, torch.Tensor) else found
 
-    whole = convert(result) if id(result) in known else structure.unflatten(map(convert, leaves))
-    return iter(whole) if is_lazy else whole  # type: ignore[call-overload]
+    whole: Any = (
+        convert(result) if id(result) in known else structure.unflatten(map(convert, leaves))
+    )
+    return iter(whole) if is_lazy else whole
 
 
 @contextlib.contextmanager

@@ -184,10 +184,11 @@ class TorchModule(Node):
 
     def _forwarded(self, name: str) -> Any:
         """What a wrapper, such as a peft model, gets from the model inside it."""
-        if (kind := self.__class__) is CallThrough:
+        kind: Any = self.__class__
+        if kind is CallThrough:
             return getattr(next(iter(contents(self).values())), name)
         if kind.__getattr__ is not nn.Module.__getattr__:
-            return kind.__getattr__(self, name)  # type: ignore[attr-defined]
+            return kind.__getattr__(self, name)
         raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:

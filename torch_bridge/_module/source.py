@@ -70,7 +70,7 @@ class SourceTwin(Twin):
             self.push(self.root)
 
     def _source_of(self, node: Node) -> nn.Module | None:
-        return node._origin.source and node._origin.source()
+        return node._origin.source() if node._origin.source else None
 
     def _source_tensor(self, node: Node, name: str) -> torch.Tensor | None:
         if id(node) in self._layers:
@@ -107,7 +107,7 @@ class SourceTwin(Twin):
         hooks = (
             hooks for x in tensors for hooks in (x._backward_hooks, x._post_accumulate_grad_hooks)
         )
-        self._dicts = [*own, *tables, *filter(None, hooks)]
+        self._dicts: list[Any] = [*own, *tables, *filter(None, hooks)]
         self._old_entries = self._entries()
         self._identities = {key: self._identity(copy.tensor) for key, copy in self._copies.items()}
         listed = set(map(id, tables))
@@ -129,7 +129,7 @@ class SourceTwin(Twin):
         super()._rebuild(new, edited)
         for layer in self._layers.values():
             for name, blank in layer.node._origin.module._parameters.items():
-                obstacle, tensor = getattr(blank, OBSTACLE, None), layer.module._parameters[name]
+                obstacle, tensor = getattr(blank, OBSTACLE, None), getattr(layer.module, name)
                 if obstacle and not (obstacle.forbids_writes or tensor._post_accumulate_grad_hooks):
                     delattr(blank, OBSTACLE)
 

@@ -13,7 +13,7 @@ optimizer takes the user's own module as the twin, for the whole run.
 import collections
 import functools
 import types
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -81,7 +81,9 @@ class Twin:
         self._roots = roots
         self._layers: dict[int, _Layer] = {}  # by the node's id
         self._copies: dict[int, _Copy] = {}  # by the tensor's id
-        self._deferred_class = functools.cache(lambda kind: deferred_class(kind, self._fill))
+        self._deferred_class: Callable[[type], type] = functools.cache(
+            functools.partial(deferred_class, fill=self._fill)
+        )
         self.pull()
 
     @property

@@ -23,8 +23,9 @@ def variables_by_source(model: nnx.Module) -> dict[torch.Tensor, list[nnx.Variab
             node._origin.source_parameters.items() if isinstance(node, Node) else ()
         ):
             tensor, variable = source(), vars(node).get(name)
-            is_parameter = isinstance(variable, nnx.Param | Frozen)
-            if tensor is not None and is_parameter and variable.shape == tensor.shape:
+            if tensor is None or not isinstance(variable, nnx.Param | Frozen):
+                continue
+            if variable.shape == tensor.shape:
                 found.setdefault(tensor, {})[id(variable)] = variable
     return {tensor: list(variables.values()) for tensor, variables in found.items()}
 

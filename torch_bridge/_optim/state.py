@@ -81,7 +81,7 @@ def torch_state(optimizer: torch.optim.Optimizer, fitted: Fitted) -> TorchState:
     for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Adagrad) else ():
         # It makes its state in advance.
         start = optimizer.defaults["initial_accumulator_value"]
-        state |= type(optimizer)(group["params"], initial_accumulator_value=start).state
+        state |= torch.optim.Adagrad(group["params"], initial_accumulator_value=start).state
     for entry, arrays in rule.by_entry(fitted.state):
         if steps := int(np.asarray(arrays.pop("step"))):
             tensor = entry.tensor

@@ -16,7 +16,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from jaxsync.extend import LRU, is_immutable
 from torch_bridge._base import leaves_in, to_jax
 from torch_bridge._state.copying import Copier, fingerprint
-from torch_bridge._state.variables import Frozen, Param
 
 MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
 _BOXED = "_boxed_"
@@ -55,6 +54,8 @@ class Origin:
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
         #: The modules of this node's earlier origins, to which its parents may still refer.
         self.earlier: tuple[torch.nn.Module, ...] = ()
+        #: What its node's mutable attributes held when Flax last took the node apart.
+        self.version: object = []
 
     def note_source(self, source: torch.nn.Module) -> None:
         parameters = ((name, x) for name, x in source._parameters.items() if x is not None)
@@ -82,7 +83,7 @@ class Origin:
         """Copies are equal until one is edited, so that they share compiled programs."""
         if not isinstance(other, Origin) or self.lineage is not other.lineage:
             return False
-        return self is other or not (self.edits() or other.edits())
+        return self is other or not (self.version != other.version or self.edits() or other.edits())
 
     def __hash__(self) -> int:
         return hash(self.lineage)
@@ -92,9 +93,12 @@ class Origin:
             return self
         # One copier for the whole model, whose layers may share an attribute.
         copier = memo.setdefault(id(Origin), _PlainValueCopier(lambda tensor: tensor))
+        own = {name: copier(self.attribute(name)) for name in self._unedited}  # type: ignore[operator]
+        return self.replaced(own_attributes=own)
+
+    def replaced(self, **changes: object) -> "Origin":
         made = object.__new__(Origin)
-        vars(made).update(vars(self))
-        made.own_attributes = {name: copier(self.attribute(name)) for name in self._unedited}  # type: ignore[operator]
+        vars(made).update(vars(self), **changes)
         return made
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -168,6 +172,25 @@ class Node(nnx.Module):
     def __delattr__(self, name: str) -> None:
         super().__delattr__(_BOXED + name if _BOXED + name in vars(self) else name)
 
+    # `jit` compares a module with the one in its cache, which holds the very same lists.
+    # So an edit of one of those has to give the node another origin, before it is taken apart.
+
+    def _versioned(self) -> Any:
+        origin, own = self._origin, vars(self)
+        boxed = [(k, fingerprint(own[k].value)) for k in sorted(own) if k.startswith(_BOXED)]
+        if (version := origin.edits() + boxed) != origin.version:
+            own["_origin"] = origin.replaced(version=version)
+        return super()
+
+    def _graph_node_flatten(self) -> Any:
+        return self._versioned()._graph_node_flatten()
+
+    def _pytree__flatten(self) -> Any:
+        return self._versioned()._pytree__flatten()
+
+    def _pytree__flatten_with_paths(self) -> Any:
+        return self._versioned()._pytree__flatten_with_paths()
+
     # After a transformation, Flax rebuilds a module from the graph definition in its cache, which
     # may be an equal copy's. These two steps of that keep the module's own mutable values.
 
@@ -209,9 +232,7 @@ class Node(nnx.Module):
     def _put(self, name: str, value: Any) -> None:
         if isinstance(value, dataclasses.Field):  # `nnx.data` or `nnx.static`
             value = value.metadata["nnx_value"]
-        if isinstance(value, torch.nn.Parameter):
-            value = (Param if value.requires_grad else Frozen)(to_jax(value, f"`{name}`"))
-        elif isinstance(value, torch.Tensor | np.ndarray):
+        if isinstance(value, torch.Tensor | np.ndarray):
             value = to_jax(value, f"`{name}`")
         if isinstance(value, jax.Array) and isinstance(old := vars(self).get(name), nnx.Variable):
             old.set_value(value)

@@ -258,6 +258,27 @@ def test_freezing_inside_jit_lasts():
     assert not model.head.bias.requires_grad and model.head.weight is model.body[0].weight
 
 
+@pytest.mark.parametrize("jit", [nnx.jit, jax.jit])
+def test_an_edit_in_place_reaches_a_jitted_function(jit):
+    model, traces = convert(Net().eval()), []
+    run, expected = jit(lambda model: traces.append(1) or model(X)), Net().eval()(X)
+    for config in (model.config, types.SimpleNamespace()):
+        for gain in (1.0, 2.0, 2.0):
+            config.gain = gain
+            if model.config is not config:
+                model.config = config
+            assert_close(run(model), gain * expected, tolerance=1e-5)
+    assert len(traces) == 4
+
+
+def test_a_hook_that_keeps_activations_cannot_pass_for_working():
+    model, kept = convert(Net()), []
+    model.head.register_forward_hook(lambda layer, args, y: kept.append(y))
+    with pytest.raises(CaptureError):
+        model(X)
+        kept[0].sum()
+
+
 def test_a_context_manager_sees_what_happens_in_its_block():
     model, net = convert(Net().eval()), Net().eval()
     for each in (model, net):
