@@ -19,8 +19,9 @@ from torch_bridge._base import CaptureError, UnsupportedOpError, autocast, regis
 from torch_bridge._base import mark_built_in as _mark_built_in
 from torch_bridge._module import (
     ForwardAdaptor,
-    SourceTwin,  # noqa: F401  (for `jaxsync.Trainer`)
+    SourceTwin,  # noqa: F401  (for `jaxsync.MultiDevicesTrainStep`)
     TorchModule,
+    TrainedTwin,  # noqa: F401  (for `jaxsync.Trainer`)
     convert,
     function,
 )

@@ -78,7 +78,9 @@ class StateStore:
             for variable in phase.optimizer.attach(functools.partial(self._present, number))
         ]
         if copies:
-            self._source = bridge().SourceTwin(self.live.module, copies, self._value_of, self.model)
+            self._source = bridge().TrainedTwin(
+                self.live.module, copies, self._value_of, self.model
+            )
             self.live.expect_edits()
 
     @property

@@ -1,6 +1,7 @@
 """A training step in which each device draws from a loader of its own."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxsync._batch import count_rows, flatten_batch, read_batch, without_rows
-from jaxsync._core import LRU, DeviceLike, Devices, as_nnx, is_torch_module
+from jaxsync._core import LRU, DeviceLike, Devices, as_nnx, bridge, is_torch_module
 from jaxsync._gpu import keeps_current_gpu
 from jaxsync._grad import (
     LossFn,
@@ -23,7 +24,6 @@ from jaxsync._grad import (
 from jaxsync._model import ModelState, Parameters
 from jaxsync._parallel import Checked, DeviceCall, Programs
 from jaxsync._wrappers.apply import run_and_keep_state, state_lock
-from jaxsync._wrappers.mirror import TorchMirror
 
 
 class Progress(NamedTuple):
@@ -92,7 +92,9 @@ class MultiDevicesTrainStep:
         self._programs = Programs(with_named_terms(loss_fn, own_means=True))
         self._devices = Devices.choose_local(devices, "devices")
         self._epochs = LRU[tuple[int, ...], _Epoch](_REMEMBERED_EPOCHS)
-        self._mirror = TorchMirror()
+        #: The latest torch module, its conversion, and what keeps the two equal.
+        self._converted: tuple[Any, Any, Any] = None, None, None
+        self._seeds = itertools.count()  # or dropout would repeat its masks
         self._body = functools.cache(lambda slots: functools.partial(_device_gradients, slots))
 
     def step(
@@ -116,17 +118,25 @@ class MultiDevicesTrainStep:
             epoch = self._epoch_of(list(dataloaders))
             self._draw(epoch.sources)
             outputs = []
-            if any(source.rows for source in epoch.sources):
-                is_torch = is_torch_module(model)
-                outputs = self._run(
-                    epoch.sources, self._mirror.read(model) if is_torch else as_nnx(model, "model")
-                )
-                if is_torch:
-                    self._mirror.write_buffers()
+            has_rows = any(source.rows for source in epoch.sources)
+            if has_rows and is_torch_module(model):
+                outputs = self._run_torch(epoch.sources, model)
+            elif has_rows:
+                outputs = self._run(epoch.sources, as_nnx(model, "model"))
             for source in epoch.sources:
                 epoch.rows_done += source.rows
                 source.batch, source.rows = None, 0
         return outputs, Progress(epoch.rows_done, _dataset_rows(epoch.sources))
+
+    def _run_torch(self, sources: list[_Loader], module: object) -> list[DeviceOutput]:
+        if self._converted[0] is not module:
+            model = bridge().convert(module, seed=next(self._seeds))
+            self._converted = module, model, bridge().SourceTwin(model)
+        _, model, twin = self._converted
+        twin.push()
+        outputs = self._run(sources, model)
+        twin.pull()
+        return outputs
 
     def _epoch_of(self, iterators: list[Any]) -> _Epoch:
         if len(iterators) != len(self._devices):

@@ -67,6 +67,7 @@ def test_an_epoch_of_unequal_loaders_equals_pytorch(backend, reduce, compilation
 
 def test_a_torch_model_is_followed_and_its_buffers_updated():
     net, _ = twins("torch")
+    net.register_load_state_dict_post_hook(lambda *_: 1 / 0)  # following it is no loading
     reference, step = copy.deepcopy(net), MultiDevicesTrainStep(cross_entropy, [0, 1])
     for _ in range(2):
         outputs, _ = step.step([iter([rows(2)]), iter([rows(3)])], net)

@@ -4,5 +4,5 @@ from torch_bridge._module.adaptor import ForwardAdaptor
 from torch_bridge._module.converter import convert
 from torch_bridge._module.functions import function
 from torch_bridge._module.module import TorchContainer, TorchModule
-from torch_bridge._module.source import SourceTwin
+from torch_bridge._module.source import SourceTwin, TrainedTwin
 from torch_bridge._module.twin import Twin

@@ -10,7 +10,7 @@ from flax import nnx
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from jaxsync.extend import is_array
+from jaxsync.extend import is_array, keeps_current_gpu
 from torch_bridge._base import CaptureError, flatten, flatten_call, leaves_in, to_jax, to_torch
 from torch_bridge._module.call import call
 from torch_bridge._module.source import SourceTwin, twin_of
@@ -25,6 +25,7 @@ _ON_VARIABLES = {
 }
 
 
+@keeps_current_gpu
 def call_method(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
     """A method that is given arrays is captured. Any other runs on a twin, if it can."""
     leaves = leaves_in((args, kwargs))

@@ -1,8 +1,11 @@
-"""The user's own torch module, as the twin of the model that a trainer trains.
+"""The user's own torch module, as the twin of a model that is trained in JAX.
 
-A torch optimizer trains the parameters that it was given, so `net` has to hold the trained weights.
-They stay on the trainer's devices, and each is copied when the user next looks at it. Whatever the
-user then does to `net` is pushed to the trainer before its next step.
+A torch optimizer trains the parameters that it was given, so `net` has to hold the trained weights:
+
+    trainer.step(batch)         # the weights stay on the devices, and `net`'s tensors are deferred
+    net.fc.weight.norm()        # this one tensor is copied
+    net.fc.weight.data /= 2
+    trainer.step(batch)         # only tensors that were looked at can differ, and are pushed first
 """
 
 import itertools
@@ -26,48 +29,9 @@ from torch_bridge._state import (
     without_loading,
 )
 
-#: By the id of each node.
-_twins: "weakref.WeakValueDictionary[int, SourceTwin]" = weakref.WeakValueDictionary()
-
-
-def twin_of(node: Node) -> Twin:
-    """The user's module if this node is a trainer's, up to date. Else a throwaway twin."""
-    if (twin := _twins.get(id(node))) is not None:
-        twin.refresh()
-    return twin if twin is not None and id(node) in twin._layers else Twin(node)
-
 
 class SourceTwin(Twin):
-    """The twin of those converted modules in `model` that hold `trained` variables.
-
-    Args:
-        value_of: Gives the present value of one of the model's variables or arrays.
-        refresh: Has the trainer take all edits, and bring `model` up to date.
-    """
-
-    def __init__(
-        self,
-        model: nnx.Module,
-        trained: Iterable[nnx.Variable],
-        value_of: Callable[[Any], Any],
-        refresh: Callable[[], object],
-    ) -> None:
-        self._value_of, self.refresh = value_of, refresh  # type: ignore[assignment]
-        nodes = [node for _, node in nnx.iter_modules(model) if isinstance(node, Node)]
-        children = {id(child) for node in nodes for child in contents(node).values()}
-        roots, wanted = [node for node in nodes if id(node) not in children], set(map(id, trained))
-        super().__init__(
-            *(
-                root
-                for root in roots
-                if any(id(w.holder) in wanted for w in FlatModel(root).weights)
-            )
-        )
-
-        with without_loading():
-            is_hooked = any(copy.tensor._backward_hooks for copy in self._copies.values())
-        if is_hooked:
-            self.push(self.root)
+    """The modules that `roots` were converted from, which their owner goes on using."""
 
     def _source_of(self, node: Node) -> nn.Module | None:
         return node._origin.source() if node._origin.source else None
@@ -78,6 +42,10 @@ class SourceTwin(Twin):
         if (parameter := node._origin.source_parameters.get(name)) is not None:
             return parameter()
         return getattr(self._source_of(node), "_buffers", {}).get(name)
+
+    def _is_edited(self, copy: Any) -> bool:
+        """By its values alone, since one host of several may load the weights that it has."""
+        return copy.differs()
 
     def _edits(self, in_use: list[Any]) -> list[Any]:
         """This runs before each step, so the fingerprints wait until something else has changed."""
@@ -119,10 +87,41 @@ class SourceTwin(Twin):
     def _remember(self, changed: Collection[Any]) -> None:
         super()._remember(changed)
         for layer in changed:
-            _twins[id(layer.node)] = self
             layer.node._origin.note_source(layer.module)
         if changed:
             self._look()
+
+
+class TrainedTwin(SourceTwin):
+    """The twin of those converted modules in a trainer's `model` that hold `trained` variables.
+
+    Args:
+        value_of: Gives the present value of one of the model's variables or arrays.
+        refresh: Has the trainer take all edits, and bring `model` up to date.
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        trained: Iterable[nnx.Variable],
+        value_of: Callable[[Any], Any],
+        refresh: Callable[[], object],
+    ) -> None:
+        self._value_of, self.refresh = value_of, refresh  # type: ignore[assignment]
+        nodes = [node for _, node in nnx.iter_modules(model) if isinstance(node, Node)]
+        children = {id(child) for node in nodes for child in contents(node).values()}
+        roots, wanted = [node for node in nodes if id(node) not in children], set(map(id, trained))
+        super().__init__(
+            *(x for x in roots if wanted & {id(w.holder) for w in FlatModel(x).weights})
+        )
+        with without_loading():
+            if any(copy.tensor._backward_hooks for copy in self._copies.values()):
+                self._rebuild((), set())
+                self._remember(self._layers.values())
+
+    def _remember(self, changed: Collection[Any]) -> None:
+        super()._remember(changed)
+        _trained.update((id(layer.node), self) for layer in changed)
 
     def _rebuild(self, new: Iterable[nn.Module], edited: set[int]) -> None:
         """A converted model refuses the gradient of a hooked parameter. A trainer runs the hook."""
@@ -132,6 +131,17 @@ class SourceTwin(Twin):
                 obstacle, tensor = getattr(blank, OBSTACLE, None), getattr(layer.module, name)
                 if obstacle and not (obstacle.forbids_writes or tensor._post_accumulate_grad_hooks):
                     delattr(blank, OBSTACLE)
+
+
+#: By the id of each node.
+_trained: "weakref.WeakValueDictionary[int, TrainedTwin]" = weakref.WeakValueDictionary()
+
+
+def twin_of(node: Node) -> Twin:
+    """The user's module, up to date, if this node is part of a trainer's. Else a throwaway twin."""
+    if (twin := _trained.get(id(node))) is not None:
+        twin.refresh()
+    return twin if twin is not None and id(node) in twin._layers else Twin(node)
 
 
 def _are_identical(first: list[object], second: list[object]) -> bool:

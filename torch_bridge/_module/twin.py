@@ -23,7 +23,7 @@ from flax import nnx
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from jaxsync.extend import fingerprint, is_immutable, reachable
+from jaxsync.extend import fingerprint, is_immutable, keeps_current_gpu, reachable
 from torch_bridge._base import jax_dtype, map_arrays, to_numpy, to_torch
 from torch_bridge._module.builder import Builder
 from torch_bridge._state import (
@@ -67,11 +67,12 @@ class _Copy:
     agreed: Any = None
     required_grad: bool = False
 
-    def is_edited(self) -> bool:
+    def differs(self) -> bool:
         is_cast = jax_dtype(self.tensor.dtype) != self.agreed.dtype
         return is_cast or not holds(self.tensor, self.agreed)
 
 
+@keeps_current_gpu
 class Twin:
     """`roots` are converted modules. Their twins are made anew, and load their weights on use."""
 
@@ -241,7 +242,7 @@ class Twin:
         `new` modules are converted too. If this raises, the converted model is as it was.
         """
         in_use = self._in_use()
-        values = [(copy, _placed(copy)) for copy in in_use if copy.is_edited()]
+        values = [(copy, _placed(copy)) for copy in in_use if self._is_edited(copy)]
         with without_loading():
             flipped = self.flipped()
             edits, copier = self._edits(in_use), Copier(lambda tensor: tensor)
@@ -263,6 +264,10 @@ class Twin:
             self._remember(changed)
         return bool(values or flipped or edits)
 
+    def _is_edited(self, copy: _Copy) -> bool:
+        """A write of equal values counts too: the model may be an out-of-date `trainer.model`."""
+        return copy.tensor._version > 0 or copy.differs()
+
     def flipped(self) -> list[_Copy]:
         """The parameters that have been frozen or unfrozen in torch."""
         with without_loading():
@@ -280,7 +285,7 @@ class Twin:
     def _rebuild(self, new: Iterable[nn.Module], edited: set[int]) -> None:
         """Converts the modules again, into the nodes and variables that they already have."""
         known = {key: value for key, value in self.converted().items() if key not in edited}
-        first, modules = self._roots[0], [*dict.fromkeys([*map(self.module_of, self._roots), *new])]
+        first, modules = self._roots[0], [*map(self.module_of, self._roots), *new]
         builder = Builder(
             modules, first.make, first._origin.axis_name, first._origin.scratch, known
         )
@@ -343,7 +348,8 @@ def _is_plain(module: nn.Module, name: str) -> bool:
 
 
 def _blank(weight: Weight, device: torch.device) -> torch.Tensor:
-    tensor = torch.empty(weight.array.shape, dtype=weight.dtype, device=device)
+    with torch.inference_mode(False):
+        tensor = torch.empty(weight.array.shape, dtype=weight.dtype, device=device)
     is_parameter = isinstance(weight.holder, nnx.Param | Frozen)
     return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 

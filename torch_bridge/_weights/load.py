@@ -14,7 +14,7 @@ import torch
 from flax import nnx
 
 from jaxsync.extend import keeps_current_gpu
-from torch_bridge._base import leaves_in, to_numpy, to_torch
+from torch_bridge._base import jax_dtype, leaves_in, to_numpy, to_torch
 from torch_bridge._module import Twin
 from torch_bridge._weights.checkpoint_files import CheckpointError, Skipped
 from torch_bridge._weights.checkpoint_folders import read_checkpoint
@@ -163,8 +163,8 @@ class _Loading:
             """The last hook of each module, which sees what torch is about to copy."""
             for name, tensor in (module._parameters | module._buffers).items():
                 if (key := prefix + name) in state and id(tensor) in variables:
-                    like, title = variables[id(tensor)], names.get(key, key)
-                    if self._checked(title, state[key], tensor, like.shape, like.dtype) is None:
+                    like = tuple(tensor.shape), jax_dtype(tensor.dtype)
+                    if self._checked(names.get(key, key), state[key], tensor, *like) is None:
                         state[key] = tensor
 
         with contextlib.ExitStack() as hooks:

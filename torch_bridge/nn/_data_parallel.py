@@ -82,7 +82,7 @@ class DataParallel(nn.DataParallel):
         output_device: "DeviceLike | None" = None,
         dim: int = 0,
     ) -> None:
-        if not isinstance(module, nn.Module):
+        if not issubclass(type(module), nn.Module):  # a converted one passes `isinstance`
             raise TypeError(
                 f"`module` must be a `torch.nn.Module`, but is a {type(module).__name__}. "
                 "For a Flax or a converted model, use `jaxsync.DataParallel`."

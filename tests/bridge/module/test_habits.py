@@ -20,9 +20,12 @@ from torch.nn.utils import parametrize, prune
 from torch.optim import swa_utils
 
 import jaxsync
+import torch_bridge
 from torch_bridge import CaptureError, convert, function, state_dict
 
 X = randn(4, 3, dtype=torch.float32)
+#: Read now, since transformers adds a method of its own when it first builds a model.
+PUBLIC = {name for name in dir(nn.Module()) if not name.startswith("_")}
 IDS = torch.tensor([[1, 5, 2], [0, 3, 3]])
 
 
@@ -207,8 +210,7 @@ def test_it_does_what_it_does_in_pytorch(name):
 
 def test_the_rest_of_the_interface_raises():
     model = convert(Net())
-    rest = {name for name in dir(nn.Module()) if name[0] != "_"} - {*INTERFACE, "T_destination"}
-    for name in rest - {"get_extra_state", "set_extra_state"}:
+    for name in PUBLIC - {*INTERFACE, "T_destination", "get_extra_state", "set_extra_state"}:
         with pytest.raises(AttributeError, match=f"has no `{name}`. Use "):
             getattr(model, name)
     with pytest.raises(RuntimeError, match="should never be called"):
@@ -239,6 +241,7 @@ def test_the_rest_of_the_interface_raises():
         lambda m: peft.get_peft_model(m, peft.LoraConfig(target_modules=["head"])),
         lambda m: nn.Sequential(m).state_dict(),
         lambda m: convert(nn.Sequential(m)),
+        torch_bridge.nn.DataParallel,
     ],
 )
 def test_what_would_have_no_effect_raises(habit):

@@ -1,6 +1,7 @@
 """A converted module saves and loads as its source does: hooks, versions and extra state."""
 
 import numpy as np
+import optax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from bridge.bridge_support import assert_close, assert_same_state
 from flax import nnx
 from torch import nn
 
+import jaxsync
 from torch_bridge import CheckpointError, convert, load_state_dict, state_dict
 
 X = torch.linspace(-1, 1, 8).reshape(4, 2)
@@ -105,6 +107,35 @@ def test_our_own_export_loads():
     assert_same_state(model, net, 0)
     load_state_dict(model, {"module.0.old_kernel": torch.eye(2)})
     assert_close(model(X), X)
+
+
+class Growing(nn.Module):
+    """As the observers of torch's quantization, whose buffers take their shape from the file."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(0))
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.scale.resize_(state[prefix + "scale"].shape)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def forward(self, x):
+        return x * self.scale
+
+
+def test_a_hook_may_resize_a_buffer():
+    load_state_dict(model := convert(Growing()), {"scale": X[0]})
+    assert_close(model(X), X * X[0])
+
+
+def test_loading_through_a_reference_from_before_a_step_rewinds_and_compiles_nothing(compilations):
+    net = nn.Linear(2, 2)
+    trainer = jaxsync.Trainer(net, optax.sgd(0.1), lambda model, x: model(x), devices=[0])
+    model, first = trainer.model, trainer.step(X).loss
+    with torch.inference_mode():
+        load_state_dict(model, net.state_dict())
+    assert trainer.step(X).loss == first and len(compilations) == 1
 
 
 def test_a_refused_file_leaves_extra_state_as_it_was(tmp_path):
