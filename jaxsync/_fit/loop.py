@@ -115,7 +115,7 @@ class _Loop:
             if reader is kept:
                 reader.go_on()
             elif resumes and mark:
-                seek(reader, mark)
+                on_callers_gpu(seek, reader, mark)
             else:
                 position.batches, position.averages = 0, Averages()
                 reader.begin(position.history.epochs)
@@ -211,7 +211,8 @@ class _Loop:
         undo = self._run.python.undoing() if self._checkpoints else lambda: None
         self._hosts.before_batch = leave_if_preempted
         try:
-            figures |= {f"val_{n}": x for n, x in self._recipe.trainer.evaluate(val_loader).items()}
+            validation = on_callers_gpu(self._recipe.trainer.evaluate, val_loader)
+            figures |= {f"val_{name}": x for name, x in validation.items()}
         except _Preempted:
             undo()
             self._act_on(Notice.SAVE_AND_END)
@@ -256,7 +257,7 @@ class _Loop:
         is_last = bool(stopper) or number == self._epochs
         try:
             if self._checkpoints and not is_last:  # so that a resumed run can check its next batch
-                self._reader.read_ahead()
+                on_callers_gpu(self._reader.read_ahead)
         finally:
             self._start_save(scalars_in(figures))
         self._check_monitor(is_last)
