@@ -162,7 +162,11 @@ class _Loading:
         def check(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
             """The last hook of each module, which sees what torch is about to copy."""
             for name, tensor in (module._parameters | module._buffers).items():
-                if (key := prefix + name) in state and id(tensor) in variables:
+                if (
+                    tensor is not None
+                    and id(tensor) in variables
+                    and (key := prefix + name) in state
+                ):
                     like = tuple(tensor.shape), jax_dtype(tensor.dtype)
                     if self._checked(names.get(key, key), state[key], tensor, *like) is None:
                         state[key] = tensor

@@ -27,6 +27,7 @@ from torch_bridge.ops._windows import (
     to_channels_first,
     to_channels_last,
 )
+from torch_bridge.ops.reductions import argmax
 
 ValuesAndIndices = tuple[jax.Array, jax.Array]
 
@@ -69,7 +70,7 @@ def _max_of_windows(x: jax.Array, positions: Sequence[Any]) -> ValuesAndIndices:
     indices = jnp.broadcast_to(jnp.arange(math.prod(plane)).reshape(plane), x.shape)
     for axis, table in reversed(list(enumerate(positions, x.ndim - len(plane)))):
         x, indices = _gather_windows(x, axis, table), _gather_windows(indices, axis, table)
-        winner = x.argmax(axis + 1, keepdims=True)
+        winner = argmax(x, axis + 1, keepdim=True)
         x = jnp.take_along_axis(x, winner, axis + 1).squeeze(axis + 1)
         indices = jnp.take_along_axis(indices, winner, axis + 1).squeeze(axis + 1)
     return x, indices

@@ -15,7 +15,7 @@ from torch_bridge.ops._promotion import (
     widen,
 )
 from torch_bridge.ops.arithmetic import div
-from torch_bridge.ops.reductions import selected
+from torch_bridge.ops.reductions import argmax, selected
 
 
 def _order(x: Array, dim: int, descending: bool = False) -> Array:
@@ -91,7 +91,7 @@ def mode(x: Array, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
     values = jnp.take_along_axis(lax.stop_gradient(jnp.atleast_1d(x)), order, axis)
     positions = lax.broadcasted_iota(jnp.int32, values.shape, axis)
     run_starts = lax.cummax(jnp.where(values != jnp.roll(values, 1, axis), positions, 0), axis)
-    longest = jnp.argmax(positions - run_starts, axis, keepdims=True)
+    longest = argmax(positions - run_starts, axis, keepdim=True)
     return selected(x, dim, jnp.take_along_axis(order, longest, axis))
 
 

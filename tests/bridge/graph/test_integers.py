@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+import torch.nn.functional as F
 from bridge.bridge_support import Lambda, assert_close, assert_same_state
 from bridge.op_harness import assert_like_torch
 from hypothesis import given, settings
@@ -44,6 +45,11 @@ LARGE = {
     "moved": lambda x: torch.cat([x * x, x]).T.reshape(-1).flip(0)[torch.tensor([19, 9, 12])],
     "chosen": lambda x: torch.where(x * x > 2**32, x * x, x).clamp(max=2**45).amax(0),
     "ordered": lambda x: sum((x * x).sort(0)) + sum((x * x).max(0)) + (x * x).argmin(),
+    "ranked": lambda x: sum(
+        sum(pick((-x * x).abs().T)).flatten()
+        for pick in (lambda y: y.topk(1), lambda y: y.kthvalue(2), lambda y: y.mode())
+    ),
+    "pooled": lambda x: sum(F.max_pool2d((x * x)[None], 2, return_indices=True)),
     "selected": lambda x: (x * x)[x > 46340].min() + (x * x)[x > 0].sum(),
     "written": written,
     "scattered": lambda x: (x * 0).index_add(0, x[:, 1] % 2, x * 2**20),
