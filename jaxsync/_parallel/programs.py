@@ -155,7 +155,7 @@ class Programs:
         reason = traced and _reason_to_rerun(traced, skeleton, batch)
         if traced is None or reason:
             _log.debug("The function runs %s.", f"again, since {reason}" if reason else "anew")
-            forward = Forward(self.function, skeleton, batch.signature, {})
+            forward = Forward(self.function, skeleton, batch.signature, {}, self._is_outermost)
             traced = self._traced(forward, batch, counts, setting, traced)
             if not holds_tracers(traced.trace):
                 self._traces[key] = traced
@@ -202,7 +202,9 @@ class Programs:
             forward = forward._replace(kept_calls=self._kept_calls)
         as_written = bool(known) and known[0].trace.tracing.as_written
         tracer = functools.partial(_trace_for_devices, counts, as_written)
-        run, fixed = specialize(forward, batch, tracer, last.fixed if last else ())
+        run, fixed = specialize(
+            forward, batch, tracer, last.fixed if last else (), setting[0].spans_hosts
+        )
         with _undone_on_error(run):
             program, numbers = device_program(run, setting, known, self._has_own_scalars)
         if self._is_outermost:  # they are sent once, and not at each call

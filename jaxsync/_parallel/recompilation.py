@@ -22,7 +22,7 @@ Compilations = dict[str, list[str]]
 
 def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: str | None) -> None:
     """`reason` is why the function's Python ran again, if that led here."""
-    _, skeleton, signature, others, _ = forward
+    _, skeleton, signature, others, *_ = forward
     facts = {f"`{path}`": text for path, text in signature.descriptions().items()}
     facts |= {f"`{signature.paths[i]}`": repr(x) for i, x in others.items() if not is_stand_in(x)}
     facts["the list of inputs"] = str(list(signature.paths))
@@ -43,7 +43,7 @@ def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: st
     elif reason and len(seen["reruns"]) == MANY_PROGRAMS:
         cause = (
             f"{reason}, and its Python then gives another program. Let a value that changes enter "
-            "arithmetic only: no shape, no `if`, and a derivative rule only as an argument."
+            "arithmetic only: no shape, no slice and no `if`."
         )
     else:
         return

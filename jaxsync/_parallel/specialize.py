@@ -19,7 +19,7 @@ Tracer = Callable[[Forward, Watch], Trace]
 
 
 def specialize(
-    forward: Forward, batch: Batch, trace: Tracer, was_read: Collection[int]
+    forward: Forward, batch: Batch, trace: Tracer, was_read: Collection[int], spans_hosts: bool
 ) -> tuple[Trace, dict[int, Fixed]]:
     """The trace, and the leaves of the batch that it serves only these values of.
 
@@ -31,6 +31,8 @@ def specialize(
     numbers = {i for i, spec in specs.items() if isinstance(spec, DeviceArray) and spec.is_number}
     flexible, read = {*opaque, *numbers}, set[int]()
     varying = {i for i in flexible if len(set(map(Fixed, batch.values[i]))) > 1}
+
+    partial = {i for i, spec in opaque.items() if spec.has_rows and spans_hosts}
 
     def given(fixed: Collection[int], device: int = 0, moved: Collection[int] = ()) -> Forward:
         others: dict[int, object] = {i: StandIn(batch.values[i][0], i, read) for i in opaque}
@@ -47,11 +49,14 @@ def specialize(
 
     if not varying:
         try:
-            real = trace(given(flexible), watch := Watch({}))
-        except Exception:  # it may take a shared number for an array, as in `number.astype(...)`
+            real = trace(given(flexible - partial), watch := Watch({}))
+        except Exception:
+            _refuse_reading(read & partial, batch, watch)
+            # It may take a shared number for an array, as in `number.astype(...)`.
             if not numbers or watch.has_iterator:
                 raise
         else:
+            _refuse_reading(read & partial, batch, watch)
             if watch.gap or watch.written:
                 return real, {}
             if flexible <= set(was_read):
@@ -87,6 +92,16 @@ def specialize(
     if result.watch.written:
         result = trace(given(fixed), Watch({}))
     return result, {i: Fixed(batch.values[i]) for i in fixed}
+
+
+def _refuse_reading(text: Collection[int], batch: Batch, watch: Watch) -> None:
+    if text:
+        watch.undo()
+        raise ValueError(
+            f"The function reads `{batch.signature.paths[min(text)]}`, of which each host has only "
+            "its own entries, so the hosts would run different programs. Turn the strings into an "
+            "array in the loader."
+        )
 
 
 def _summary(trace: Trace | Exception) -> Hashable:

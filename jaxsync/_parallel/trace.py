@@ -15,8 +15,18 @@ from jaxsync._model import Assignments, Path, Skeleton, call_on_model
 from jaxsync._norm import refusing_plain_linen_batch_norm
 from jaxsync._parallel.checks import Check, Checked, collecting_checks
 from jaxsync._parallel.kept_calls import KEPT_CALL, KeptCalls
+from jaxsync._parallel.matching import is_users_rule
 from jaxsync._parallel.stored_arrays import StoredArrays, take_stored_arrays
-from jaxsync._partition import BY_ROWS, JaxprGraph, Layout, Plan, inlined, make_plan, trace_graph
+from jaxsync._partition import (
+    BY_ROWS,
+    JaxprGraph,
+    Layout,
+    Plan,
+    inlined,
+    make_plan,
+    trace_graph,
+    trace_rule_ahead,
+)
 from jaxsync._watch import Watch
 
 
@@ -60,6 +70,8 @@ class Forward(NamedTuple):
     signature: Signature
     #: Python values to pass for leaves of the batch, by index.
     others: Mapping[int, object]
+    #: Whether only one derivative is ever taken of it.
+    is_outermost: bool
     kept_calls: KeptCalls | None = None
 
 
@@ -83,7 +95,7 @@ class Trace(NamedTuple):
 
 def trace(forward: Forward, tracing: Tracing, watch: Watch) -> Trace:
     """Runs the function's Python under a new `watch`. If it raises, what it wrote is undone."""
-    function, skeleton, signature, others, kept_calls = forward
+    function, skeleton, signature, others, is_outermost, kept_calls = forward
     found: list[Any] = []
     watch.add("function", function)
     watch.include(skeleton.python_values())
@@ -115,6 +127,12 @@ def trace(forward: Forward, tracing: Tracing, watch: Watch) -> Trace:
     except BaseException:
         watch.undo()
         raise
+    if is_outermost and (users_rules := list(filter(is_users_rule, graph.all_ops()))):
+        with Watch({}) as rules:
+            for op in users_rules:
+                trace_rule_ahead(op, tracing)
+        watch.include(rules)
+        watch.written += rules.written
     for op in graph.all_ops():  # JAX holds on to the user's own arrays, which may change in place
         value = op.params["value"] if op.name == "constant" else None
         if isinstance(value, np.ndarray) and not getattr(value, "weak_type", False):

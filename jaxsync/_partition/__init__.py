@@ -36,4 +36,5 @@ from jaxsync._partition.running import (
     has_additive_gradient,
     is_float,
     replay,
+    trace_rule_ahead,
 )

@@ -268,7 +268,7 @@ def results(make, entry):
         (name, entry)
         for i, name in enumerate(PROGRAMS)
         for j, entry in enumerate(ENTRIES)
-        if (i + j) % 3 == 0 or os.environ.get("JAXSYNC_ALL_PROGRAMS")
+        if (i + j) % 3 == 0
     ],
 )
 def test_each_call_gives_what_plain_python_gives(name, entry, compilations, monkeypatch):
@@ -516,6 +516,16 @@ def test_a_scanned_helper_sees_each_draw_and_old_traces_are_cleared(monkeypatch)
     assert ([float(call()) for _ in range(4)], bool(cleared)) == ([6, 9, 12, 15], True)
 
 
+def test_reading_strings_that_other_hosts_lack_is_refused(monkeypatch):
+    def loss_fn(model, batch):
+        return batch["x"] * ("fake" in batch["source"])
+
+    trainer = Trainer(nnx.Dict(), optax.sgd(0.1), loss_fn, devices=[0, 1])
+    monkeypatch.setattr("jaxsync._core.Devices.spans_hosts", True)
+    with pytest.raises(ValueError, match=r"reads `batch\['source'\]`, of which each host"):
+        trainer.step({"x": X, "source": ["fake"] * 3})
+
+
 def test_an_unseeded_draw_is_new_at_each_step():
     call = as_loss(lambda x: x * np.random.default_rng().beta(2, 2))
     assert len({float(call()) for _ in range(4)}) == 4
@@ -558,16 +568,36 @@ def test_a_closed_over_model_a_jitted_helper_and_the_trainers_steps():
         assert_close(trainer.step(X).loss, teacher(X).mean() + 11 * step, 1e-6)
 
 
-def test_a_backward_rule_sees_a_changed_value():
-    config = {"reversal": 1.0}
-    reverse = jax.custom_vjp(lambda x: x)
-    reverse.defvjp(lambda x: (x, None), lambda _, g: (-config["reversal"] * g,))
-    model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
-    trainer = Trainer(model, optax.sgd(1.0), lambda m, x: reverse(m["w"][...] * x), devices=[0, 1])
-    trainer.step(X)
-    config["reversal"] = 2.0
-    trainer.step(X)
-    assert_close(trainer.model["w"][...], 3, 1e-6)
+def scaled_by_rules(kind, config):
+    """Gives `x * config["forward"]`, whose slope is taken to be `config["backward"]`."""
+    scale = getattr(jax, f"custom_{kind}")(lambda x: x * config["forward"])
+    if kind == "vjp":
+        scale.defvjp(lambda x: (scale(x), None), lambda _, g: (g * config["backward"],))
+    else:
+        scale.defjvp(lambda x, t: (scale(*x), t[0] * config["backward"]))
+    return scale
+
+
+@pytest.mark.parametrize("kind", ["vjp", "jvp"])
+def test_the_numbers_in_a_derivative_rule_are_data(kind, compilations):
+    scale = scaled_by_rules(kind, config := {})
+    model = nnx.Dict(w=nnx.Param(jnp.ones(())))
+    trainer = Trainer(model, optax.sgd(1.0), lambda m, x: scale(m["w"][...] * x), devices=[0, 1])
+    w = 1.0
+    for step, rows in enumerate([3, 3, 3, 2], 2):
+        config.update(forward=step + 0.5, backward=-float(step))
+        assert_close(trainer.step(X[:rows]).loss, w * (step + 0.5), 1e-6)
+        assert_close(trainer.model["w"][...], w := w + step, 1e-6)
+    assert len(compilations) == 2
+
+
+def test_a_forward_rule_sees_a_changed_value():
+    config = {}
+    scale = jax.custom_vjp(lambda x: x * config["forward"])
+    scale.defvjp(lambda x: (x * config["forward"], None), lambda _, g: (g,))
+    parallel = DataParallel(module_of(lambda x: scale(x), "flax"), [0, 1])
+    for config["forward"] in (2.0, 3.0, 4.0):
+        assert jax.value_and_grad(lambda x: parallel(x).mean())(X)[0] == config["forward"]
 
 
 class Configured(nnx.Module):

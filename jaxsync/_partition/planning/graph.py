@@ -75,6 +75,8 @@ class Op:
     #: Whether that is because it changes with the batch size, and whether in proportion to it.
     uses_batch_size: bool = False
     is_proportional: bool = False
+    #: The passes of its derivative rule, if they have been traced ahead.
+    rules: dict[str, "JaxprGraph"] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -108,7 +110,7 @@ class Op:
 
     def with_nested(self) -> Iterator["Op"]:
         yield self
-        for body in self.bodies:
+        for body in (*self.bodies, *self.rules.values()):
             yield from body.all_ops()
 
 

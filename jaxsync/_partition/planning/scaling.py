@@ -105,7 +105,8 @@ def _pair_values(
     yield from zip(graph.inputs, other.inputs, strict=False)
     for op, twin in pairs:
         yield from zip(op.outputs, twin.outputs, strict=True)
-        for body, twin_body in zip(op.bodies, twin.bodies, strict=True):
+        inner = ((*each.bodies, *each.rules.values()) for each in (op, twin))
+        for body, twin_body in zip(*inner, strict=False):
             yield from zip(body.inputs, twin_body.inputs, strict=False)
 
 

@@ -4,7 +4,12 @@ It masks padding, completes reductions over the devices, gathers rows, and carri
 and random draws over from the whole batch.
 """
 
-from jaxsync._partition.running.custom_rules import CUSTOM_RULES, has_additive_gradient, is_float
+from jaxsync._partition.running.custom_rules import (
+    CUSTOM_RULES,
+    has_additive_gradient,
+    is_float,
+    trace_rule_ahead,
+)
 from jaxsync._partition.running.fingerprints import fingerprint
 from jaxsync._partition.running.interpreter import replay
 from jaxsync._partition.running.share import Arrays, Share

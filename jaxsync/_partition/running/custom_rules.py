@@ -4,6 +4,7 @@ The rule is part of the whole-batch program: it may clip a weight's gradient, or
 batch size. So it is traced on the whole batch too, and planned like any other code.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,9 +16,10 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Var
 
-from jaxsync._core import evaluate
+from jaxsync._core import Tracing, evaluate
 from jaxsync._partition.planning import (
     Action,
+    JaxprGraph,
     Op,
     Plan,
     ShardedValue,
@@ -45,9 +47,21 @@ def _is_inexact(aval: object) -> bool:
     return jax.dtypes.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)
 
 
-def differentiable_inputs(step: Step) -> list[int]:
-    first = step.op.params.get("num_consts", 0)  # the rule knows nothing of closed-over values
-    return [i for i, sharded in enumerate(step.inputs) if i >= first and is_float(sharded)]
+def differentiable_inputs(op: Op) -> list[int]:
+    first = op.params.get("num_consts", 0)  # the rule knows nothing of closed-over values
+    return [i for i, value in enumerate(op.inputs) if i >= first and _is_inexact(value.aval)]
+
+
+def trace_rule_ahead(op: Op, tracing: Tracing) -> None:
+    """Makes the rule a part of the graph, so that its constants can become data like any other.
+
+    A tangent that is zero must stay out of a JVP rule, so that depends on which operands vary.
+    """
+    varied = differentiable_inputs(op)
+    passes: list[Pass] = ["forward", "backward"] if op.name == "custom_vjp_call" else ["jvp"]
+    if passes != ["jvp"] or len(varied) == 1:
+        with contextlib.suppress(Exception):  # it is raised again if a derivative is asked for
+            op.rules = {which: _trace_rule(op, varied, which, tracing) for which in passes}
 
 
 def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
@@ -61,12 +75,23 @@ def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
         "forward": ([], list(step.outputs)),
         "backward": (floats, changing),
     }[which]
+    op, tracing = step.op, step.bodies[0].tracing
+    graph = op.rules.get(which) or _trace_rule(op, varied, which, tracing)
+    if which == "backward" and op.rules:
+        gradients = dict(zip(differentiable_inputs(op), graph.outputs, strict=True))
+        graph = JaxprGraph(graph.inputs, graph.ops, [gradients[i] for i in varied])
+    wanted = {position: sharded.layout for position, sharded in enumerate(results)}
+    return make_plan(tracing, graph, [sharded.layout for sharded in (*step.inputs, *given)], wanted)
+
+
+def _trace_rule(op: Op, varied: Sequence[int], which: Pass, tracing: Tracing) -> JaxprGraph:
+    are_floats = [_is_inexact(value.aval) for value in op.outputs]
 
     def run(args: Arrays, given: Arrays) -> Arrays:
         def function(changed: Arrays) -> tuple[Arrays, Arrays]:
             new = dict(zip(varied, changed, strict=True))
-            results = _bind(step.op, [new.get(i, arg) for i, arg in enumerate(args)])
-            return list(itertools.compress(results, map(is_float, step.outputs))), results
+            results = _bind(op, [new.get(i, arg) for i, arg in enumerate(args)])
+            return list(itertools.compress(results, are_floats)), results
 
         primals = [args[i] for i in varied]
         if which == "jvp":
@@ -75,26 +100,26 @@ def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
         _, pull_back, results = jax.vjp(function, primals, has_aux=True)
         return results if which == "forward" else pull_back(given)[0]
 
-    tracing = step.bodies[0].tracing
+    floats = list(itertools.compress(op.outputs, are_floats))
+    given = {"jvp": [op.inputs[i] for i in varied], "forward": [], "backward": floats}[which]
     types = (
-        [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value, *_ in group]
-        for group in (step.inputs, given)
+        [jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in group]
+        for group in (op.inputs, given)
     )
     graph = trace_graph(tracing, run, *types)
-    if not tracing.as_written and any(op.addresses_devices for op in graph.all_ops()):
+    if not tracing.as_written and any(inner.addresses_devices for inner in graph.all_ops()):
         raise ValueError(
-            f"The derivative rule of {step.op.where()} addresses devices, but the function itself "
+            f"The derivative rule of {op.where()} addresses devices, but the function itself "
             "does not, and so runs on the whole batch. Write the rule for the whole batch too."
         )
-    wanted = {position: sharded.layout for position, sharded in enumerate(results)}
-    return make_plan(tracing, graph, [sharded.layout for sharded in (*step.inputs, *given)], wanted)
+    return graph
 
 
-def plan_derivative(step: Step) -> Plan | None:
+def plan_derivative(step: Step, which: Pass | None = None) -> Plan | None:
     """The plan of the rule, in all operands. None if the rule raises."""
-    which: Pass = "jvp" if step.name == "custom_jvp_call" else "backward"
+    which = which or ("jvp" if step.name == "custom_jvp_call" else "backward")
     try:
-        return plan_rule(step, differentiable_inputs(step), which)
+        return plan_rule(step, differentiable_inputs(step.op), which)
     except Exception:  # it is raised again if a derivative is ever asked for
         return None
 
@@ -167,7 +192,7 @@ def run_with_rule(step: Step, args: Arrays, share: Share, replay: _Replay) -> Ar
 
 def _jvp(step: Step, replay: _Replay, primals: Any, tangents: Any) -> tuple[Arrays, list[Any]]:
     (args, share), changes = primals, tangents[0]
-    varied = [i for i in differentiable_inputs(step) if type(changes[i]) is not SymbolicZero]
+    varied = [i for i in differentiable_inputs(step.op) if type(changes[i]) is not SymbolicZero]
     found = replay(plan_rule(step, varied, "jvp"), args + [changes[i] for i in varied], share)
     results, of_floats = found[: len(step.outputs)], iter(found[len(step.outputs) :])
     return results, [
@@ -177,7 +202,7 @@ def _jvp(step: Step, replay: _Replay, primals: Any, tangents: Any) -> tuple[Arra
 
 
 def _forward(step: Step, replay: _Replay, args: Any, share: Any) -> tuple[Arrays, Any]:
-    varied = dict.fromkeys(i for i in differentiable_inputs(step) if args[i].perturbed)
+    varied = dict.fromkeys(i for i in differentiable_inputs(step.op) if args[i].perturbed)
     args, share = jax.custom_derivatives.custom_vjp_primal_tree_values((args, share))
     return replay(plan_rule(step, list(varied), "forward"), args, share), (args, share, varied)
 

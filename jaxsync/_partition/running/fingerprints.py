@@ -66,8 +66,10 @@ def _rule(step: Step, inside: Sequence[str]) -> Hashable:
     name = str(getattr(body, "jaxpr", body).debug_info.func_src_info)
     if name in inside:  # a rule usually calls its own function
         return name
-    rule = plan_derivative(step)
-    return rule and fingerprint(rule, [*inside, name])
+    rules = [plan_derivative(step)]
+    if step.name == "custom_vjp_call":  # under `grad`, its results come from the forward rule
+        rules.append(plan_derivative(step, "forward"))
+    return tuple(rule and fingerprint(rule, [*inside, name]) for rule in rules)
 
 
 def _comparable(value: object, op: Op) -> Hashable:
