@@ -43,7 +43,7 @@ def parallelize(
         return ContinuedCall(mapped, then, devices, jit) if then else mapped
     mapped = _pmap_for_jit(function, devices)
 
-    def checked(function: _Mapped) -> Any:
+    def checked(function: Callable[..., object]) -> Any:
         return with_memory_check(jit(function), devices.all)
 
     return ContinuedCall(mapped, then, devices, checked) if then else checked(mapped)

@@ -79,7 +79,7 @@ class Part(NamedTuple):
     step: str | None
     #: The objects in which the garbage collector finds all that `read` gives, but for a dict's
     #: keys. Empty if the part never changes, and None if only `read` can tell.
-    storage: tuple[object, ...] | None = None
+    storage: tuple[Any, ...] | None = None
 
 
 def is_immutable(value: object) -> bool:
