@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxsync._core import Fixed, is_array, reachable
+from jaxsync._core import Fixed, reachable
 from jaxsync._model.model_state import ModelState, Skeleton, key_data
 from jaxsync._model.nodes import Assignments, Path, dotted, put, walk
 from jaxsync._model.outlines import outline
@@ -80,12 +80,10 @@ def _checked_arrays(model: object, skeleton: Skeleton, others: list[str]) -> lis
 
 
 def _is_state(value: object) -> bool:
-    kinds = nnx.Variable | nnx.Pytree
+    """NumPy's and torch's arrays inside an object that NNX takes as a constant are not."""
+    kinds = nnx.Variable | nnx.Pytree | jax.Array
     leaves = reachable(value, lambda leaf: isinstance(leaf, kinds))
-    return any(
-        (is_array(leaf) and not isinstance(leaf, np.generic)) or isinstance(leaf, kinds)
-        for leaf in leaves
-    )
+    return isinstance(value, np.ndarray) or any(isinstance(leaf, kinds) for leaf in leaves)
 
 
 def is_in_eval_mode(model: nnx.Module) -> bool:

@@ -38,7 +38,7 @@ def where_things_are(self, x):
         y = self.layer(x) + torch.ones(4, device="cuda") * torch.tensor(2.0)
     tensors = [
         *(x, y, self.layer.weight, self.on_cpu, self.on_gpu, y.cpu(), y.cpu().type_as(x)),
-        *(torch.ones(4).copy_(y[0]), x.new_tensor([1]), torch.tensor([y[0, 0], 1.0])),
+        *(torch.ones(4).copy_(y[0]), x.new_tensor([1]), torch.tensor([x[0, 0], 1.0])),
         *(y[torch.tensor([0])], torch.arange(3, device=x.device), y.cpu().cuda()),
     ]
     return y, [f"{t.device} {t.is_cuda} {t.get_device()} {t.type()}" for t in tensors]

@@ -16,10 +16,12 @@ knows `OPTIONS.gain`, and so can tell later whether the graph is still the right
 
 import sys
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -36,6 +38,7 @@ _NOT_ATTRIBUTES = {"_parameters", "_buffers", "_modules", "_non_persistent_buffe
 #: No copy is made of these, so a twin has the very objects that its model has.
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _PLAIN, _TABLES = (type(None), bool, int, float, str), (dict, OrderedDict)
+_OPEN = (*_TABLES, list, set, np.ndarray, weakref.ref, types.MethodType)
 
 
 class Change(NamedTuple):
@@ -46,6 +49,8 @@ class Change(NamedTuple):
     value: Any
     #: The same object as `value`, if that was edited in place.
     old: Any
+    module: nn.Module
+    path: str
 
 
 class Report(NamedTuple):
@@ -106,15 +111,16 @@ class Trial:
             raise
         finally:
             watch.clear_caches()
-        changes = [
-            Change(key[0], key[1], after.get(key, nothing)[0], before.get(key, nothing)[0])
-            for key in before | after
-            if before.get(key, nothing)[1] != after.get(key, nothing)[1]
-        ]
+        changes = []
+        for node, name in before | after:
+            (old, was), (new, now) = (
+                before.get((node, name), nothing),
+                after.get((node, name), nothing),
+            )
+            if was != now:
+                path, module = self._modules[node]
+                changes.append(Change(node, name, new, old, module, join(path, name)))
         return Report(result, changes, watch.writes(), self._summary(arguments) != given, watch)
-
-    def path_of(self, change: Change) -> str:
-        return join(self._modules[change.node][0], change.name)
 
     def _attributes(self, watch: TorchWatch | None = None) -> dict[Any, tuple[object, Hashable]]:
         """Each attribute's value and summary, by its module's position and its name."""
@@ -143,10 +149,12 @@ class Trial:
             is_others = isinstance(part, nn.Module) and id(part) not in self._paths
             is_real = isinstance(part, torch.Tensor) and not isinstance(part, Traced)
             is_shared = isinstance(part, _CODE) or not self._is_own(part)
-            if not (is_shared or is_others or is_real or isinstance(part, Iterator)):
-                return None
-            if watch is not None:
+            is_outside = is_shared or is_others or is_real or isinstance(part, Iterator)
+            # An object written in C may hide its state, and the watch knows which do.
+            if watch and (is_outside or not (hasattr(part, "__dict__") or type(part) in _OPEN)):
                 watch.add(part.__name__ if isinstance(part, type) else path, part)
+            if not is_outside:
+                return None
             # No one can tell whether a copy of an iterator has moved, so take it that it has.
             return Identity(object() if isinstance(part, Iterator) and not is_shared else part)
 

@@ -41,8 +41,8 @@ from torch_bridge._module.capture import (
     Submodule,
     UnlistedModule,
     capture,
-    is_under_jit,
 )
+from torch_bridge._module.effects import is_under_jit
 from torch_bridge._record import recording_lock, torch_settings
 from torch_bridge._state import (
     FlatModel,
@@ -140,8 +140,8 @@ def replay(
     keep_updates(flat, dict(zip(captured.updated, results, strict=True)))
     flipped = {position: flat.weights[position] for position in captured.flipped}
     flat.assign({i: (Frozen if x.is_trained else Param)(x.array) for i, x in flipped.items()})
-    for number, name, value, _ in captured.assigned:
-        setattr(flat.nodes[number], name, value)
+    for change in captured.assigned:
+        setattr(flat.nodes[change.node], change.name, change.value)
     return result
 
 

@@ -77,6 +77,10 @@ KEPT_MESSAGE = (
 class Recorder(TorchDispatchMode):
     """Keeps an operator whole if it has a lowering, and lets torch decompose it otherwise."""
 
+    #: Whether `torch.rand(1).item()` draws at once. A random *branch* is refused either way, since
+    #: it would compile anew for each outcome.
+    draws_on_host = True
+
     def __init__(self) -> None:
         super().__init__()
         #: Raises for a parameter from outside the module, unless it may serve as a constant.
@@ -202,6 +206,8 @@ class Recorder(TorchDispatchMode):
 
     def concrete(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The values of a tensor that is the same on every call."""
+        if isinstance(tensor, Traced) and self.draws_on_host and tensor.dtype != torch.bool:
+            _draw_now(tensor.cell.read())
         known = evaluate(tensor.cell.read()) if isinstance(tensor, Traced) else tensor
         if known is None:
             value = tensor.cell.read()  # type: ignore[attr-defined]
@@ -383,6 +389,15 @@ def is_our_fault(error: Exception) -> bool:
     # Torch's C++ has no frames, so its errors seem to come from whoever called it.
     is_torchs = isinstance(error, RuntimeError) or frame.f_code is call_unpinned.__code__
     return is_ours and not is_torchs
+
+
+def _draw_now(value: Value) -> None:
+    """If `value` depends on chance alone, torch draws now, and the draws become constants."""
+    for call in calls_behind([value]) if value.sources == Source.RANDOM else ():
+        for result in find_nested(Value, call.results):
+            result.sources = 0
+            if isinstance(call.op, OpOverload) and is_random(call.op, call.args, call.kwargs):
+                result.constant, result.call = evaluate(result), None
 
 
 def _named_device(device: torch.device | None) -> torch.device | None:

@@ -72,6 +72,9 @@ class Copier:
     What cannot be copied, such as a lock, is shared. Closures follow the modules they refer to.
     """
 
+    #: Objects of these classes are shared too.
+    shared: tuple[type, ...] = ()
+
     def __init__(self, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._replace = replace
         #: Copies by the `id` of their originals.
@@ -104,7 +107,7 @@ class Copier:
             return types.MethodType(self(value.__func__), self(value.__self__))
         if type(value) is functools.partial:
             return functools.partial(self(value.func), *self(value.args), **self(value.keywords))
-        return self._object(value)
+        return self._keep(value, value) if isinstance(value, self.shared) else self._object(value)
 
     def _keep(self, original: object, made: Any) -> Any:
         self.memo[id(original)] = made

@@ -1,11 +1,13 @@
 """Builds a throwaway torch module in the present state of a converted one."""
 
 import bisect
-from collections.abc import Callable, Hashable, Iterable
+import random
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import torch
 from flax import nnx
 from jax.typing import DTypeLike
@@ -28,6 +30,7 @@ from torch_bridge._state.variables import Frozen
 
 #: The attribute in which a converted module's tensor notes the GPU that its source was on.
 GPU = "_converted_from_gpu"
+_STREAMS = (Iterator, random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def device_of(tensor: object) -> torch.device:
@@ -194,7 +197,7 @@ class Replica:
             return tensor if tensor.is_meta else constant(tensor)
 
         copier, own = Copier(rebuild), set(map(id, tensors))
-        self.copies = copier.memo
+        self.copies, copier.shared = copier.memo, _STREAMS if shares_values else ()
         for node, held in zip(flat.nodes, flat.contents, strict=True) if shares_values else ():
             values = vars(node._origin.module) | node._origin.own_attributes | held
             for name in values.keys() - MODULE_INTERNALS - DERIVED - flat.scratch:

@@ -41,6 +41,11 @@ def first_call(self, x):
     return x * is_first
 
 
+def arrays(self, x):
+    self.array, self.tensor = self.array + 1, self.tensor * 2
+    return x * float(self.array[0]) + self.tensor
+
+
 def equal_values_and_a_gradient(self, x):
     a, b = (x.detach().requires_grad_().sin() for _ in range(2))
     first, second = a.cos(), a.cos()
@@ -57,6 +62,10 @@ STATEFUL = {
     "generator": lambda self, x: x * (self.rng.random() < 0.5),
     "torch generator": lambda self, x: x + torch.rand(3, generator=self.generator),
     "torch generator in place": lambda self, x: x.clone().normal_(generator=self.generator),
+    "torch": lambda self, x: x * torch.distributions.Beta(0.4, 0.4).sample().item(),
+    "torch, also as a tensor": lambda self, x: float(r := torch.rand(())) + x * r,
+    "method": lambda self, x: x * self.draw(),
+    "arrays": arrays,
     "iterator": lambda self, x: x * next(self.gains),
     "run twice": equal_values_and_a_gradient,
 }
@@ -65,8 +74,14 @@ STATEFUL = {
 def build(forward):
     random.seed(0)
     np.random.seed(0)
+    torch.manual_seed(0)
     streams = {"rng": np.random.default_rng(0), "generator": torch.Generator().manual_seed(0)}
     streams |= {"gains": itertools.cycle([2, 3])} if "gains" in forward.__code__.co_names else {}
+    streams |= {
+        "draw": np.random.default_rng(1).random,
+        "array": np.zeros(1),
+        "tensor": torch.ones(()),
+    }
     return Lambda(forward, calls=0, length=0, table=None, tables={}, log=[], **streams)
 
 
@@ -90,7 +105,7 @@ def test_each_call_sees_what_torch_would(name, way):
         assert_close(call(X), output, tolerance=1e-6)
     assert (random.random(), np.random.rand()) == expected[1:]
     assert (model.calls, model.log, model.rng.random()) == (net.calls, net.log, net.rng.random())
-    assert (model.table, model.tables) == (None, {})
+    assert (model.table, model.tables) == (None, {}) or way == "closed over"
 
 
 @pytest.mark.parametrize("forward", [*STATEFUL.values(), lambda _, x: x * (time.time_ns() % 10**9)])
@@ -156,3 +171,12 @@ def test_a_generator_that_is_seeded_in_forward_gives_torchs_numbers():
         assert_close(model(X), net(X), tolerance=1e-6)
     with pytest.raises(CaptureError, match="Generator` depends on"):
         convert(build(lambda self, x: x.sigmoid().bernoulli(generator=self.generator)))(X)
+
+
+def test_a_constant_tensor_that_is_kept_outside_the_model_has_its_values():
+    state = {"total": torch.zeros(())}
+    model = convert(
+        Lambda(lambda _, x: state.update(total=state["total"] + 1) or x * state["total"])
+    )
+    assert_close(np.stack([model(X), model(X)]), torch.stack([X, 2 * X]), tolerance=1e-6)
+    assert state["total"].item() == 2

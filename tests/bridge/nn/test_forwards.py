@@ -1,5 +1,6 @@
 """What a `forward` does with its tensors, and with Python."""
 
+import array
 import collections
 import dataclasses
 import functools
@@ -486,3 +487,13 @@ def test_a_selection_by_mask_that_is_reduced():
 def test_noise_on_a_selection_is_torchs(falls_back):
     falls_back("selection")
     assert_same(around(lambda self, x: F.dropout(self.layer(x)[x > 0]).sum()), steps(X))
+
+
+def test_state_that_an_object_written_in_c_hides(falls_back):
+    falls_back("`self.calls` is a array")
+
+    def forward(self, x):
+        self.calls[0] += 1
+        return self.layer(x) * self.calls[0]
+
+    assert_same(lambda: around(forward, calls=array.array("i", [0]))(), steps(X))

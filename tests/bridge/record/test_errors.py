@@ -84,7 +84,7 @@ def test_register_op_refuses_what_is_no_operator(ops):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda self, x: x * self.plain.add_(1), "`plain` changes on every call"),
+        (lambda self, x: x * self.plain.add_(self.flag), "`plain` changes on every call"),
         (lambda self, x: self.log.append(x) or x, r"stores a tensor in `log\[0\]`.*'log'"),
         (lambda self, x: torch.manual_seed(0) and x, "manual_seed"),
         (lambda self, x: x * x.data_ptr(), "memory"),
@@ -98,7 +98,7 @@ def test_register_op_refuses_what_is_no_operator(ops):
     ],
 )
 def test_what_a_graph_would_lose_is_refused(function, message):
-    net = Lambda(function, n=0, log=[], plain=torch.zeros(()))
+    net = Lambda(function, {"flag": torch.ones(())}, n=0, log=[], plain=torch.zeros(()))
     with pytest.raises(CaptureError, match=message):
         convert(net)(X)
     assert (net.n, net.log, float(net.plain), float(X.sum())) == (0, [], 0, 15)

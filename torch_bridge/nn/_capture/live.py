@@ -91,10 +91,7 @@ class LiveTrial:
                 self.watch.undo()
                 report.watch.undo()
                 self.watch = report.watch
-            if names := [
-                *map(self._path_of, _plain(again.changes)),
-                *(p.path for p in again.writes),
-            ]:
+            if names := [one.path for one in (*_plain(again.changes), *again.writes)]:
                 raise NotCapturable(f"it changes `{names[0]}` at each call")
             report = self._run(twin := self._twin())
         for place in report.writes:
@@ -127,7 +124,6 @@ class LiveTrial:
             (paths.get(id(one), self._path), one) for one in map(twin, self.signature.modules)
         ]
         trial = Trial(recorder, modules, twin.memo, list(recorder.traced.values()), self._path)
-        self._path_of = trial.path_of
         self.watch = watch = _Watch(recorder, (one for _, one in modules), self._is_input)
         has_gradient = torch.is_grad_enabled()
 
@@ -150,11 +146,11 @@ class LiveTrial:
         for change in report.changes:
             module = self.signature.modules[change.node]
             if change.value is change.old:
-                raise NotCapturable(f"it edits `{trial.path_of(change)}` in place")
-            is_new = change.name in twin(module)._buffers.keys() - module._buffers.keys()
-            is_layer = change.name in {*twin(module)._modules, *twin(module)._parameters}
+                raise NotCapturable(f"it edits `{change.path}` in place")
+            is_new = change.name in change.module._buffers.keys() - module._buffers.keys()
+            is_layer = change.name in {*change.module._modules, *change.module._parameters}
             if change.value is MISSING or is_new or is_layer:
-                raise NotCapturable(f"it adds, removes or replaces `{trial.path_of(change)}`")
+                raise NotCapturable(f"it adds, removes or replaces `{change.path}`")
         return report
 
     def _is_input(self, value: object) -> bool:

@@ -79,6 +79,8 @@ class PartRecorder(SelectingRecorder):
         arguments: The positions of the call's arguments among the signature's tensors.
     """
 
+    draws_on_host = False
+
     def __init__(self, signature: Signature, arguments: range) -> None:
         super().__init__()
         self._positions_by_id, self.arguments = signature.positions, arguments
