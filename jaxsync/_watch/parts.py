@@ -213,9 +213,9 @@ def _native_parts(value: Any, base: type) -> list[Part] | None:
     if is_generator(value):
         return [Part(partial(_read_generator, value), partial(_write_generator, value), None)]
     # By Python's convention, what is hashed by its value never changes.
-    is_value = vars(base).get("__hash__") is not None and "__eq__" in vars(base)
-    home = type(value).__module__ if base.__name__ == "pybind11_object" else base.__module__
-    is_frameworks = package_of(home) in FRAMEWORKS and "random" not in home
+    kind = type(value) if base.__name__ == "pybind11_object" else base
+    is_value = vars(kind).get("__hash__") is not None and "__eq__" in vars(kind)
+    is_frameworks = package_of(base.__module__) in FRAMEWORKS and "random" not in base.__module__
     is_empty = base.__basicsize__ == object.__basicsize__ and not base.__itemsize__
     is_constant = is_value or is_empty or (is_frameworks and not hasattr(base, "__next__"))
     return [] if is_constant and base is not memoryview else None
@@ -342,7 +342,8 @@ def _has_no_values(tensor: Any) -> bool:
 def _array_parts(array: Any) -> list[Part] | None:
     if not is_tensor(array):
         if array.dtype.hasobject:
-            return [Part(array.tolist if array.ndim else lambda: [array.item()], None, ENTRY)]
+            return [Part(lambda: list(array.flat), None, ENTRY)]
+        array = np.asarray(array)  # the same memory, without the methods of a subclass
         return [Part(partial(_read_array, array), partial(_write_array, array), None)]
     with _outside_torch_modes():
         is_plain = type(array).__name__ in ("Tensor", "Parameter") and not array.is_nested

@@ -231,8 +231,14 @@ class Snapshot:
                 self._leaves[id(value)] = value, origin
                 continue
             self._seen[id(value)] = value  # held, so that its id is not used again
-            parts = parts_of(value)
-            if parts is None or (parts and self._is_too_large(value)):
+            try:
+                parts = parts_of(value)
+                is_too_large = parts and (
+                    self._cost > MAX_TOTAL_COST or _estimated_cost(value) > MAX_COST
+                )
+            except Exception:  # an object may refuse to be looked at
+                parts = None
+            if parts is None or is_too_large:
                 self.can_undo = False
                 self.has_iterator |= parts is None and hasattr(type(value), "__next__")
                 what = "too large to compare" if parts else f"a {type(value).__name__}"
@@ -245,9 +251,6 @@ class Snapshot:
                     self._note_contents(self._record(value, part, origin))
                 if self._follows_code and type(value) is types.FunctionType:
                     self._add_globals(value.__code__, value.__globals__, origin)
-
-    def _is_too_large(self, value: object) -> bool:
-        return self._cost > MAX_TOTAL_COST or _estimated_cost(value) > MAX_COST
 
     def _record(self, holder: object, part: Part, origin: Any) -> _Record:
         self._records.append(record := _Record(holder, part, part.read(), origin))
@@ -338,7 +341,7 @@ def _estimated_cost(value: Any, depth: int = 0) -> int:
     if cost := 1 if type(value) in ATOMS else _array_cost(value):
         return cost
     if depth and type(value).__dictoffset__ and not callable(value):
-        value = getattr(value, "__dict__", {})
+        value = object.__getattribute__(value, "__dict__")
     if depth > 3 or not issubclass(type(value), _CONTAINERS):
         return _PART_COST
     items = dict.values(value) if isinstance(value, dict) else value

@@ -80,6 +80,7 @@ EDITS = {
     "bound builtin": (lambda: [1].pop, lambda x: x()),
     "proxy": (lambda: types.MappingProxyType({"a": []}), lambda x: x["a"].append(1)),
     "array": (lambda: np.zeros(200_000, np.float32), lambda x: x.put(77_777, 1)),
+    "masked array": (lambda: [np.ma.masked, np.ma.zeros(2)], lambda x: x[1].data.fill(1)),
     "tensor": (lambda: torch.zeros(9, 9, dtype=torch.bfloat16).T, lambda x: x.data[3, 4].add_(1)),
     "torch module": (lambda: torch.nn.BatchNorm1d(2), lambda x: x(torch.eye(2))),
     "flax module": (lambda: nnx.Rngs(0), lambda x: x()),
@@ -168,6 +169,7 @@ def test_a_fingerprint_knows_what_is_shared_and_takes_substitutes():
     ("value", "gap"),
     [
         (iter([]), "is a list_iterator"),
+        ([torch.nn.UninitializedParameter()] * 40, "is a list"),
         (itertools.count(), "is a count"),
         (random.SystemRandom(), "is a SystemRandom"),
         ([torch.zeros(1)] * 2000, "is too large to compare"),
