@@ -85,8 +85,8 @@ class TorchOptimizer:
 
     def readable_state(self, fitted: Fitted) -> StateDict:
         """Torch's own `state_dict`, of a copy. On several hosts, all of them take part."""
-        made = copy.copy(self._optimizer)
-        made.state = torch_state(self._optimizer, fitted)  # type: ignore[assignment]
+        made = object.__new__(type(self._optimizer))  # `copy.copy` would read the state
+        vars(made).update(vars(self._optimizer), state=torch_state(self._optimizer, fitted))
         saved = made.state_dict()
         return saved | {"param_groups": copy.deepcopy(saved["param_groups"])}
 
