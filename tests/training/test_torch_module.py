@@ -289,6 +289,24 @@ def test_what_forward_assigns_reaches_the_module():
     assert net.width == 3
 
 
+@pytest.mark.parametrize("side", ["net", "model"])
+def test_a_layer_that_is_taken_out_keeps_its_training(side):
+    ours, theirs = Run(True).step(), Run(False).step()
+    head = ours.net[3]
+    delattr(getattr(ours, side), "3")
+    assert len(ours.model) == len(ours.net) == 3
+    assert_equal(head.state_dict(), theirs.net[3].state_dict())
+
+
+def test_an_edit_that_is_taken_back_reaches_the_module_too():
+    net = Noting(3, 2)
+    net.options = {"gain": 1}
+    trainer = Trainer(net, torch.optim.SGD(net.parameters()), loss_fn)
+    for gain in (2, 1):
+        trainer.model.options["gain"] = gain
+        assert trainer.model.options == net.options == {"gain": gain}
+
+
 def test_with_optax_the_module_is_left_alone():
     net = new_net()
     trainer = Trainer(net, optax.sgd(0.1), loss_fn, devices=[0, 1])

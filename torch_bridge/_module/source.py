@@ -119,6 +119,17 @@ class TrainedTwin(SourceTwin):
                 self._rebuild((), set())
                 self._remember(self._layers.values())
 
+    def pull(self) -> None:
+        super().pull()
+        own = self.converted().values()
+        self._configs = Snapshot(
+            {"model": [x for x in own if not isinstance(x, Node | nnx.Variable)]}
+        )
+
+    def push(self, *new: nn.Module) -> bool:
+        """Also true if a list or a config of the model was edited, so that the trainer pulls it."""
+        return super().push(*new) or self._configs.changed() is not None
+
     def _remember(self, changed: Collection[Any]) -> None:
         super()._remember(changed)
         _trained.update((id(layer.node), self) for layer in changed)

@@ -11,6 +11,7 @@ optimizer takes the user's own module as the twin, for the whole run.
 """
 
 import collections
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -34,6 +35,7 @@ from torch_bridge._state import (
     Frozen,
     LoadingTable,
     Node,
+    NoValues,
     Replica,
     Weight,
     as_tensor,
@@ -122,8 +124,9 @@ class Twin:
             self._pair_layers(flat, tensors)
             changed = []
             for layer, positions in zip(self._layers.values(), flat.positions, strict=True):
-                held = _held(layer.node) | {name: tensors[i] for name, i in positions.items()}
-                deleted, layer.names = layer.names - held.keys(), set(held)
+                held = _held(layer) | {name: tensors[i] for name, i in positions.items()}
+                deleted = layer.names - held.keys() - vars(layer.node._origin.module).keys()
+                layer.names = set(held)
                 for name in deleted & {*dir(layer.module), *layer.module._modules}:
                     delattr(layer.module, name)
                 assigned = [self._assign(layer, name, x, known) for name, x in held.items()]
@@ -186,7 +189,7 @@ class Twin:
                     found[i] = _Copy(cast(nnx.Variable, holder), tensor)
                     taken.add(id(tensor))
         device = next((copy.tensor.device for copy in found.values()), torch.device("cpu"))
-        tensors, self._copies = [], {}
+        tensors, copies = [], {}
         for i, weight in enumerate(flat.weights):
             if not isinstance(weight.holder, nnx.Variable):
                 array = self._value_of(weight.holder)
@@ -197,9 +200,17 @@ class Twin:
                 copy.tensor.data = _blank(weight, copy.tensor.device)
             if isinstance(weight.holder, nnx.Param | Frozen):
                 copy.tensor.requires_grad = weight.is_trained
-            self._copies[id(copy.tensor)], copy.required_grad = copy, copy.tensor.requires_grad
+            copies[id(copy.tensor)], copy.required_grad = copy, copy.tensor.requires_grad
             tensors.append(copy.tensor)
+        self._keep(copies)
         return tensors
+
+    def _keep(self, copies: dict[int, _Copy]) -> None:
+        """A tensor that leaves the model takes its values along: the user may still hold it."""
+        for key in self._copies.keys() - copies.keys():
+            with contextlib.suppress(NoValues):
+                loaded(self._copies[key].tensor)
+        self._copies = copies
 
     def _pair_layers(self, flat: FlatModel, tensors: list[torch.Tensor]) -> None:
         layers, replica = {}, functools.cache(lambda: Replica(flat, tensors))
@@ -293,11 +304,12 @@ class Twin:
         self._layers = {
             id(node): _Layer(node, module, set(contents(node))) for module, node in builder.nodes
         }
-        self._copies = {
+        copies = {
             id(tensor): self._copies.get(id(tensor))
             or _Copy(variable, tensor, variable[...], tensor.requires_grad)
             for tensor, variable in builder.variables
         }
+        self._keep(copies)
 
     # Comparing.
 
@@ -328,9 +340,11 @@ class Twin:
         return id(value) if id(value._base) in self._copies else None
 
 
-def _held(node: Node) -> dict[str, Any]:
-    """All in which a node can differ from the module that it was converted from."""
-    edited = {name: node._origin.attribute(name) for name, _ in node._origin.edits()}
+def _held(layer: _Layer) -> dict[str, Any]:
+    """All in which a node differs from the module that it was converted from, or once did."""
+    node, origin = layer.node, layer.node._origin
+    names = (layer.names & vars(origin.module).keys()) | dict(origin.edits()).keys()
+    edited = {name: origin.attribute(name) for name in names if _is_plain(origin.module, name)}
     return edited | contents(node) | {"training": node.training}
 
 
