@@ -99,7 +99,7 @@ def environment(gpus: int) -> dict[str, str]:
     if not (folder / "built").exists():
         build(folder)
     flags = f"--xla_gpu_cuda_data_dir={folder} --xla_gpu_autotune_level=0"
-    paths = [HERE / "site", PLUGIN, *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [HERE / "startup", PLUGIN, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"JAX_PLATFORMS": "cuda,cpu", "TF_CPP_MIN_LOG_LEVEL": "3", **os.environ} | {
         "STAND_IN_GPUS": str(gpus),
         "LD_PRELOAD": " ".join(str(folder / name) for name, *_ in LIBRARIES),
