@@ -76,14 +76,6 @@ class Batch(NamedTuple):
     def has_row_text(self) -> bool:
         return any(isinstance(spec, Opaque) and spec.has_rows for spec in self.signature.specs)
 
-    def with_text_of(self, start: int, stop: int) -> "Batch":
-        """The batch, with only these rows of its lists of strings."""
-        values = [
-            [value[0][start:stop]] if isinstance(spec, Opaque) and spec.has_rows else value
-            for spec, value in zip(self.signature.specs, self.values, strict=True)
-        ]
-        return self._replace(values=values)
-
     def value_on(self, device: int, index: int) -> object:
         """A leaf that is no `RowArray`, as one device gets it."""
         return self.values[index][device % len(self.values[index])]

@@ -56,7 +56,6 @@ from jaxsync._core.torch_seam import (
     is_torch_module,
     is_torch_optimizer,
     is_torch_wrapper,
-    tensor_like,
     tensor_to_jax,
     tensor_to_numpy,
 )

@@ -80,12 +80,6 @@ def tensor_to_jax(tensor: Any, name: str) -> jax.Array | np.ndarray:
     return array
 
 
-def tensor_like(array: jax.Array, like: Any) -> Any:
-    """The array's values, with the dtype and device of the tensor `like`."""
-    is_bfloat16 = array.dtype == jnp.bfloat16  # torch cannot read that from NumPy
-    return like.new_tensor(np.array(array, np.float32 if is_bfloat16 else None))
-
-
 def bridge() -> ModuleType:
     import torch_bridge
 

@@ -25,6 +25,16 @@ class Outline(NamedTuple):
 
 
 def outline(model: object) -> Outline:
+    """Walks the model's attributes once.
+
+    Examples:
+        >>> first, second = (nnx.Linear(2, 3, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+        >>> outline(first).key == outline(second).key, len(outline(first).arrays)
+        (True, 2)
+        >>> second.use_bias = False
+        >>> outline(first).key == outline(second).key
+        False
+    """
     found, tokens, seen = Outline(None, {}, [], [], []), list[object](), dict[int, int]()
 
     def visit(value: Any, path: Path, holder: Any) -> None:

@@ -1,4 +1,11 @@
-"""Tells whether a new trace is an earlier one with other numbers, without planning it."""
+"""Tells whether a new trace is an earlier one with other numbers, without planning it.
+
+Say a loss is `weight * model(x).mean()`, and its weight is 0.1, 0.2 and 0.3 in three steps:
+
+    step 1   mul(0.1, ...)   is planned and compiled as it is
+    step 2   mul(0.2, ...)   is no match, since 0.1 was compiled in; now it becomes number 0
+    step 3   mul(0.3, ...)   matches step 2 op by op, so its program runs with the numbers [0.3]
+"""
 
 import re
 import types

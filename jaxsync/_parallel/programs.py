@@ -45,7 +45,7 @@ from jaxsync._parallel.pmap import (
 )
 from jaxsync._parallel.recompilation import Compilations, note_compilation
 from jaxsync._parallel.sharding import Continued
-from jaxsync._parallel.specialize import specialize
+from jaxsync._parallel.specialize import specialize, summary
 from jaxsync._parallel.stored_arrays import put_stored_arrays
 from jaxsync._parallel.trace import Forward, Trace, trace
 from jaxsync._partition import Action, Share
@@ -161,7 +161,7 @@ class Programs:
                 self._traces[key] = traced
         run, program, numbers, _ = traced
         with _undone_on_error(run):
-            _refuse_unrepeatable_draws(run, devices)
+            _refuse_what_cannot_run_again(run, devices)
             program.check_counts(split.counts)
         launch = Launch(body, run, program, numbers, batch, split, devices, reason)
         if not run.tracing.as_written:  # such code would see further padding
@@ -307,16 +307,26 @@ def _trace_for_devices(
     return trace(forward, second, Watch({}))
 
 
-def _refuse_unrepeatable_draws(run: Trace, devices: Devices) -> None:
-    drawn = next((place for place in run.watch.written if is_generator(place.holder)), None)
-    if drawn and (devices.spans_hosts or (is_staging() and not is_watched())):
-        why = (
-            "each host would draw another" if devices.spans_hosts else "`jit` would keep the first"
-        )
+def _refuse_what_cannot_run_again(run: Trace, devices: Devices) -> None:
+    """The user's own `jit` runs the Python only once, and each host would draw other numbers."""
+    watch = run.watch
+    is_frozen = (watch.written or watch.has_iterator) and is_staging() and not is_watched()
+    drawn = [place for place in watch.written if is_generator(place.holder)]
+    counted = [place for place in watch.written if type(place.value) in (int, float)]
+    if drawn and (is_frozen or devices.spans_hosts):
+        why = "`jit` would keep the first" if is_frozen else "each host would draw another"
         raise ValueError(
-            f"The function draws a number from `{drawn.path}`, but {why}. Pass it in the batch, as "
-            "`jaxsync.Shared(value)`, or draw with `jax.random` and an `nnx.Rngs` in the model."
+            f"The function draws a number from `{drawn[0].path}`, but {why}. Pass it in the batch, "
+            "as `jaxsync.Shared(value)`, or draw with `jax.random` and an `nnx.Rngs` in the model."
         )
+    if is_frozen and (counted or watch.has_iterator):
+        (again := trace(run.forward, run.tracing, Watch({}))).watch.undo()
+        if summary(again) != summary(run):
+            raise ValueError(
+                f"The function computes something else each time, since {watch.reason_to_rerun()}, "
+                "but `jit` would keep the first. Pass the value as an argument, or keep it in an "
+                "`nnx.Variable` of the model."
+            )
 
 
 @contextlib.contextmanager

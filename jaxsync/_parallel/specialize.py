@@ -82,7 +82,7 @@ def specialize(
     for group in _by_name(fixed & varying, batch):
         values = batch.values[min(group)]
         for device in range(1, len(values)):
-            if _summary(attempt(fixed, device, group)) != _summary(result):
+            if summary(attempt(fixed, device, group)) != summary(result):
                 raise ValueError(
                     f"`{batch.signature.paths[min(group)]}` is {values[0]!r} on device 0 of this "
                     f"call and {values[device]!r} on device {device}, and the program depends on "
@@ -104,7 +104,7 @@ def _refuse_reading(text: Collection[int], batch: Batch, watch: Watch) -> None:
         )
 
 
-def _summary(trace: Trace | Exception) -> Hashable:
+def summary(trace: Trace | Exception) -> Hashable:
     """Equal for traces of the same program."""
     if isinstance(trace, Exception):
         return None

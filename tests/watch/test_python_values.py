@@ -531,10 +531,47 @@ def test_an_unseeded_draw_is_new_at_each_step():
     assert len({float(call()) for _ in range(4)}) == 4
 
 
-def test_a_draw_under_a_users_jit_is_refused():
-    parallel = DataParallel(module_of(lambda x: x * np.random.rand(), "flax"), [0, 1])
-    with pytest.raises(ValueError, match="`jit` would keep the first"):
-        nnx.jit(lambda model, x: model(x))(parallel, X)
+def test_under_a_users_jit_what_would_be_frozen_is_refused():
+    state, numbers = {"calls": 0}, itertools.count(2)
+
+    def count():
+        state["calls"] += 1
+        return state["calls"]
+
+    def call(function):
+        parallel = DataParallel(module_of(function, "flax"), [0, 1])
+        return nnx.jit(lambda model, x: model(x))(parallel, X)
+
+    for source in (np.random.rand, count, lambda: next(numbers)):
+        with pytest.raises(ValueError, match="`jit` would keep the first"):
+            call(lambda x, source=source: x * source())
+    assert (call(lambda x: count() and x).mean(), state["calls"]) == (1, 1)
+
+
+def test_a_loss_reads_the_history_and_counts_evaluations():
+    calls = []
+
+    def loss_fn(model, x):
+        calls.append(len(x))
+        return x * (1 + sum(trainer.history["loss"]) if trainer.epochs else 1)
+
+    trainer = Trainer(nnx.Dict(), optax.sgd(0.1), loss_fn, devices=[0, 1])
+    history = trainer.fit([X], 3, val_loader=[X[:2]], progress=False)
+    assert (history["loss"], calls) == ([1, 2, 4], [3, 2] * 3)
+
+
+def test_a_phase_sees_what_the_one_before_it_stored():
+    state = types.SimpleNamespace(steps=0)
+
+    def first(model, x):
+        state.steps += 1
+        state.fake = x * state.steps
+        return 0 * model["first"](x)
+
+    losses = {"first": first, "second": lambda model, x: 0 * model["second"](x) + state.fake}
+    model = nnx.Dict({name: nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for name in losses})
+    trainer = Trainer(model, dict.fromkeys(losses, optax.sgd(0.1)), losses, devices=[0, 1])
+    assert [trainer.step(X).loss for _ in range(3)] == [1, 2, 3]
 
 
 def test_a_callback_in_a_loss_that_runs_again_costs_no_compilation(compilations):
