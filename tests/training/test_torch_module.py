@@ -121,6 +121,13 @@ def test_weights_are_copied_only_when_they_are_looked_at(monkeypatch, compilatio
     assert len(copied) == len(run.net.state_dict()) and len(compilations) == 1
 
 
+def test_a_deep_model_is_not_walked_before_each_step(monkeypatch):
+    net = nn.Sequential(*(nn.Linear(1, 1) for _ in range(200)))
+    trainer = Trainer(net, torch.optim.SGD(net.parameters()), loss_fn, devices=[0])
+    monkeypatch.setattr(twin, "fingerprint", lambda *_: 1 / 0)
+    assert trainer.optimizer_state["state"] == {}  # which looks for edits, as a step does
+
+
 def test_a_view_that_the_user_holds_follows_the_training():
     ours, theirs = Run(True), Run(False)
     views = [(r.net.state_dict(), r.net[3].weight.data[0].numpy()) for r in (ours, theirs)]

@@ -75,12 +75,12 @@ class SourceTwin(Twin):
         hooks = (
             hooks for x in tensors for hooks in (x._backward_hooks, x._post_accumulate_grad_hooks)
         )
-        self._dicts: list[Any] = [*own, *tables, *filter(None, hooks)]
+        self._dicts: list[Any] = [*own, *tables, *filter(None, hooks), *map(vars, tensors)]
         self._old_entries = self._entries()
         self._identities = {key: self._identity(copy.tensor) for key, copy in self._copies.items()}
         listed = set(map(id, tables))
         self._snapshot = Snapshot(
-            {"net": (tuple(self._old_entries[len(own) :]), *self._identities.values())},
+            {str(id(x)): x for held in self._dicts for x in held.values()},
             is_leaf=lambda x: id(x) in listed or self._identity(x) is not None,
         )
 
@@ -123,7 +123,7 @@ class TrainedTwin(SourceTwin):
         super().pull()
         own = self.converted().values()
         self._configs = Snapshot(
-            {"model": [x for x in own if not isinstance(x, Node | nnx.Variable)]}
+            {str(id(x)): x for x in own if not isinstance(x, Node | nnx.Variable)}
         )
 
     def push(self, *new: nn.Module) -> bool:

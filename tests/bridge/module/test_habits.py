@@ -249,6 +249,25 @@ def test_what_would_have_no_effect_raises(habit):
         habit(convert(Net()))
 
 
+def test_habits_on_the_model_of_an_optax_trainer():
+    def loss_fn(model, x):
+        return ((model(x) - 1) ** 2).mean()
+
+    net = Net()
+    trainer = jaxsync.Trainer(net, optax.sgd(0.1), loss_fn, devices=[0, 1])
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for habit in (
+        HABITS["update_bn"],
+        lambda m: m.train(),
+        freeze_norms,
+        HABITS["assign requires_grad"],
+    ):
+        habit(trainer.model), habit(net)
+        trainer.model.head.train(), optimizer.zero_grad()
+        trainer.step(X), loss_fn(net, X).backward(), optimizer.step()
+        assert_same_state(trainer.model, net, 1e-5)
+
+
 def test_the_advice_of_flax_freezes_too():
     model = convert(Net())
     model.head.bias.set_metadata(requires_grad=False)
