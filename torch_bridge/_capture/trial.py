@@ -111,6 +111,7 @@ class Trial:
             raise
         finally:
             watch.clear_caches()
+            recorder.failure = None  # its traceback holds the caller's tensors
         changes = []
         for node, name in before | after:
             (old, was), (new, now) = (

@@ -5,6 +5,7 @@ import gc
 import sys
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,18 +24,20 @@ class TorchWatch(Watch):
 
     Args:
         own: The objects that were made for this run, and are thrown away after it.
-        is_leaf: Is shown each object before the code can read it.
+        is_leaf: A method, which is shown each object before the code can read it.
     """
 
     def __init__(
         self, recorder: Recorder, own: Iterable[object], is_leaf: Callable[[Any], bool]
     ) -> None:
-        self.recorder, self._caches = recorder, list[Any]()
+        # Weakly, since a watch lives as long as its graph, and must not keep a batch or weights.
+        self.recorder, method = weakref.proxy(recorder), weakref.WeakMethod(is_leaf)
+        caches = self._caches = list[Any]()
 
         def note(value: object) -> bool:
             if type(value) is _LruCache:
-                self._caches.append(value)
-            return is_leaf(value)
+                caches.append(value)
+            return (found := method()) is not None and found(value)
 
         super().__init__({}, is_leaf=note, ignored=own)
 

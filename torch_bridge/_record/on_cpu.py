@@ -47,6 +47,12 @@ def call_unpinned(function: Callable[..., object], args: Args, kwargs: Kwargs) -
     return function(*args, **kwargs | ({"pin_memory": False} if "pin_memory" in kwargs else {}))
 
 
+def with_index(device: torch.device | None) -> torch.device | None:
+    """A plain "cuda" names the current GPU."""
+    is_current_gpu = device is not None and device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_current_gpu else device
+
+
 def _is_device(value: object) -> bool:
     return isinstance(value, str | torch.device) or type(value) is int
 

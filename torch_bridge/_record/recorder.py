@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -54,14 +53,19 @@ from torch_bridge._graph import (
     written_arguments,
 )
 from torch_bridge._record.mixed_precision import cast_as_on_cuda
-from torch_bridge._record.on_cpu import call_unpinned
+from torch_bridge._record.on_cpu import call_unpinned, with_index
+from torch_bridge._record.operators import (
+    decompositions,
+    draw_now,
+    is_composite,
+    is_fill,
+    is_random,
+    is_view,
+    returns_tensors,
+)
 
 aten = torch.ops.aten
 
-_FILLS = {
-    *("bernoulli_", "cauchy_", "exponential_", "geometric_"),
-    *("log_normal_", "normal_", "random_", "uniform_"),
-}
 #: Operators that capture treats itself. Each takes the recorder and the arguments by name.
 SPECIAL_OPS: dict[object, Callable[["Recorder", Kwargs], Any]] = {}
 
@@ -157,7 +161,7 @@ class Recorder(TorchDispatchMode):
         if op is aten.index.Tensor:
             args = args[0], [i for index in args[1] for i in self._positions(index)]
         # `reshape` and `to` return a view or a copy, and only their decompositions tell which.
-        if not _returns_tensors(op) or (is_view(op) and is_composite(op)) or not find_lowering(op):
+        if not returns_tensors(op) or (is_view(op) and is_composite(op)) or not find_lowering(op):
             results = self._decompose(op, args, kwargs)
             if results is not NotImplemented:
                 return results
@@ -207,7 +211,7 @@ class Recorder(TorchDispatchMode):
     def concrete(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The values of a tensor that is the same on every call."""
         if isinstance(tensor, Traced) and self.draws_on_host and tensor.dtype != torch.bool:
-            _draw_now(tensor.cell.read())
+            draw_now(tensor.cell.read())
         known = evaluate(tensor.cell.read()) if isinstance(tensor, Traced) else tensor
         if known is None:
             value = tensor.cell.read()  # type: ignore[attr-defined]
@@ -263,7 +267,7 @@ class Recorder(TorchDispatchMode):
         return results if op._schema.returns else None
 
     def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        rule = op.decompose if is_composite(op) else _decompositions().get(op)
+        rule = op.decompose if is_composite(op) else decompositions().get(op)
         # Some composites, such as `where`, call themselves with other arguments.
         if rule is None or self._decomposing.count(op) > is_composite(op):
             return NotImplemented
@@ -279,7 +283,7 @@ class Recorder(TorchDispatchMode):
             return None  # a check, or a hint to a compiler
         if op.namespace == "profiler":
             return op(*args, **kwargs)
-        if not _returns_tensors(op):
+        if not returns_tensors(op):
             return self._run_on_constants(op, args, kwargs, f"the result of {op}")
         try:
             metas = self._infer(op, args, kwargs)
@@ -291,7 +295,7 @@ class Recorder(TorchDispatchMode):
             metas = args[metas].meta
         self.require_plain(metas)
         first = args[0].meta if args and isinstance(args[0], Traced) else None
-        device = _named_device(kwargs.get("device"))
+        device = with_index(kwargs.get("device"))
         kwargs = (
             kwargs | {"device": CPU} if device else kwargs
         )  # for the calls that torch evaluates
@@ -391,53 +395,5 @@ def is_our_fault(error: Exception) -> bool:
     return is_ours and not is_torchs
 
 
-def _draw_now(value: Value) -> None:
-    """If `value` depends on chance alone, torch draws now, and the draws become constants."""
-    for call in calls_behind([value]) if value.sources == Source.RANDOM else ():
-        for result in find_nested(Value, call.results):
-            result.sources = 0
-            if isinstance(call.op, OpOverload) and is_random(call.op, call.args, call.kwargs):
-                result.constant, result.call = evaluate(result), None
-
-
-def _named_device(device: torch.device | None) -> torch.device | None:
-    is_current_gpu = device is not None and device.type == "cuda" and device.index is None
-    return torch.device("cuda", torch.cuda.current_device()) if is_current_gpu else device
-
-
 def _read(tensor: Traced) -> Value:
     return tensor.cell.read()
-
-
-@functools.cache
-def _decompositions() -> dict[object, Callable[..., object]]:
-    return {**decomposition_table, **core_aten_decompositions()}
-
-
-@functools.cache
-def is_composite(op: OpOverload) -> bool:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
-
-
-@functools.cache
-def is_view(op: OpOverload) -> bool:
-    return any(result.alias_info is not None for result in op._schema.returns)
-
-
-@functools.cache
-def _returns_tensors(op: OpOverload) -> bool:
-    return all("Tensor" in str(result.type) for result in op._schema.returns)
-
-
-def is_fill(op: OpOverload) -> bool:
-    """Whether this random operator takes only a shape from its first argument."""
-    name = op.overloadpacket.__name__
-    return name in _FILLS or name.endswith("_like") or op is aten.bernoulli.p
-
-
-def is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    given = bind(op, args, kwargs)
-    return given.get("train") is not False and given.get("dropout_p", given.get("dropout")) != 0

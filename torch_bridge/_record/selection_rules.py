@@ -18,7 +18,8 @@ from torch_bridge._graph import (
     find_nested,
     map_nested,
 )
-from torch_bridge._record.recorder import Recorder, is_composite, is_view
+from torch_bridge._record.operators import is_composite, is_view
+from torch_bridge._record.recorder import Recorder
 from torch_bridge._record.selection import Mask, Selection, with_filler
 from torch_bridge.ops import MEAN, NONE, batch_sum
 

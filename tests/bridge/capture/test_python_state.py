@@ -1,8 +1,10 @@
 """Torch code that counts, draws or caches does in a converted model what it does in PyTorch."""
 
+import gc
 import itertools
 import random
 import time
+import weakref
 
 import jax
 import numpy as np
@@ -180,3 +182,14 @@ def test_a_constant_tensor_that_is_kept_outside_the_model_has_its_values():
     )
     assert_close(np.stack([model(X), model(X)]), torch.stack([X, 2 * X]), tolerance=1e-6)
     assert state["total"].item() == 2
+
+
+def test_a_capture_keeps_no_weight_and_no_tracer():
+    model = convert(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
+    weight = weakref.ref(model[0].weight.get_raw_value())
+    model(X)
+    model[0].weight[...] += 1
+    gc.collect()
+    assert weight() is None
+    with jax.checking_leaks():
+        nnx.jit(lambda model: model(X[:1].repeat(3, 1)))(model)

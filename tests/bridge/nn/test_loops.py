@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import threading
+import weakref
 
 import jax
 import pytest
@@ -489,3 +490,18 @@ def test_vectorized_jacobians_and_hessians():
         )
 
     assert_same(lambda: nn.Sequential(nn.Linear(3, 2), nn.Tanh()), program)
+
+
+@pytest.mark.parametrize("is_declined", [False, True])
+def test_no_capture_keeps_its_batch(is_declined, falls_back):
+    def forward(self, x):
+        self.turned = self.layer[0].weight.t()
+        return self.layer(x) * (x.max().item() if is_declined else 1)
+
+    falls_back(*["depends on the values"] * is_declined)
+    model, x = DataParallel(randomized(Lambda(forward, layer=block()))), X.clone()
+    batch = weakref.ref(x)
+    model(x)
+    del x
+    gc.collect()
+    assert batch() is None
