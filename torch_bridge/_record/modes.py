@@ -62,6 +62,12 @@ _REFUSED = {
         "a tensor's memory is asked for, and a captured tensor has none. Use torch's operators.",
     ),
 }
+#: What autograd would say of a tensor that is computed from parameters.
+_IF_COMPUTED = {
+    _Tensor.requires_grad.__get__: True,
+    _Tensor.is_leaf.__get__: False,
+    _Tensor.grad_fn.__get__: "a node that JAX has in torch's place",
+}
 _ASK_FOR_GRADIENT = (_Tensor.requires_grad_, _Tensor.requires_grad.__set__)
 _Key = torch._C.DispatchKey
 # With autograd out of the way, composite operators reach the recorder whole.
@@ -158,8 +164,8 @@ class _PythonCalls(TorchFunctionMode):
                 return self._assign(args[0], recorder.adopt(args[1]))
         if function in (_Tensor.__getitem__, _Tensor.__setitem__):
             args = (*narrow_to_scalars(recorder, *args[:2]), *args[2:])
-        if function == _Tensor.requires_grad.__get__ and isinstance(args[0], Traced):
-            return function(*args) or _carries_gradient(args[0])
+        if function in _IF_COMPUTED and isinstance(args[0], Traced) and _carries_gradient(args[0]):
+            return _IF_COMPUTED[function]
         if self._takes_gradients and function is torch.autograd.grad:
             return grad(recorder, *args, **kwargs)
         if self._takes_gradients and function in _ASK_FOR_GRADIENT and _is_activation(args[0]):

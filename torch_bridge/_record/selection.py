@@ -107,8 +107,14 @@ def with_filler(padded: torch.Tensor, mask: Mask, axis: int) -> Selection:
     return Selection(selection.filled(filler), mask, axis)  # type: ignore[arg-type]
 
 
+def _count(x: Selection, each: int = 1) -> torch.Tensor:
+    count = x.mask.flags.sum() * each
+    count.stands_for_an_int = True  # type: ignore[attr-defined]
+    return count
+
+
 def _shape(x: Selection) -> tuple[int | torch.Tensor, ...]:
-    return _Shape(x.mask.flags.sum() if i == x.axis else n for i, n in enumerate(x.meta.shape))
+    return _Shape(_count(x) if i == x.axis else n for i, n in enumerate(x.meta.shape))
 
 
 class _Shape(tuple[int | torch.Tensor, ...]):
@@ -128,7 +134,7 @@ def _is_same_value(a: object, b: object) -> bool:
 
 
 def _numel(x: Selection) -> torch.Tensor:
-    return x.mask.flags.sum() * (x.meta.numel() // max(x.meta.shape[x.axis], 1))
+    return _count(x, x.meta.numel() // max(x.meta.shape[x.axis], 1))
 
 
 def _len(x: Selection) -> int:

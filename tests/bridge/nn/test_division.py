@@ -43,7 +43,7 @@ CASES = {
 def multiplications(model):
     """Those of one device in the forward pass, as XLA counts them."""
     (executable,) = model._router.last_use
-    return executable._forward._compiled.cost_analysis()["flops"]
+    return executable._forward._run.cost_analysis()["flops"]
 
 
 @pytest.mark.parametrize("case", CASES)

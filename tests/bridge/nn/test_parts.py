@@ -231,6 +231,8 @@ BEYOND_A_GRAPH = {
     "quantized": (lambda x: x + torch.ones(3).to(torch.float8_e8m0fnu).double(), "dtype"),
     "memory": (lambda x: x * len(bytes(x.detach().untyped_storage())), "memory"),
     "exact type": (lambda x: {torch.Tensor: x}[type(x)], "without values"),
+    "text": (lambda x: [f"{x.mean():.2f}"], "a text"),
+    "count": (lambda x: [x[x > 0].numel()], "a count"),
     "cycle": (in_a_cycle, "contains itself"),
 }
 SPARSE = torch.eye(7).double().to_sparse()

@@ -164,6 +164,12 @@ def branch_on_constants(self, x):
 
 
 @body
+def branch_on_autograd(self, x):
+    y = self.fc(x)
+    return y * (y.is_leaf, y.grad_fn is None, y.detach().is_leaf).index(True)
+
+
+@body
 def checkpointed(self, x):
     return checkpoint(self.fc, checkpoint(self.fc, x, use_reentrant=False), use_reentrant=False)
 

@@ -96,7 +96,7 @@ class LiveTrial:
             report = self._run(twin := self._twin())
         for place in report.writes:
             self.effect = place.path
-            if traced_in(place.read()):
+            if traced_in(place.read()) or _describes_a_tensor(place.read()):
                 raise NotCapturable(f"it keeps a tensor in `{place.path}`")
         if not report.writes:
             report.watch.accept()
@@ -179,6 +179,8 @@ class LiveTrial:
         except ValueError as error:  # a cycle, or too many entries
             raise NotCapturable(str(error)) from error
         for leaf in flat.leaves:
+            if hasattr(leaf, "stands_for_an_int") or _describes_a_tensor(leaf):
+                raise NotCapturable("it returns or stores a count or a text that depends on values")
             is_closure = isinstance(leaf, types.FunctionType) and leaf.__closure__
             if is_closure or not (isinstance(leaf, torch.Tensor) or is_immutable(leaf)):
                 raise NotCapturable(f"it returns or stores a {type(leaf).__name__}")
@@ -216,6 +218,10 @@ def call_as_trained(
 
 def _plain(changes: list[Change]) -> list[Change]:
     return [change for change in changes if not traced_in(change.value)]
+
+
+def _describes_a_tensor(value: object) -> bool:
+    return isinstance(value, str) and f"{Traced.__name__}(shape=" in value
 
 
 def _nests(self: nn.TransformerEncoder, src_key_padding_mask: object = None, **_: object) -> bool:
