@@ -161,7 +161,11 @@ def _with_values(value: object) -> Any:
     """A copy with real tensors. `MISSING` if any of them is no constant."""
     if _holds_layer(value) or any(x.cell.read().sources for x in traced_in(value)):
         return MISSING
-    return Copier(lambda x: evaluate(x.cell.read()).to(x.device) if traced_in(x) else x)(value)  # type: ignore[union-attr]
+    return Copier(_evaluated)(value)
+
+
+def _evaluated(x: Any) -> Any:
+    return evaluate(x.cell.read()).to(x.device) if isinstance(x, Traced) else x  # type: ignore[union-attr]
 
 
 def _as_plain(change: Change, value: object) -> Change:

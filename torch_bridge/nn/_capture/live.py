@@ -91,7 +91,7 @@ class LiveTrial:
                 self.watch.undo()
                 report.watch.undo()
                 self.watch = report.watch
-            if names := [one.path for one in (*_plain(again.changes), *again.writes)]:
+            if names := [c.path for c in _plain(again.changes)] + [p.path for p in again.writes]:
                 raise NotCapturable(f"it changes `{names[0]}` at each call")
             report = self._run(twin := self._twin())
         for place in report.writes:
