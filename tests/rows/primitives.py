@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from jax.lax import linalg
 
 import jaxsync
-from jaxsync._partition import ELEMENTWISE
+from jaxsync._partition import ELEMENTWISE, row_wise
 
 KEY = np.array([0, 7], np.uint32)
 
@@ -55,6 +55,11 @@ def pulled_back(function, x):
 def convolve(x, conv=jaxsync.conv_general_dilated, kernel=None):
     kernel = jnp.arange(24, dtype=x.dtype).reshape(2, 4, 3) / 24 if kernel is None else kernel
     return conv(x, kernel, (1,), "SAME")
+
+
+def kernel(operands):
+    x, for_all_rows = operands
+    return (x * for_all_rows).cumsum(1), x.max((1, 2))
 
 
 def windows(x, axis):
@@ -186,6 +191,7 @@ WITHIN_ROWS = {
     "jaxsync_conv_kernel_grad": lambda x: pulled_back(
         lambda kernel: convolve(x, kernel=kernel), jnp.ones((2, 4, 3), x.dtype)
     ),
+    "jaxsync_row_wise": lambda x: row_wise(kernel, (lax.stop_gradient(x), np.eye(4)[None]), 0),
     "jaxsync_row_sum": jaxsync.batch_sum,
     "reshape": lambda x: (x.reshape(-1, 8), x.swapaxes(0, 1).reshape(-1, 2)),
     "squeeze": lambda x: lax.squeeze(x[:, :1], (1,)),

@@ -23,10 +23,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 #: These have rows only in code that addresses devices, which `test_rows.py` covers.
 COLLECTIVES = {"all_to_all", "pmax", "pmin", "ppermute", "psum"}
-NEEDS_A_GPU = {"jaxsync_row_wise"}
-KNOWN = sorted(
-    {*rules.ELEMENTWISE, *rules._RULES, *graph._BODIES, "reshape"} - COLLECTIVES - NEEDS_A_GPU
-)
+KNOWN = sorted({*rules.ELEMENTWISE, *rules._RULES, *graph._BODIES, "reshape"} - COLLECTIVES)
 
 DTYPES = {
     "float": lambda x: x,
