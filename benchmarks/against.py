@@ -12,7 +12,7 @@ from benchmarks.support.timing import interleave, spread
 from benchmarks.support.worker import Worker
 from benchmarks.support.workloads import ROWS
 
-RELEASE = "a814756"
+RELEASE = "a0de3e8"
 
 
 def worker_with(code: str, row: str) -> Worker:

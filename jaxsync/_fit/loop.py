@@ -192,9 +192,10 @@ class _Loop:
         self._bar.step(self._epoch_number(), averages.values() if averages.totals else {})
         if self._log:
             self._log.add_step(result, self._engine.learning_rates())
-        return self._recipe.on_step and on_callers_gpu(
-            self._recipe.on_step, self._recipe.trainer, result
-        )
+        if not self._recipe.on_step:
+            return None
+        self._engine.store.refresh_model()
+        return on_callers_gpu(self._recipe.on_step, self._recipe.trainer, result)
 
     def _figures(self) -> EpochFigures:
         """The epoch's averages so far, and a validation's."""

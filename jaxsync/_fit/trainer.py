@@ -127,10 +127,12 @@ class Trainer:
 
     @property
     def model(self) -> Any:
-        """The model, brought up to date at each read. Edits to it apply from the next step.
+        """The model with its present weights. Edits to it apply from the next step.
 
-        A reference that you keep follows `fit`. After `step`, read this again.
+        You may keep it. So once this has been read, the weights are copied into it after each
+        `step`, and before each callback of `fit`.
         """
+        self._store.is_model_kept = True
         return self._settled().model()
 
     @property
@@ -192,7 +194,9 @@ class Trainer:
         It returns without waiting for the devices. On several hosts, each passes its own rows.
         """
         for shared in self._run.hosts.batches([batch]):
-            return self._run.engine.step(shared)
+            result = self._run.engine.step(shared)
+            self._store.refresh_model()
+            return result
         raise ValueError("`batch` has zero rows on every host. A batch needs at least one.")
 
     def fit(

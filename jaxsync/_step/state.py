@@ -55,6 +55,7 @@ class StateStore:
         self.phases, self._freezing, self._options = phases, freezing, options
         self.devices, self.live, self.steps = devices, LiveModel(model), 0
         self._copies: dict[bool, nnx.Module] = {}
+        self.is_model_kept = False
         #: The user's torch module, if a torch optimizer trains it.
         self._source: Any = None
         self._in_trace: dict[bool, tuple[object, nnx.Module]] = {}
@@ -113,7 +114,7 @@ class StateStore:
 
     def refresh_model(self) -> None:
         """For the user who has kept a reference to the model, and does not ask for it again."""
-        if self.live.is_handed_out:
+        if self.is_model_kept:
             self.model()
 
     def fitted(self, phase: int) -> Fitted:

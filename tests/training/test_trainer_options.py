@@ -191,6 +191,24 @@ def test_a_kept_reference_to_the_model_follows_fit():
     assert np.array_equal(kept, trainer.model.w2[...]) and not np.array_equal(kept, seen[0])
 
 
+def test_a_kept_reference_to_the_model_follows_each_step():
+    def weights(model_of):
+        trainer, seen = new_trainer([0]), []
+        kept = trainer.model
+
+        def halve(*_):
+            model = model_of(trainer, kept)
+            model.w2[...] *= 0.5
+            seen.append(np.array(model.w2[...]))
+
+        for batch in batches(4, 4):
+            halve(trainer.step(batch))
+        trainer.fit(batches(4, 4), on_step=halve)
+        return seen
+
+    np.testing.assert_array_equal(weights(lambda _, kept: kept), weights(lambda t, _: t.model))
+
+
 def test_metrics_keep_their_order():
     trainer = Trainer(Net(), sgd(), lambda m, x: (m(x), {"z": x, "a": x}), devices=[0])
     assert list(trainer.fit(batches(4))) == ["loss", "z", "a"]

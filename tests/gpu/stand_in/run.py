@@ -15,6 +15,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -49,6 +50,8 @@ VERSIONED = ("libcudart", "libcublas", "libcudnn")
 def missing() -> str | None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "x86-64 Linux"
+    if not shutil.which("gcc"):
+        return "gcc"
     if not ((NVIDIA / "cu13").exists() and TRITON.exists()):
         return "torch's build for CUDA 13"
     return None

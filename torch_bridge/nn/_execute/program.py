@@ -116,7 +116,7 @@ def _recycling(
     if not specs[len(recycled) :]:
         return results, others, []
     # Filled last, so that XLA can put temporaries there until then.
-    last = sum(results[position].ravel()[0].real for position in recycled)
+    last: Any = sum(results[position].ravel()[0].real for position in recycled)
     spares = [
         jax.lax.with_sharding_constraint(spare(spec, last), spec.sharding)
         for spec in specs[len(recycled) :]
