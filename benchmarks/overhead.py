@@ -1,7 +1,8 @@
 """What `Trainer.step` spends in Python.
 
 First beside a hand-written `jax.pmap` step, on a tiny model with 200 variables. Then a ResNet-18
-step whose loss draws on the host, and so runs at every step, over one whose loss is traced once.
+step whose loss draws on the host, and so runs at every step, over one whose loss is traced once,
+with the loss written in JAX and in torch.
 """
 
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+import torch.nn.functional as F
 from flax import nnx
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 import jaxsync
+import torch_bridge
 from benchmarks.support.steps import LEARNING_RATE, MOMENTUM, pmap_step
 from benchmarks.support.timing import compare_two
 from benchmarks.support.workloads import classifier
@@ -37,9 +40,9 @@ def tiny_model() -> None:
     compare_two(steps, rounds=20, repeats=20)
 
 
-def loss_that_runs_again() -> None:
+def loss_that_runs_again(in_torch: bool) -> None:
     work = classifier("resnet18", 32, 64)
-    print(work.title)
+    print(f"{work.title}, loss in {'torch' if in_torch else 'JAX'}")
     batch = work.inputs, work.labels
 
     def step_with(draw: Callable[[], float]) -> Callable[[], float]:
@@ -49,8 +52,15 @@ def loss_that_runs_again() -> None:
             own, other = (cross_entropy(logits, labels) for labels in (y, y[::-1]))
             return share * own + (1 - share) * other
 
-        trainer = jaxsync.Trainer(work.net, optax.sgd(LEARNING_RATE, MOMENTUM), mixup)
-        for _ in range(4):  # until the model's trace is kept
+        def torch_mixup(model: Any, batch: Any) -> Any:
+            (x, y), share = batch, draw()
+            logits = model(share * x + (1 - share) * x.flip(0))
+            own, other = (F.cross_entropy(logits, labels) for labels in (y, y.flip(0)))
+            return share * own + (1 - share) * other
+
+        loss_fn = torch_bridge.function(torch_mixup) if in_torch else mixup
+        trainer = jaxsync.Trainer(work.net, optax.sgd(LEARNING_RATE, MOMENTUM), loss_fn)
+        for _ in range(6):  # until the model's trace is kept
             trainer.step(batch)
         return lambda: float(trainer.step(batch).loss)
 
@@ -65,7 +75,8 @@ def loss_that_runs_again() -> None:
 def main() -> None:
     jaxsync.use_cpu_devices(2)
     tiny_model()
-    loss_that_runs_again()
+    loss_that_runs_again(in_torch=False)
+    loss_that_runs_again(in_torch=True)
 
 
 if __name__ == "__main__":

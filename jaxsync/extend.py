@@ -38,7 +38,15 @@ from jaxsync._optimizers import (
     StateArray,
     UpdateRule,
 )
-from jaxsync._parallel import Check, Checked, cpu_compiler_options, enforce, spare, worth_recycling
+from jaxsync._parallel import (
+    Check,
+    Checked,
+    call_kept,
+    cpu_compiler_options,
+    enforce,
+    spare,
+    worth_recycling,
+)
 from jaxsync._partition import row_wise
 from jaxsync._watch import (
     MISSING,
@@ -75,6 +83,7 @@ __all__ = [
     "Structure",
     "UpdateRule",
     "Watch",
+    "call_kept",
     "chunk_sizes",
     "cpu_compiler_options",
     "cuda_build_error",

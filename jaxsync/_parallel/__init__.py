@@ -4,6 +4,7 @@ one device. The wrappers and the trainer are all built on it.
 
 from jaxsync._parallel.checks import Check, Checked, enforce
 from jaxsync._parallel.device_call import DeviceCall, Outcome
+from jaxsync._parallel.kept_calls import call_kept
 from jaxsync._parallel.outputs import (
     Outputs,
     gather,

@@ -84,14 +84,18 @@ class KeptCalls:
                 owner.__call__ = original  # type: ignore[method-assign]
             _active.reset(token)
 
-    def call(self, method: Callable[..., object], module: Any, args: Any, kwargs: Any) -> object:
+    def call(
+        self, method: Callable[..., object], module: Any, args: Any, kwargs: Any, name: Hashable
+    ) -> object:
+        """`name` stands for `method`, and is equal only for methods that compute the same."""
         with unwatched():
             given = flatten((args, kwargs), "arguments")
-            if key := _is_plain(given) and _key(method, own := outline(module), given):
+            if key := _is_plain(given) and _key(name, own := outline(module), given):
                 call = self._calls.get(key)
                 if call is None or call.watch.reason_to_rerun():
                     objects = list({id(value): value for value in own.objects}.values())
-                    call = _Call(Watch({"__call__": method, "module": objects}))
+                    watched = method if name is method else None
+                    call = _Call(Watch({"__call__": watched, "module": objects}))
                     self._calls[key] = call
                 elif call.program is None:
                     call = call._replace(program=_traced(method, module, own, given))
@@ -106,6 +110,21 @@ class KeptCalls:
             raise
 
 
+def call_kept(name: Hashable, function: Callable[..., Any], *args: object) -> Any:
+    """`function(*args)`. In a loss that runs at every step, it is traced once for each `name`.
+
+    Functions of equal names must compute the same, from nothing but their arguments.
+    """
+    return _call(lambda _, *args: function(*args), (), args, {}, name)
+
+
+def _call(method: Callable[..., Any], module: Any, args: Any, kwargs: Any, name: Hashable) -> Any:
+    calls, trace = _active.get() or (None, None)
+    if calls is None or trace != get_opaque_trace_state():
+        return method(module, *args, **kwargs)
+    return calls.call(method, module, args, kwargs, name)
+
+
 def _can_be_replaced(method: object) -> bool:
     return type(method) is type(_can_be_replaced) and not hasattr(method, STANDS_FOR)
 
@@ -114,10 +133,7 @@ def _can_be_replaced(method: object) -> bool:
 def _intercepted(method: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(method)
     def call(module: object, /, *args: object, **kwargs: object) -> object:
-        calls, trace = _active.get() or (None, None)
-        if calls is None or trace != get_opaque_trace_state():
-            return method(module, *args, **kwargs)
-        return calls.call(method, module, args, kwargs)
+        return _call(method, module, args, kwargs, method)
 
     setattr(call, STANDS_FOR, method)
     return call
@@ -131,9 +147,9 @@ def _is_plain(flat: Flat) -> bool:
     return all(_is_array(leaf) or is_immutable(leaf) for leaf in flat.leaves)
 
 
-def _key(method: object, own: Outline, given: Flat) -> Hashable:
+def _key(name: Hashable, own: Outline, given: Flat) -> Hashable:
     leaves = tuple(jax.typeof(leaf) if _is_array(leaf) else Fixed(leaf) for leaf in given.leaves)
-    return method, own.key, leaves, given.structure, tracing_context()
+    return name, own.key, leaves, given.structure, tracing_context()
 
 
 def _with_arrays(flat: Flat, arrays: Iterator[object]) -> Any:

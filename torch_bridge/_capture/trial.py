@@ -98,7 +98,7 @@ class Trial:
     ) -> Report:
         """If this raises, what the code wrote outside the twin is undone. See `recording`."""
         recorder, given = self._recorder, self._summary(arguments, "args", watch)
-        before = self._attributes(watch)
+        before = self._before = self._attributes(watch)
         recorder.begin_run(self._locate)
         try:
             with _disable_current_modes(), recording(recorder, device, replicas=replicas), watch:
@@ -122,6 +122,14 @@ class Trial:
                 path, module = self._modules[node]
                 changes.append(Change(node, name, new, old, module, join(path, name)))
         return Report(result, changes, watch.writes(), self._summary(arguments) != given, watch)
+
+    def is_unchanged(self, watch: TorchWatch | None = None) -> bool:
+        """Whether the twin is as the run found it. What is not its own is handed to `watch`."""
+        old, new = (
+            [(name, summary) for name, (_, summary) in found.items()]
+            for found in (self._before, self._attributes(watch))
+        )
+        return old == new
 
     def _attributes(self, watch: TorchWatch | None = None) -> dict[Any, tuple[object, Hashable]]:
         """Each attribute's value and summary, by its module's position and its name."""

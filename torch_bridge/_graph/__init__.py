@@ -10,6 +10,7 @@ from torch_bridge._graph.graph import (
     Kwargs,
     Source,
     Value,
+    as_key,
     calls_behind,
     digest,
     find_nested,

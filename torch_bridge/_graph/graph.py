@@ -67,6 +67,10 @@ class Call:
     stays_apart: bool = False
     #: Of its float32 products, by torch's settings at the time.
     precision: str = "highest"
+    draw: int | None = None
+    device: torch.device | None = None
+    #: Whether it comes from `Graph.repeat`, and so is likely to come again.
+    is_repeated: bool = False
 
 
 def gradient(outputs: object, inputs: object, cotangents: object) -> None:
@@ -160,14 +164,16 @@ class Graph:
         strides: tuple[tuple[int, ...], int] | None = None,
         draw: int | None = None,
         device: torch.device | None = None,
+        repeats: Call | None = None,
     ) -> Any:
         """Adds a call whose results have the shapes and dtypes in `like`, and returns them.
 
         `draw` numbers the calls that are random, which differ even if their arguments do not.
         Without a `device`, the results are on their inputs' GPU, if any is on one.
         """
-        precision = float32_precision(op)
-        settings = stops_gradient, strides, draw, device, self.checkpoints, precision
+        precision = repeats.precision if repeats else float32_precision(op)
+        checkpoints = (repeats or self).checkpoints
+        settings = stops_gradient, strides, draw, device, checkpoints, precision
         key: Hashable = op, as_key((args, kwargs)), settings
         while (known := self._calls.get(key)) and known.stays_apart and self._uses[known]:
             key = known
@@ -177,7 +183,8 @@ class Graph:
         call = Call(
             op, args, kwargs, place, origin or op, stops_gradient, strides, len(self._calls)
         )
-        call.checkpoints, call.stays_apart = self.checkpoints, isinstance(key, Call)
+        call.checkpoints, call.stays_apart = checkpoints, isinstance(key, Call)
+        call.draw, call.device, call.is_repeated = draw, device, repeats is not None
         call.precision, self._uses[call] = precision, 1
         call.inputs = list(find_nested(Value, (args, kwargs)))
         sources = 0 if draw is None else int(Source.RANDOM)
@@ -193,6 +200,34 @@ class Graph:
         )
         self._calls[key] = call
         return call.results
+
+    def uses(self, values: Iterable[Value]) -> list[int]:
+        """How often this run has computed each value."""
+        return [self._uses[value.call] for value in values if value.call]
+
+    def repeat(self, calls: list[Call], twins: dict[Value, Value]) -> Callable[[Value], Value]:
+        """Adds another graph's calls, on the `twins` of their inputs. Gives each value's twin."""
+
+        def twin_of(x: Value) -> Value:
+            return twins[x] if x.constant is None else self.constant(x.constant.to(x.device))
+
+        for call in calls:
+            results = self.call(
+                call.op,
+                map_nested(Value, twin_of, call.args),
+                map_nested(Value, twin_of, call.kwargs),
+                call.results,
+                call.place,
+                origin=call.origin,
+                stops_gradient=call.stops_gradient,
+                strides=call.strides,
+                draw=call.draw,
+                device=call.device,
+                repeats=call,
+            )
+            old, new = find_nested(Value, call.results), find_nested(Value, results)
+            twins.update(zip(old, new, strict=True))
+        return twin_of
 
 
 def calls_behind(

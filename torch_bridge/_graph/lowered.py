@@ -1,5 +1,6 @@
 """Runs a captured graph in JAX."""
 
+import copy
 import functools
 import itertools
 from collections import defaultdict
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from jaxsync.extend import Checked
+from jaxsync.extend import Checked, call_kept, unwatched
 from torch_bridge._base import (
     OpContext,
     UnsupportedOpError,
@@ -154,14 +155,42 @@ class _Execution:
             if checkpoint:
                 self._run_checkpointed(list(group), known, depth + 1)
                 continue
-            for call in group:
-                self._run_call(call, known)
+            for is_repeated, stretch in itertools.groupby(group, lambda call: call.is_repeated):
+                (self._run_kept if is_repeated else self._run_calls)(list(stretch), known)
 
-    def _run_checkpointed(self, calls: list[Call], known: Known, depth: int) -> None:
+    def _run_calls(self, calls: list[Call], known: Known) -> None:
+        for call in calls:
+            self._run_call(call, known)
+
+    def _ends(self, calls: list[Call], known: Known) -> tuple[list[Value], list[Value]]:
+        """What `calls` read from outside, and what is read of them there."""
         inputs = list({x: None for call in calls for x in call.inputs if x in known})
         made = (x for call in calls for x in find_nested(Value, call.results))
         inside = set(calls)
-        results = [x for x in made if not inside.issuperset(self._readers[x])]
+        return inputs, [x for x in made if not inside.issuperset(self._readers[x])]
+
+    def _run_kept(self, calls: list[Call], known: Known) -> None:
+        """A loss that runs at every step traces these only once, and draws the same either way."""
+        (inputs, results), drawn = self._ends(calls, known), len(self._draws)
+        if any(is_wide(known[value]) for value in inputs):  # a trace would narrow its arguments
+            return self._run_calls(calls, known)
+
+        def piece(arrays: list[jax.Array], key: jax.Array | None) -> tuple[Any, Any]:
+            own, inner = copy.copy(self), dict(zip(inputs, arrays, strict=True))
+            own._key, own._draws = key, dict(self._draws)
+            with unwatched():
+                own._run_calls(calls, inner)
+            draws = [(calls.index(call), i) for call, i in list(own._draws)[drawn:]]
+            return [inner[value] for value in results], draws
+
+        layouts = tuple(value in self._layouts.moved_values for value in inputs)
+        name = LoweredGraph(inputs, results, self._axis_name).signature(), layouts, drawn
+        arrays, draws = call_kept(name, piece, [known[value] for value in inputs], self._key)
+        known.update(zip(results, arrays, strict=True))
+        self._draws.update({(calls[at], i): drawn + n for n, (at, i) in enumerate(draws)})
+
+    def _run_checkpointed(self, calls: list[Call], known: Known, depth: int) -> None:
+        inputs, results = self._ends(calls, known)
 
         def piece(*arrays: jax.Array) -> list[jax.Array]:
             inner = known | dict(zip(inputs, arrays, strict=True))

@@ -35,6 +35,10 @@ class Cell:
             self.value, view.seen = view.refresh(parent, self.value), parent
         return self.value
 
+    def root(self) -> "Cell":
+        """That of the tensor which owns the memory."""
+        return self if self.view is None else self.view.parent.root()
+
     def write(self, value: Value) -> None:
         self.value = value
         if (view := self.view) is not None:

@@ -1,5 +1,6 @@
 """Turns one run of a converted module's method, or of a function, into a program."""
 
+import contextlib
 import functools
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import dataclass
@@ -7,13 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from jaxsync.extend import Structure, Watch
+from jaxsync.extend import Structure, Watch, is_watched
 from torch_bridge._base import CaptureError, flatten
 from torch_bridge._capture import Change, TorchWatch, Trial
 from torch_bridge._graph import LoweredGraph, Source, Value
 from torch_bridge._module.effects import Run, settle
+from torch_bridge._module.repeated import RepeatedCalls
 from torch_bridge._module.traced_weights import TracedWeights, traced
-from torch_bridge._record import KEPT_MESSAGE, SelectingRecorder
+from torch_bridge._record import KEPT_MESSAGE, SelectingRecorder, patched, recording_lock
 from torch_bridge._state import (
     FlatModel,
     Node,
@@ -66,7 +68,7 @@ class UnlistedModule(BaseException):
 def capture(flat: FlatModel, method: Callee, leaves: list[object], structure: Structure) -> Capture:
     """`leaves` and `structure` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
     tracer = _Tracer(flat, method, leaves, structure)
-    run = tracer.run()
+    run = tracer.run(repeats_calls=callable(method) and is_watched())
     try:
         if tracer.recorder.graph.must_run_again:
             run.report.watch.undo()
@@ -106,7 +108,7 @@ class _Tracer:
         self.arguments = [Value(x.shape, x.dtype, Source.ARGUMENT, device=x.device) for x in specs]
         self.inputs = self.weights.inputs + self.arguments
 
-    def run(self) -> Run:
+    def run(self, repeats_calls: bool = False) -> Run:
         """Runs the code on the replica, as the last run has left it but for its weights."""
         flat, replica, callee = self.flat, self.weights.replica, self.method
         tensors = list(map(traced, self.arguments))
@@ -131,12 +133,17 @@ class _Tracer:
             result = function(*args, **kwargs)
             return list(result) if isinstance(result, _LAZY) else result
 
-        watch = TorchWatch(self.recorder, replica.modules, self._is_converted)
+        def new_watch() -> TorchWatch:
+            return TorchWatch(self.recorder, replica.modules, self._is_converted)
+
+        watch, repeated = new_watch(), RepeatedCalls(self.recorder, replica, trial, new_watch)
+        repeating = patched("torch.nn.Module._call_impl", repeated)
         watch.add(self.title, function)
         token = captured_replica.set(replica)
         try:
             arguments = self.structure.unflatten(given)
-            report = trial.run(call, arguments, watch, self.device, flat.replicas())
+            with recording_lock, repeating if repeats_calls else contextlib.nullcontext():
+                report = trial.run(call, arguments, watch, self.device, flat.replicas())
         finally:
             captured_replica.reset(token)
         try:

@@ -95,10 +95,7 @@ class TracedWeights:
         """In torch, a weight that is left on a parameter's memory would follow its training."""
         owners: dict[Cell, Weight] = {}
         for tensor, weight in zip(final, self._flat.weights, strict=True):
-            cell = tensor.cell
-            while cell.view is not None:
-                cell = cell.view.parent
-            other = owners.setdefault(cell, weight)
+            other = owners.setdefault(tensor.cell.root(), weight)
             if other is not weight and (other.is_trained or weight.is_trained):
                 raise CaptureError(
                     f"The call leaves `{weight.path}` and `{other.path}` on the same memory, which "

@@ -6,7 +6,7 @@ from torch_bridge._record.mixed_precision import autocast_state
 from torch_bridge._record.modes import recording, torch_settings
 from torch_bridge._record.on_cpu import OnCpu, without_gpus
 from torch_bridge._record.operators import is_fill, is_random
-from torch_bridge._record.patches import recording_lock
+from torch_bridge._record.patches import patched, recording_lock
 from torch_bridge._record.recorder import KEPT, KEPT_MESSAGE, Recorder, is_our_fault
 from torch_bridge._record.selection import Selection
 from torch_bridge._record.selection_rules import SelectingRecorder

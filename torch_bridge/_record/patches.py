@@ -28,6 +28,7 @@ PATCHES = {
     "torch.nn.SyncBatchNorm.forward": "Would talk to other processes.",
     "torch.autograd.function.FunctionMeta.__getattribute__": "No mode sees `Function.apply`.",
     CHECKPOINT: "Marks the calls that go under `jax.checkpoint`.",
+    "torch.nn.Module._call_impl": "A loss that runs again need not run its model again.",
     # For copies of Synchronized-BatchNorm-PyTorch's layer.
     "torch.nn.modules.batchnorm._BatchNorm._call_impl": "Picks the branch that it trained with.",
     "torch.nn.parallel._functions.ReduceAddCoalesced.apply": "Needs GPUs.",
@@ -49,6 +50,7 @@ PRIVATE_NAMES = """
     torch._C._current_graph_task_id torch._C._disabled_torch_function_impl
     torch._C._dispatch_has_kernel torch._C._set_throw_on_mutable_data_ptr
     torch._C._is_torch_function_enabled torch._C._storage_Use_Count
+    torch._C._len_torch_function_stack torch._C._len_torch_dispatch_stack
     torch._C._functorch.is_legacy_batchedtensor torch._add_batch_dim torch._remove_batch_dim
     torch._decomp.core_aten_decompositions torch._decomp.decomposition_table
     torch._ops.HigherOrderOperator torch._ops.OperatorBase torch._ops.OpOverload
@@ -58,7 +60,7 @@ PRIVATE_NAMES = """
     torch.autograd.forward_ad._current_level torch.nn._reduction
     torch.nn.Module._get_backward_hooks torch.nn.Module._get_backward_pre_hooks
     torch.nn.modules.batchnorm._BatchNorm torch.nn.modules.dropout._DropoutNd
-    torch.nn.utils.parametrize._cache_enabled
+    torch.nn.utils.parametrize._cache_enabled torch.nn.modules.module._has_any_global_hook
     torch.utils._python_dispatch.TorchDispatchMode
     torch.utils._python_dispatch._disable_current_modes
     torch.utils._python_dispatch._get_current_dispatch_mode_stack

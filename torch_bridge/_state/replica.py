@@ -78,7 +78,7 @@ class FlatModel:
         self.paths = tuple(path for path, _, _ in walked)
         self.nodes = tuple(node for _, node, _ in walked)
         self.contents = tuple(held for _, _, held in walked)
-        self._roots = [number for number, path in enumerate(self.paths) if not path]
+        self.roots = [number for number, path in enumerate(self.paths) if not path]
         origins = [root._origin for root in roots]
         self.axis_name = origins[0].axis_name if origins else "batch"
         self.scratch = frozenset(name for origin in origins for name in origin.scratch)
@@ -117,7 +117,7 @@ class FlatModel:
 
     def full_path(self, number: int) -> str:
         """A node's path in the model that was converted, of which its root may be a part."""
-        root = self._roots[bisect.bisect(self._roots, number) - 1]
+        root = self.roots[bisect.bisect(self.roots, number) - 1]
         return join(self.nodes[root]._origin.path, self.paths[number])
 
     def device(self, arguments: Iterable[object] = ()) -> torch.device:
