@@ -180,8 +180,11 @@ _READ_STATE = [f.__code__ for f in (Watch.__enter__, Watch.reason_to_rerun, depe
 
 
 def is_watched() -> bool:
-    """Whether this code runs under a `Watch`, and so will run again when that is needed."""
-    return _innermost.get() is not None
+    """Whether this code runs under a `Watch`, and so will run again when that is needed.
+
+    Not inside a `jit` or `scan` that began under the watch: those may reuse one run for many calls.
+    """
+    return (watch := _innermost.get()) is not None and watch._trace is staging_trace()
 
 
 @contextlib.contextmanager

@@ -52,6 +52,7 @@ from torch_bridge._state import (
     argument_dtype,
     captured_replica,
     fingerprint,
+    join,
 )
 
 #: For one signature, this many graphs are kept, each for other values of the code's globals.
@@ -123,6 +124,7 @@ def replay(
     draw: Callable[[], jax.Array] | None = None,
 ) -> Any:
     """Runs the graph on the model's weights and `arrays`, and keeps the state that it changes."""
+    _refuse_untying(flat, captured.flipped)
     draw = draw or functools.partial(draw_key, flat)
     outputs, checked = _run(captured, [*(weight.array for weight in flat.weights), *arrays], draw)
     if checked:
@@ -143,6 +145,18 @@ def replay(
     for change in captured.assigned:
         setattr(flat.nodes[change.node], change.name, change.value)
     return result
+
+
+def _refuse_untying(flat: FlatModel, flipped: list[int]) -> None:
+    """A flipped weight gets a new variable, which a layer outside `flat` would not get."""
+    if flipped and any(flat.nodes[root]._origin.path for root in flat.roots):
+        for node, positions in zip(flat.nodes, flat.positions, strict=True):
+            for name in (name for name in node._origin.tied if positions.get(name) in flipped):
+                raise CaptureError(
+                    f"This call freezes or unfreezes `{join(node._origin.path, name)}`, and would "
+                    "untie it from the layer that shares it. Do that outside `jit` and `forward`, "
+                    "or in a method of the whole model."
+                )
 
 
 def _dtype_in_torch(array: jax.Array, flat: FlatModel) -> torch.dtype:

@@ -109,9 +109,9 @@ def _refuse_under_jit(title: str, state: list[str], is_alike: bool) -> None:
     if state or not is_alike:
         what = f"changes `{state[0]}` on every call" if state else "depends on Python state"
         raise CaptureError(
-            f"`{title}` {what}, but under a `jit` of your own its Python code runs only once. "
-            "Call it outside `jit`, or through `jaxsync.Trainer` or `DataParallel`. Or keep state "
-            "in buffers, and keep torch's random numbers in tensors."
+            f"`{title}` {what}, but under a `jit` of your own, or a `scan` or `remat`, its Python "
+            "code runs only once. Call it outside those: `jaxsync.Trainer` and `DataParallel` "
+            "compile it. Or keep state in buffers, and keep torch's random numbers in tensors."
         )
 
 

@@ -54,7 +54,8 @@ def with_index(device: torch.device | None) -> torch.device | None:
 
 
 def _is_device(value: object) -> bool:
-    return isinstance(value, str | torch.device) or type(value) is int
+    """Whether it names a place for values, which "meta" does not."""
+    return (isinstance(value, str | torch.device) or type(value) is int) and str(value) != "meta"
 
 
 def _cpu_type(value: object) -> object:

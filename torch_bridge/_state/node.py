@@ -52,6 +52,8 @@ class Origin:
         #: The module and the parameters that it was converted from, which a torch optimizer trains.
         self.source: weakref.ref[torch.nn.Module] | None = None
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
+        #: The names of its weights that were also another layer's when it was converted.
+        self.tied: set[str] = set()
         #: The modules of this node's earlier origins, to which its parents may still refer.
         self.earlier: tuple[torch.nn.Module, ...] = ()
         #: What its node's mutable attributes held when Flax last took the node apart.
@@ -66,6 +68,7 @@ class Origin:
         """For the same node, whose module has changed in more than its plain attributes."""
         made = Origin(module, self.path, self.axis_name, self.scratch)
         made.source, made.source_parameters = self.source, self.source_parameters
+        made.tied = set(self.tied)
         made.earlier = (*self.earlier, self.module) if self.path else ()
         return made
 
@@ -102,7 +105,7 @@ class Origin:
         return made
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {"own_attributes": self.own_attributes, "earlier": self.earlier}
+        state = {"own_attributes": self.own_attributes, "earlier": self.earlier, "tied": self.tied}
         return Origin, (self.module, self.path, self.axis_name, self.scratch), state
 
     def __repr__(self) -> str:

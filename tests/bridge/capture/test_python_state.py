@@ -1,5 +1,6 @@
 """Torch code that counts, draws or caches does in a converted model what it does in PyTorch."""
 
+import copy
 import gc
 import itertools
 import random
@@ -8,6 +9,7 @@ import weakref
 
 import jax
 import numpy as np
+import optax
 import pytest
 import torch
 import transformers
@@ -15,6 +17,7 @@ from bridge.bridge_support import Lambda, assert_close, randn
 from flax import nnx
 from torch import nn
 
+from jaxsync import Trainer
 from torch_bridge import CaptureError, convert, function
 from torch_bridge._capture import Trial
 
@@ -116,6 +119,24 @@ def test_under_a_jit_of_ones_own_state_is_refused(forward):
     with pytest.raises(CaptureError, match="under a `jit` of your own"):
         nnx.jit(lambda model: model(X))(model)
     assert (model.calls, model.log) == (0, [])
+
+
+def test_a_jit_inside_a_trainers_loss_repeats_no_draw():
+    call = nnx.jit(lambda model, x: model(x))
+    net = Lambda(lambda self, x: self.layer(x) * np.random.rand(), layer=nn.Linear(3, 1))
+    trainer = Trainer(net, optax.sgd(0.1), lambda model, x: call(model, x) - call(model, x))
+    with pytest.raises(CaptureError, match="under a `jit` of your own"):
+        trainer.step(X)
+
+
+def test_a_forward_that_flips_a_mode_trains_as_in_torch():
+    def forward(self, x):
+        return self.norm.train(not self.norm.training)(x)
+
+    net = Lambda(forward, norm=nn.BatchNorm1d(3))
+    trainer = Trainer(copy.deepcopy(net), optax.sgd(0.0), lambda model, x: model(x) ** 2)
+    for _ in range(3):
+        assert_close(trainer.step(X).loss, net(X).square().mean(), tolerance=1e-5)
 
 
 def test_layers_that_share_a_generator_take_turns():

@@ -280,6 +280,13 @@ def test_freezing_inside_jit_lasts():
     assert not model.head.bias.requires_grad and model.head.weight is model.body[0].weight
 
 
+def test_freezing_one_layer_inside_jit_unties_nothing():
+    model = convert(Net())
+    with pytest.raises(CaptureError, match=r"`head\.weight`, and would untie it"):
+        nnx.jit(lambda model: model.head.requires_grad_(False) and None)(model)
+    assert model.head.weight is model.body[0].weight and model.head.weight.requires_grad
+
+
 @pytest.mark.parametrize("jit", [nnx.jit, jax.jit])
 def test_an_edit_in_place_reaches_a_jitted_function(jit):
     model, traces = convert(Net().eval()), []

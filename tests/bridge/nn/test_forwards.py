@@ -47,6 +47,11 @@ def test_containers_scalars_and_dtypes():
     assert in_jax(assert_same(around(forward), program)) == ["(top)"]
 
 
+def test_a_tensor_that_is_moved_to_meta_has_no_values():
+    model = DataParallel(randomized(around(lambda self, x: self.layer(x).to("meta"))()))
+    assert model(X).is_meta
+
+
 @pytest.mark.parametrize("rows", [1, 5, 6])
 def test_axes_of_size_one_may_have_any_stride(rows):
     def build():
