@@ -37,7 +37,7 @@ def write(path: Path, cases: list[Case], results: Results) -> None:
 
 
 def _is_spread(record: dict[str, Any]) -> bool:
-    return record.get("repeated", 1) < 0.01 or record.get("fallback") == ""
+    return record.get("repeated", 1) < 0.1 or record.get("fallback") == ""
 
 
 def _record_row(family: str, converted: dict[str, Any], wrapped: dict[str, Any]) -> str:

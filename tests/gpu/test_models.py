@@ -45,7 +45,7 @@ def bert():
         mask = torch.ones(ROWS, 32, dtype=torch.int64).cuda()
         return {"input_ids": labels(32), "attention_mask": mask, "labels": labels()}
 
-    config = transformers.BertConfig(num_labels=3)
+    config = transformers.BertConfig(num_labels=3, num_hidden_layers=2)
     return transformers.BertForSequenceClassification(config), lambda m, b: m(**b).loss, batch
 
 

@@ -123,7 +123,7 @@ def test_a_warm_step_copies_little_and_never_waits(gpus):
     assert counts["small"]["ours"]["peer_copies"] == counts["deep"]["ours"]["peer_copies"]
     for model in counts.values():
         assert 0 < model["ours"]["peer_copies"] <= 10 * gpus
-        assert model["ours"]["gathered"] <= 1  # the largest index, which is checked
+        assert model["ours"]["gathered"] == 0
         for name in ("host_reads", "device_syncs"):
             assert model["ours"][name] <= model["torch"][name]
 

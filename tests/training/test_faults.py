@@ -1,8 +1,9 @@
+import _thread
 import gc
 import os
 import signal
 import sys
-import threading
+import time
 import warnings
 
 import jax
@@ -108,11 +109,14 @@ def test_the_trainer_outlives_errors_in_the_loader_and_the_loss(backend):
 
 def test_ctrl_c_at_any_moment_leaves_the_last_complete_step(monkeypatch):
     def press_after(delay):
-        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+        # `Thread.start` waits for the thread, and the signal could land in that wait.
+        _thread.start_new_thread(
+            lambda: time.sleep(delay) or os.kill(os.getpid(), signal.SIGINT), ()
+        )
 
     def press_again(lost, report=sys.unraisablehook):
         """Python drops an exception that lands in a finalizer or a callback of its collector."""
-        press_after(0.001) if lost.exc_type is KeyboardInterrupt else report(lost)
+        press_after(0.005) if lost.exc_type is KeyboardInterrupt else report(lost)
 
     monkeypatch.setattr(sys, "unraisablehook", press_again)
     trainer, reference = new_trainer([0, 1]), new_trainer([0, 1])

@@ -22,6 +22,7 @@ EXTREMES: dict[str, Callable[..., jax.Array]] = {
     "reduce_or": lax.reduce_or,
     "reduce_and": lax.reduce_and,
 }
+_OF_INTEGERS = {"reduce_max": lax.pmax, "reduce_min": lax.pmin}
 
 
 def partial_result(
@@ -45,7 +46,9 @@ def partial_result(
 
 def all_reduce(op: Op, partials: jax.Array, share: Share) -> jax.Array:
     dtype = partials.dtype
-    if op.name in EXTREMES:
+    if op.name in _OF_INTEGERS and jnp.issubdtype(dtype, jnp.integer) and not share.is_alone:
+        return _OF_INTEGERS[op.name](EXTREMES[op.name](partials, (0,)), AXIS)
+    if op.name in EXTREMES:  # JAX has no collective for the others, or no derivative of it
         partials = partials if share.is_alone else lax.all_gather(partials, AXIS, tiled=True)
         if not jnp.issubdtype(dtype, jnp.floating):
             return EXTREMES[op.name](partials, (0,))
