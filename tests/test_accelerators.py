@@ -77,7 +77,10 @@ def test_a_benchmarked_step_lowers_to_the_accelerators_own_operations(row, monke
         assert not (found["while"] or found["custom_call"] or found["all_gather"])
         assert len(found["reduce_scatter"]) == sum(is_large)
         # A norm takes one in each pass. The rest is for the loss.
-        rest = len(found["all_reduce"]) - 2 * norms - is_large.count(False)
+        # BERT's ids are checked against its table, by their maximum.
+        checks = sum("stablehlo.maximum" in str(op) for op in found["all_reduce"])
+        assert checks == (not convolutions)
+        rest = len(found["all_reduce"]) - 2 * norms - is_large.count(False) - checks
         assert 0 < rest <= 5
 
 
