@@ -77,7 +77,7 @@ def whole_outputs(result: Result, fetch: Callable[[list[jax.Array]], list[jax.Ar
             return stacked[0]
         shape, axis = stacked.shape[1:], layout.axis + 1
         rows = jnp.moveaxis(
-            stacked.reshape(-1, *layout.unfolded(shape, launch.split.size)), 0, axis
+            stacked.reshape(len(stacked), *layout.unfolded(shape, launch.split.size)), 0, axis
         )
         rows = lax.collapse(rows, axis, axis + 2)
         is_prefix = real[-1] < len(real)

@@ -81,7 +81,7 @@ net, x = Wide().cuda(), torch.ones(2**12 * torch.cuda.device_count(), 64).cuda()
 trainer = jaxsync.Trainer(net, optax.sgd(0.1), lambda model, x: model(x))
 model = DataParallel(net)
 steps = lambda: model(x).backward(), lambda: trainer.step(x)
-held = torch.empty(torch.cuda.mem_get_info()[0] - 2**29, dtype=torch.uint8, device="cuda")
+held = [torch.empty(2**26, device="cuda") for _ in range(torch.cuda.mem_get_info()[0] // 2**28 - 2)]
 for step in steps:
     try:
         step()

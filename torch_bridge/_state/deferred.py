@@ -12,6 +12,7 @@ import jax
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import to_torch
 from torch_bridge._graph import Args, Kwargs, find_nested
 
@@ -61,7 +62,7 @@ def deferred_class(kind: type, fill: Callable[[torch.Tensor], None]) -> type:
 def loaded(tensor: Any) -> Any:
     if isinstance(tensor, Deferred):
         with torch._C.DisableTorchFunction(), _disable_current_modes():  # also during a capture
-            tensor.fill(tensor)  # type: ignore[arg-type]
+            keeps_current_gpu(tensor.fill)(tensor)  # type: ignore[arg-type]
         tensor.__class__ = undeferred(type(tensor))
     return tensor
 
@@ -113,7 +114,11 @@ def as_tensor(array: jax.Array, device: torch.device) -> torch.Tensor:
     if isinstance(array, jax.core.Tracer):
         raise NoValues("A weight's values are needed, which are unknown under `jit` or `grad`.")
     platform, *others = (place.platform for place in array.devices())
-    is_shared = not others and (platform == "cpu" or (platform, device.type) == ("gpu", "cuda"))
+    if not others and (platform, device.type) == ("gpu", "cuda"):
+        copy = torch.from_dlpack(array).to(device, copy=True)
+        torch.cuda.current_stream(device).synchronize()  # the next step writes over the array
+        return copy
+    is_shared = not others and platform == "cpu"
     return (torch.from_dlpack(array) if is_shared else to_torch(array)).to(device)
 
 

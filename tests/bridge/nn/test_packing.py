@@ -52,3 +52,11 @@ def test_a_packed_step_equals_the_bare_modules(monkeypatch, rows):
     model, found = step(lambda net: DataParallel(net, [0, 1, 2]))
     assert made and str(model.explain()).startswith("All of Sequential ran in JAX")
     torch.testing.assert_close(found, step(lambda net: net)[1])
+
+
+def test_an_output_may_be_empty():
+    class Cut(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[:, :0]
+
+    assert DataParallel(Cut(3, 2), [0, 1])(torch.ones(5, 3)).shape == (5, 0)

@@ -36,9 +36,7 @@ cudaError_t cudaGetFuncBySymbol(cudaFunction_t *function, const void *)
     FROM_DRIVER(cuModuleGetFunction(function, 0, ""))
 
 // A thread gets its first context when it first launches, allocates or copies something.
-cudaError_t cudaLaunchKernel(const void *, dim3, dim3, void **, size_t, cudaStream_t) {
-  return cudaSetDevice(stand_in_current_gpu());
-}
+cudaError_t __cudaLaunchKernel(void) { return cudaSetDevice(stand_in_current_gpu()); }
 
 cudaError_t cudaMalloc(void **address, size_t bytes) {
   cudaSetDevice(stand_in_current_gpu());
