@@ -9,12 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsync._core.scope import AXIS
 from jaxsync._gpu import leave_gpu_memory_for_torch
 
 DeviceLike = Any  # a `jax.Device`, or its id
+
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def use_cpu_devices(count: int) -> None:
@@ -134,7 +138,8 @@ class Devices:
 
 def is_staging() -> bool:
     """Whether this runs under `jax.jit`, where the compiler places arrays, and not the caller."""
-    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+    is_transformed = get_opaque_trace_state() != _UNTRANSFORMED  # which is much quicker to ask
+    return is_transformed and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 
 def first_copy(replicated: jax.Array) -> jax.Array:

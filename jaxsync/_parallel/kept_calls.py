@@ -93,9 +93,10 @@ class KeptCalls:
             if key := _is_plain(given) and _key(name, own := outline(module), given):
                 call = self._calls.get(key)
                 if call is None or call.watch.reason_to_rerun():
-                    objects = list({id(value): value for value in own.objects}.values())
+                    # Not as one list, whose size would be judged by its first entry.
+                    objects = {f"module[{i}]": value for i, value in enumerate(own.objects)}
                     watched = method if name is method else None
-                    call = _Call(Watch({"__call__": watched, "module": objects}))
+                    call = _Call(Watch({"__call__": watched, **objects}))
                     self._calls[key] = call
                 elif call.program is None:
                     call = call._replace(program=_traced(method, module, own, given))

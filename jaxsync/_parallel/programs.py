@@ -122,6 +122,7 @@ class Programs:
         self._kept_calls = KeptCalls()
         self._compilations: Compilations = collections.defaultdict(list)
         self._serial_numbers = itertools.count()
+        self._last_sent: tuple[object, object, Any] = None, None, ()
         #: For each compiled size, how often each smaller one used it since it was last filled.
         self._underfilled = collections.defaultdict[int, dict[int, int]](dict)
         #: Each kind of call with a size that it was padded to: here, and in a run that is resumed.
@@ -173,13 +174,22 @@ class Programs:
             split = split._replace(size=self._size_among(compiled, split.size))
         return launch._replace(split=split)
 
-    def run(self, launch: Launch, donated: object = (), shared: object = ()) -> Result:
-        """`donated` and `shared` must be replicated on all devices."""
+    def run(
+        self, launch: Launch, donated: object = (), shared: object = (), is_salted: bool = False
+    ) -> Result:
+        """`donated` and `shared` must be replicated on all devices.
+
+        A body that salts its random keys needs no serial number, and so most of its calls need
+        nothing sent but the batch.
+        """
         split, devices = launch.split, launch.devices
-        serial = np.uint32(next(self._serial_numbers))
         places = np.stack([split.counts, split.starts])
-        common = shared, *_replicated(devices, (launch.numbers, places, serial))
-        operands = donated, (common, launch.batch.place(split, devices))
+        serial = np.uint32(0 if is_salted else next(self._serial_numbers))
+        key, (sent_key, sent_numbers, sent) = (devices, places.tolist(), serial), self._last_sent
+        if key != sent_key or launch.numbers is not sent_numbers:
+            sent = _replicated(devices, (launch.numbers, places, serial))
+            self._last_sent = (key, launch.numbers, sent) if is_salted else self._last_sent
+        operands = donated, ((shared, *sent), launch.batch.place(split, devices))
         with collector_paused(), _undone_on_error(launch.trace):
             (replicated, stored), per_device = self._executable(launch, operands)(*operands)
         if stored:

@@ -59,7 +59,7 @@ class Engine:
         self._fit_workspace(launch)
         with interruptible_until_donated(store.arrays.counters):
             arrays, report = programs.run(
-                launch, store.arrays, self._inputs_after(staged)
+                launch, store.arrays, self._inputs_after(staged), is_salted=True
             ).replicated
             store.advance(arrays, store.steps + 1)
             result = StepResult(store.steps, report)
