@@ -3,15 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench gpu stand-in conformance operators programs interruptions soak notebooks run-notebooks docs check-install
+.PHONY: demo test sweeps lint bench gpu stand-in conformance operators programs interruptions soak notebooks run-notebooks docs check-install
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py $(ARGS)
 
 # Each worker has one core, so a second torch thread would only spin.
-test: export OMP_NUM_THREADS = 1
+test sweeps: export OMP_NUM_THREADS = 1
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not sweep" $(ARGS)
+
+sweeps: $(VENV)/.test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m sweep $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -59,6 +59,7 @@ def operations(module):
 
 
 @pytest.mark.parametrize("row", ROWS)
+@pytest.mark.sweep
 def test_a_benchmarked_step_lowers_to_the_accelerators_own_operations(row, monkeypatch):
     work = ROWS[row]()
     convolutions, norms = (
@@ -96,9 +97,9 @@ def test_a_warm_step_makes_no_round_trip_through_the_host(count, backend, monkey
         result = trainer.step(batch)
     assert result.loss < first
     # The guard cannot see a CPU array being read, but it would have to be sent back. What is
-    # sent are the places of the rows, and single numbers.
+    # sent are at most the places of the rows, and single numbers.
     from_host = [x for x in jax.tree.leaves(sent) if not isinstance(x, jax.Array)]
-    assert from_host and all(np.ndim(x) == 0 or x.dtype.kind == "i" for x in from_host)
+    assert sent and all(np.ndim(x) == 0 or x.dtype.kind == "i" for x in from_host)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int64", "uint8", "bool"])

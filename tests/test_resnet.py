@@ -47,12 +47,14 @@ def test_three_steps_equal_pytorch(devices):
 @pytest.mark.parametrize(
     "key", ["named/DCGAN", "named/Conformer", "named/BERT", "torchvision/squeezenet"]
 )
+@pytest.mark.sweep
 def test_conformance_sample(key):
     record = check(find_case(key), "convert")
     assert record["status"] == "pass", record["reason"]
     assert record["repeated"] < 0.1  # DCGAN's spectral norms have no rows
 
 
+@pytest.mark.sweep
 def test_conformance_sample_through_the_wrapper():
     record = check(find_case("named/BERT"), "wrapper")
     assert record["status"] == "pass", record["reason"]

@@ -120,6 +120,7 @@ def test_every_use_keeps_the_rows_of_its_primitive_apart():
 
 
 @pytest.mark.parametrize("group", range(4))
+@pytest.mark.sweep
 def test_primitives_equal_the_uncut_ones(group):
     functions = {}
     for name in KNOWN[group::4]:
@@ -135,6 +136,7 @@ def test_every_distribution_is_drawn():
     assert names - set(NOT_DISTRIBUTIONS.split()) == set(DISTRIBUTIONS)
 
 
+@pytest.mark.sweep
 def test_draws_equal_those_of_one_device():
     functions = {
         n: lambda x, f=f: f(random.key(3), lax.stop_gradient(x[:, 0]))

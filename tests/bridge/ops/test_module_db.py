@@ -22,6 +22,7 @@ QUICK = [
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.sweep
 def test_one_sample_in_each_mode(name):
     checks = dict(samples(name, limit=1))
     assert checks

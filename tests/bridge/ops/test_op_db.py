@@ -27,6 +27,7 @@ SAMPLE = {
 @pytest.mark.parametrize(
     ("dtype", "name"), [(dtype, name) for dtype, names in SAMPLE.items() for name in names.split()]
 )
+@pytest.mark.sweep
 def test_operator(dtype, name):
     assert check_operator(name, dtype, samples=2) == ("equal", "")
 
