@@ -109,8 +109,8 @@ def run_side_by_side(
         with meeting.attending(), contextlib.ExitStack() as modes:
             for kind, dtype in dtypes.items():
                 modes.enter_context(torch.autocast(kind, dtype))
-            modes.enter_context(torch.cuda.device(gpus[index]))
-            if streams[index] is not None:  # a new thread starts on the default one
+            if streams[index] is not None:  # a new thread has no GPU, and the default stream
+                torch.cuda.set_device(gpus[index])
                 modes.enter_context(torch.cuda.stream(streams[index]))
             modes.enter_context(torch.inference_mode(is_inference))
             modes.enter_context(torch.set_grad_enabled(has_gradient))
