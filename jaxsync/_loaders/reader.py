@@ -106,8 +106,7 @@ class Reader:
 
     def read_ahead(self) -> bool:
         """Reads the next batch, unless it is waiting. False at the end of the epoch."""
-        if self._iterator is None:
-            self.open_epoch()
+        self.ensure_open()
         if not (self.waiting or self._has_ended):
             self._is_intact = False  # an exception ends a generator
             with contextlib.suppress(StopIteration):
@@ -117,12 +116,14 @@ class Reader:
                 epoch.first, self.mark.after_step = self.upcoming(), self._states(self._shared)
         return bool(self.waiting)
 
+    def ensure_open(self) -> None:
+        if self._iterator is None:
+            self.open_epoch()
+
     def open_epoch(self, state: Stored | None = None) -> None:
         """At its first batch, or where a loader that saves itself was in `state`."""
-        self._iterator, self._is_intact = (
-            iter(()),
-            False,
-        )  # the epoch has begun, even if this raises
+        # The epoch has begun, even if this raises.
+        self._iterator, self._is_intact = iter(()), False
         for listener in epoch_listeners(*self._dataloaders, self.loader):
             listener.set_epoch(self.mark.epochs[-1].number)  # type: ignore[attr-defined]
         for path, workers in self.workers.items():

@@ -141,7 +141,8 @@ class _Search:
     def _arrive(self) -> bool:
         """Reads the next batch as the saved run did, between the draws of a step's callback."""
         reader, mark = self._reader, self._mark
-        if not reader.waiting:
+        if mark.before_read and not reader.waiting:
+            reader.ensure_open()  # those states are from after any shuffle at the epoch's start
             reader.set_states(mark.before_read)
         if mark.upcoming is not None or mark.after_step:
             reader.read_ahead()

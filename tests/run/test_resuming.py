@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -143,30 +144,55 @@ def test_an_exception_in_a_callback_loses_nothing(tmp_path, whole_runs, cut, is_
     script.assert_ends_as(whole)
 
 
-def test_ctrl_c_at_any_moment_of_a_run_loses_nothing(tmp_path, monkeypatch):
+@contextlib.contextmanager
+def pressing_ctrl_c(files, pressed, phase):
+    """At the first place in `files` that is not in `pressed`, with its callers there and `phase()`.
+
+    Python handles a signal when a function starts, and when one written in C returns.
+    """
+
+    def on_event(frame, event, _):
+        if event in ("call", "c_return") and any(x in frame.f_code.co_filename for x in files):
+            stack = [(f.f_code, f.f_lasti) for f, _ in traceback.walk_stack(frame)]
+            place = phase(), *(at for at in stack if any(x in at[0].co_filename for x in files))
+            if place not in pressed:
+                pressed.add(place)
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+    with handling(signal.SIGINT, signal.default_int_handler):
+        sys.setprofile(on_event)
+        try:
+            yield
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "files"),
+    [
+        ("own list", ["loader_kinds.py", "_fit/position.py"]),
+        pytest.param("own list", ["_fit/loop.py", "_loaders/"], marks=pytest.mark.sweep),
+    ],
+)
+def test_ctrl_c_at_any_moment_of_a_run_loses_nothing(tmp_path, monkeypatch, kind, files):
     def fit(trainer, loader, directory):
         checkpoints = Checkpoints(tmp_path / directory, every_steps=4)
-        return trainer.fit(loader, 10, checkpoints=checkpoints, progress=False)
+        return trainer.fit(loader, 6, checkpoints=checkpoints, progress=False)
 
     # Python drops an exception that lands in a finalizer.
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     seed_everything()
-    history = fit(whole := level_trainer(), SAVED["own list"](), "whole")
+    history = fit(whole := level_trainer(), SAVED[kind](), "whole")
     seed_everything()
-    trainer, loader, presses = level_trainer(), SAVED["own list"](), 0
+    trainer, loader, pressed = level_trainer(), SAVED[kind](), set()
     trainer.fit(loader, 1, checkpoints=tmp_path / "cut")
-    with handling(signal.SIGINT, signal.default_int_handler):
-        for delay in np.random.default_rng(0).exponential(0.01, 1000):
-            timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
-            with contextlib.suppress(KeyboardInterrupt):
-                timer.start()
-                fit(trainer, loader, "cut")
-                timer.join()
-            timer.join()
-            presses += 1
-            if trainer.epochs == 10:
-                break
-    assert presses > 5
+    while trainer.epochs < 6:
+        with pressing_ctrl_c(files, pressed, lambda: trainer.steps % STEPS == 0):
+            fit(trainer, loader, "cut")
+    assert len(pressed) > 5
     assert (trainer.history, weight(trainer)) == (history, weight(whole))
 
 
