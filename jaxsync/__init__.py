@@ -5,7 +5,7 @@ from jaxsync._batch import Shared
 from jaxsync._changes import ResumeWarning
 from jaxsync._conv import conv_general_dilated
 from jaxsync._core import batch_mask, batch_mean, batch_sum, use_cpu_devices
-from jaxsync._deep import deep_chunk, deep_detach, deep_to
+from jaxsync._deep import deep_chunk, deep_detach, deep_pad, deep_to
 from jaxsync._fit import Checkpoints, History, Trainer
 from jaxsync._grad import Summed, Weighted
 from jaxsync._norm import (
@@ -67,6 +67,7 @@ __all__ = [
     "convert_model",
     "deep_chunk",
     "deep_detach",
+    "deep_pad",
     "deep_to",
     "execute_replication_callbacks",
     "extend",

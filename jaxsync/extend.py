@@ -20,6 +20,7 @@ from jaxsync._core import (
     redirect,
     warn_user,
 )
+from jaxsync._deep import padded_length
 from jaxsync._gpu import (
     cuda_build_error,
     keeps_current_gpu,
@@ -102,6 +103,7 @@ __all__ = [
     "leave_gpu_memory_for_torch",
     "narrow",
     "next_key",
+    "padded_length",
     "publish",
     "reachable",
     "redirect",

@@ -18,6 +18,9 @@ class RowArray:
     row_shape: tuple[int, ...]
     dtype: np.dtype
 
+    def __str__(self) -> str:
+        return f"rows of {self.dtype}{list(self.row_shape)}"
+
 
 @dataclass(frozen=True)
 class DeviceArray:
@@ -64,12 +67,10 @@ class Signature(NamedTuple):
         """Each leaf but text, by path: an array's dtype and shape, or another leaf's value."""
         described = {}
         for spec, path in zip(self.specs, self.paths, strict=True):
-            if isinstance(spec, RowArray):
-                described[path] = f"rows of {spec.dtype}{list(spec.row_shape)}"
-            elif isinstance(spec, DeviceArray):
+            if isinstance(spec, DeviceArray):
                 described[path] = f"{spec.dtype}{list(spec.shape)}"
-            elif isinstance(spec, Fixed):
-                described[path] = repr(spec)
+            elif not isinstance(spec, Opaque):
+                described[path] = str(spec)
         return described
 
     def describe_arrays(self) -> str:

@@ -1,9 +1,11 @@
-"""Notices an input that makes a program compile again and again."""
+"""Says why a call is compiled, and warns of an input that makes that happen again and again."""
 
-import warnings
+from typing import Any
 
-from jaxsync._core import is_stand_in
-from jaxsync._model import Skeleton, attributes, dotted, walk
+from jaxsync._batch import RowArray
+from jaxsync._core import is_stand_in, warn_user
+from jaxsync._deep import padded_length
+from jaxsync._model import attributes, dotted, walk
 from jaxsync._parallel.trace import Forward
 
 #: A short last batch or a few length buckets are normal. This many values of one input are not.
@@ -17,45 +19,77 @@ class RecompilationWarning(UserWarning):
 
 
 #: The first few values that a function has been compiled for, by the name of each input.
-Compilations = dict[str, list[str]]
+Compilations = dict[str, list[Any]]
 
 
-def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: str | None) -> None:
-    """`reason` is why the function's Python ran again, if that led here."""
-    _, skeleton, signature, others, *_ = forward
-    facts = {f"`{path}`": text for path, text in signature.descriptions().items()}
-    facts |= {f"`{signature.paths[i]}`": repr(x) for i, x in others.items() if not is_stand_in(x)}
-    facts["the list of inputs"] = str(list(signature.paths))
-    facts["the number of rows per device"] = str(rows)
-    facts |= _plain_attributes(skeleton)
-    changing = []
-    for name, value in facts.items():
-        if len(values := seen[name]) < MANY_VALUES and value not in values:
-            values.append(value)
-            changing += [name] * (len(values) == MANY_VALUES)
+def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: str | None) -> str:
+    """Returns why it is needed. `reason` is why the function's Python ran again, if it did."""
+    is_first, new, changing = not seen, [], []
+    for name, value in _inputs(forward, rows).items():
+        if value not in (values := seen[name]):
+            new.append((name, value))
+            if len(values) < MANY_VALUES and not (values and _is_padded(value, values[0])):
+                values.append(value)
+                changing += [name] * (len(values) == MANY_VALUES)
     seen["reruns"] += [reason] if reason else []
-    if changing:
-        values = [value[:60] for value in seen[changing[0]]]
-        cause = (
-            f"{changing[0]} keeps changing: {', '.join(values)}. Pad arrays to a few fixed sizes, "
-            "and pass a number that changes as an array, or keep it in an `nnx.Variable`."
-        )
-    elif reason and len(seen["reruns"]) == MANY_PROGRAMS:
-        cause = (
+    for name in changing[:1]:
+        shown = ", ".join(str(value)[:60] for value in seen[name])
+        _warn(f"{name} keeps changing: {shown}. {_advice(seen[name])}")
+    if reason and len(seen["reruns"]) == MANY_PROGRAMS:
+        _warn(
             f"{reason}, and its Python then gives another program. Let a value that changes enter "
             "arithmetic only: no shape, no slice and no `if`."
         )
-    else:
-        return
-    message = f"The call is compiled again and again, because {cause}"
-    warnings.warn(message, RecompilationWarning, stacklevel=2)
+    if new and not is_first:
+        return f"{new[0][0]} is now {str(new[0][1])[:60]}"
+    return reason or "this is its first call"
 
 
-def _plain_attributes(skeleton: Skeleton) -> dict[str, str]:
-    model = skeleton.build([slot.plain for slot in skeleton.slots])
+def _warn(cause: str) -> None:
+    warn_user(f"The call is compiled again and again, because {cause}", RecompilationWarning)
+
+
+def _inputs(forward: Forward, rows: int) -> dict[str, object]:
+    signature, skeleton = forward.signature, forward.skeleton
+    leaves = dict(zip(signature.paths, signature.specs, strict=True))
+    given = {signature.paths[i]: repr(x) for i, x in forward.others.items() if not is_stand_in(x)}
     return {
-        f"the model's `{dotted((*path, name))}`": repr(value)
-        for path, node in walk(model)
-        for name, value in attributes(node).items()
-        if isinstance(value, int | float | str)
+        "the list of inputs": list(signature.paths),
+        **{
+            f"`{path}`": leaves[path] if isinstance(leaves[path], RowArray) else text
+            for path, text in (signature.descriptions() | given).items()
+        },
+        "the number of rows per device": rows,
+        **{
+            f"the model's `{dotted((*path, name))}`": repr(value)
+            for path, node in walk(skeleton.build([slot.plain for slot in skeleton.slots]))
+            for name, value in attributes(node).items()
+            if isinstance(value, int | float | str)
+        },
     }
+
+
+def _new_lengths(value: object, first: object) -> dict[int, int]:
+    """By axis, where two arrays with rows differ."""
+    if not (isinstance(value, RowArray) and isinstance(first, RowArray)):
+        return {}
+    pairs = enumerate(zip(value.row_shape, first.row_shape, strict=False))
+    return {i + (i >= value.axis): length for i, (length, was) in pairs if length != was}
+
+
+def _is_padded(value: object, first: object) -> bool:
+    lengths = _new_lengths(value, first).values()
+    return bool(lengths) and all(length == padded_length(length) for length in lengths)
+
+
+def _advice(values: list[object]) -> str:
+    if axes := tuple(sorted({axis for x in values for axis in _new_lengths(x, values[0])})):
+        return (
+            "Pad each batch to one of a few lengths, with `batch = jaxsync.deep_pad(batch, "
+            f"axis={axes if axes[1:] else axes[0]})`. The model and the loss must ignore the "
+            'padding: labels usually need `fill={"labels": -100}`.'
+        )
+    return (
+        "Keep to a few values, and pass a number that changes as an array, or keep it in an "
+        "`nnx.Variable`."
+    )
