@@ -10,6 +10,7 @@ from torch_bridge.nn._data_parallel import (
     DataParallelWithCallback,
     patch_replication_callback,
 )
+from torch_bridge.nn._explain import explain
 from torch_bridge.nn._layers import (
     SynchronizedBatchNorm1d,
     SynchronizedBatchNorm2d,
@@ -24,6 +25,7 @@ __all__ = [
     "SynchronizedBatchNorm2d",
     "SynchronizedBatchNorm3d",
     "convert_model",
+    "explain",
     "patch_replication_callback",
 ]
 

@@ -25,7 +25,7 @@ from torch_bridge.nn._execute import (
 )
 from torch_bridge.nn._explain import TORCH, Visit
 from torch_bridge.nn._replicas import first_difference, has_hooks, run_side_by_side, shallow_copy
-from torch_bridge.nn._routing import Router, buffers_restored_on_error
+from torch_bridge.nn._routing import buffers_restored_on_error, router_for
 
 
 class _Shares(list[Any]):
@@ -62,16 +62,18 @@ class DataParallel(nn.DataParallel):
             accelerator, the ids of GPUs stand for CPU devices.
         output_device: The GPU that gets the outputs, if the module is on one. By default its own.
         dim: The axis of the inputs that holds their rows.
+        strict: Whether to raise, with the reason, if a part with weights would run in torch.
 
     Examples:
         >>> model = DataParallel(nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), [0])
         >>> model(torch.rand(5, 2)).square().mean().backward()
         >>> model.module[0].weight.grad.shape
         torch.Size([3, 2])
-        >>> print(model.explain())
+        >>> print(model.explain())  # doctest: +ELLIPSIS
         All of Sequential ran in JAX, on 1 device.
         Module  Type        Calls  Ran in  Why
         (top)   Sequential  1      JAX
+        Whole run: 1 call in JAX; ...
     """
 
     @keeps_current_gpu
@@ -81,6 +83,8 @@ class DataParallel(nn.DataParallel):
         device_ids: Iterable[DeviceLike] | None = None,
         output_device: "DeviceLike | None" = None,
         dim: int = 0,
+        *,
+        strict: bool = False,
     ) -> None:
         if not issubclass(type(module), nn.Module):  # a converted one passes `isinstance`
             raise TypeError(
@@ -100,7 +104,7 @@ class DataParallel(nn.DataParallel):
             self.src_device_obj = torch.device("cuda", self.device_ids[0])
         if len(self.device_ids) == 1 and shares_gpus():
             module.to(self.src_device_obj)
-        self.dim, self._router, self.module = dim, Router(), module
+        self.dim, self._router, self.module = dim, router_for(module, strict), module
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """The parallel call. It takes the steps below if a subclass overrides any of them."""
@@ -120,10 +124,7 @@ class DataParallel(nn.DataParallel):
         return self.gather(self.parallel_apply(copies, shares, keywords), self.output_device)
 
     def explain(self) -> str:
-        """A table of the latest call: which submodules ran in JAX, which in torch, and why.
-
-        A submodule that ran in JAX did so with all that it contains.
-        """
+        """Says what ran in JAX and what in torch, as `torch_bridge.nn.explain` does."""
         return self._router.explain(self.module)
 
     def scatter(
@@ -212,6 +213,7 @@ class DataParallel(nn.DataParallel):
     def _side_by_side(
         self, replicas: Sequence[nn.Module], inputs: list[Arguments], reason: str
     ) -> list[object]:
+        self._router.refuse_if_strict(self.module, "", reason)
         gpus, moved = zip(*map(self._gpu_and_arguments, replicas, inputs), strict=True)
         with buffers_restored_on_error(self.module):
             outputs = run_side_by_side(self.module, replicas, moved, gpus, self._router.choices)

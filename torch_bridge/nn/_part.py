@@ -2,19 +2,21 @@
 
 import re
 import threading
-from collections import defaultdict, deque
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import torch
 from torch import nn
 
-from jaxsync.extend import LRU, Snapshot, fingerprint
+from jaxsync.extend import LRU, Snapshot, fingerprint, padded_length
 from torch_bridge._base import CaptureError, UnsupportedOpError
 from torch_bridge._record import BranchChoices, autocast_state, torch_settings
 from torch_bridge.nn._capture import Arguments, LiveTrial, NotCapturable, Signature
 from torch_bridge.nn._execute import DeviceSplit, Replay, SharedWeights
+from torch_bridge.nn._explain import KEEPS_CHANGING, History
 
 #: Signatures that are kept, and for each the graphs for other values of the code's globals.
 MAX_CAPTURES, MAX_VARIANTS = 32, 4
@@ -22,8 +24,6 @@ MAX_CAPTURES, MAX_VARIANTS = 32, 4
 FREE_COMPILATIONS = 4
 #: Any other must have come up this often among the recent calls, and the bar rises.
 LEAST_SIGHTINGS, MOST_SIGHTINGS, RECENT_CALLS = 4, 128, 256
-
-KEEPS_CHANGING = "its input shapes or attributes keep changing"
 
 
 class CallContext(NamedTuple):
@@ -55,6 +55,9 @@ class _CompilationBudget:
     free compilations. Sequences of ever new lengths use those up in four steps. From then on a
     length runs in torch until it has been seen 4 times, and after every two more compilations
     twice as often, so that only the common lengths are compiled.
+
+    Lengths that `deep_pad` has made are few, so a signature is also free if it differs from a
+    compiled one only in such lengths.
     """
 
     def __init__(self) -> None:
@@ -62,6 +65,8 @@ class _CompilationBudget:
         self._recent: deque[tuple[int, int | None]] = deque(maxlen=RECENT_CALLS)
         self._spent, self._last_step = 0.0, -1
         self._misses: set[int] = set()  # the steps since the last hit
+        #: How many graphs there are of each family: signatures that differ only in padded lengths.
+        self.families: Counter[int] = Counter()
 
     def hit(self) -> None:
         self._misses.clear()
@@ -98,8 +103,8 @@ class _Variant(NamedTuple):
 class Part:
     """The submodule at one path. It may be another object at each call."""
 
-    def __init__(self, path: str, choices: BranchChoices) -> None:
-        self._path, self._choices = path, choices
+    def __init__(self, path: str, choices: BranchChoices, history: History) -> None:
+        self._path, self._choices, self._history = path, choices, history
         self._variants = LRU[Hashable, deque[_Variant]](MAX_CAPTURES)
         self._budgets: dict[Hashable, _CompilationBudget] = defaultdict(_CompilationBudget)
         #: The last refusal in each mode that has had no capture since.
@@ -132,17 +137,20 @@ class Part:
             if not watch.changed() and all(whole.add(x) == was for x, was in outside):
                 budget.hit()
                 return outcome, whole
-        sighting = hash((key, _changed_values(variants[-1].watch) if variants else None))
+        changed = _changed_values(variants[-1].watch) if variants else None
+        sighting, family = hash((key, changed)), hash((_unpadded(given), changed))
+        is_padded = family in budget.families and budget.families.total() < MAX_CAPTURES
         if is_in_backward() and self._last is not None:  # recomputed for a checkpoint
             if isinstance(self._last, Declined):
                 return self._last, signature
-        elif not budget.admits(sighting, context):
+        elif not (is_padded or budget.admits(sighting, context)):
             declined = self._refusals.get(mode) or Declined(KEEPS_CHANGING, sighting)
             if context.is_checkpointed:
                 variants.appendleft(_Variant(declined, Snapshot({}), []))
                 self._variants[key] = variants
             return declined, signature
 
+        start = time.perf_counter()
         trial = LiveTrial(signature.root, self._path, arguments, self._choices)
         outcome = self._capture(trial, context)
         if isinstance(outcome, Declined) and outcome.fault is not None:
@@ -151,7 +159,11 @@ class Part:
             self._refusals[mode] = outcome
         else:
             self._refusals.pop(mode, None)
-        if isinstance(outcome, Declined) or outcome.is_new:
+            budget.families[family] += 1
+            if outcome.is_new:
+                outcome.executable.seconds.append(time.perf_counter() - start)
+                self._history.compilations.append(outcome.executable.seconds)
+        if isinstance(outcome, Declined) or (outcome.is_new and not is_padded):
             budget.spend(context.step)
         # The effect has taken place in this call. A later one that finds the old value needs torch.
         has_effect = trial.effect and not isinstance(outcome, Declined)
@@ -184,6 +196,13 @@ def _mode(signature: Signature) -> Hashable:
         *(signature.root.training, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         *(autocast_state(), sum(trained), all(trained)),
     )
+
+
+def _unpadded(given: tuple[Any, Any]) -> Hashable:
+    """The keys of a module and its arguments, without the lengths that `deep_pad` makes."""
+    module, (arguments, *tensors) = given
+    shapes = (tuple(None if n == padded_length(n) else n for n in shape) for shape, *_ in tensors)
+    return module, arguments, *shapes
 
 
 def _changed_values(watch: Snapshot) -> Hashable:

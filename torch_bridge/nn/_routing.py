@@ -10,7 +10,6 @@ import contextvars
 import functools
 import inspect
 import itertools
-import logging
 import sys
 import threading
 import types
@@ -33,21 +32,21 @@ from torch_bridge.nn._capture import (
 )
 from torch_bridge.nn._execute import DeviceSplit, Executable, saved_tensors_hooks
 from torch_bridge.nn._explain import (
+    HOW_TO_PAD,
     JAX,
+    KEEPS_CHANGING,
     NO_WEIGHTS,
     TORCH,
-    Explanation,
+    History,
     Visit,
-    headline,
     repetition,
-    table,
 )
-from torch_bridge.nn._part import KEEPS_CHANGING, CallContext, Declined, Part, is_in_backward
+from torch_bridge.nn._part import CallContext, Declined, Part, is_in_backward
 
+#: The attribute in which a module that was given to `parallelize` holds its router.
+ROUTER = "_parallel_router"
 #: Larger buffers, such as memory banks, are not copied at each call in case it fails.
 MAX_RESTORED_BYTES = 64 << 20
-#: The logger speaks again if this many calls find that a part no longer runs in JAX.
-_LASTING_CALLS = 20
 #: A program that has not run for this many calls gives up the memory that it keeps for the next.
 _IDLE_CALLS = 4
 
@@ -115,33 +114,37 @@ def _routed(modules: list[nn.Module]) -> Iterator[None]:
 
 
 class Router:
-    """What a wrapper remembers between calls. A copy or a pickle of it starts empty."""
+    """What a wrapper remembers between calls. A copy or a pickle of it keeps only `strict`."""
 
     watched_attributes = ()
+    #: Set by the launcher.
+    is_always_strict = False
 
-    def __init__(self) -> None:
+    def __init__(self, strict: bool = False) -> None:
+        if not isinstance(strict, bool):
+            raise TypeError(f"`strict` must be True or False, but is {strict!r}.")
+        self.strict, self.history, self.choices = strict, History(), BranchChoices()
         self._parts: dict[str, Part] = {}
-        self.choices = BranchChoices()
         self._steps = itertools.count()
-        self._visits: Counter[Visit] = Counter()
-        self._devices = 0
-        self._told = ""
-        self._unsettled_calls = 0
         #: The step at which each executable that may hold spare memory last ran.
         self.last_use: dict[Executable, int] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Router, ()
+        return Router, (self.strict,)
 
     def part_at(self, path: str) -> Part:
-        return self._parts.get(path) or self._parts.setdefault(path, Part(path, self.choices))
+        known = self._parts.get(path)
+        return known or self._parts.setdefault(path, Part(path, self.choices, self.history))
 
     def run(self, module: nn.Module, arguments: Arguments, split: DeviceSplit) -> object:
+        self.history.begin(module)
         call = _Call(self, module, split, step := next(self._steps))
         for executable, last in list(self.last_use.items()):
             if step - last > _IDLE_CALLS and self.last_use.pop(executable, None) is not None:
                 executable.release()
         if reason := _transformation_in_force(module):
+            if not _is_wrapper(module):
+                self.refuse_if_strict(module, "", reason)
             call.visits[Visit("", type(module).__name__, TORCH, reason)] += 1
             result = module(*arguments[0], **arguments[1])
         else:
@@ -150,26 +153,32 @@ class Router:
         self.record(module, call.visits, len(split.devices))
         return result
 
-    def record(self, module: nn.Module, visits: Counter[Visit], devices: int) -> None:
-        if is_in_backward():
-            return
-        self._visits, self._devices = visits.copy(), devices
-        reasons = [visit.reason for visit in visits if visit.reason]
-        self._unsettled_calls += KEEPS_CHANGING in reasons
-        is_lasting = KEEPS_CHANGING in reasons and self._unsettled_calls == _LASTING_CALLS
-        if reasons and (not self._told or (is_lasting and self._told != KEEPS_CHANGING)):
-            self._told = KEEPS_CHANGING if is_lasting else reasons[0]
-            logging.getLogger("jaxsync").warning(
-                "%s The reason: %s. The wrapper's `explain()` lists each part.",
-                *(headline(module, visits, devices), self._told),
+    def refuse_if_strict(self, module: nn.Module, path: str, reason: str) -> None:
+        """For a call that uses the weights of `module` in torch."""
+        if (self.strict or Router.is_always_strict) and _has_weights(module):
+            title = f"`{path}`" if path else type(module).__name__
+            advice = HOW_TO_PAD if reason == KEEPS_CHANGING else "Change that code."
+            raise NotCapturable(
+                f"{title} has weights and would run in torch, which `strict` forbids. The reason: "
+                f"{reason}. {advice} Without `strict`, this part runs in torch and the others in "
+                "parallel."
             )
 
-    def explain(self, module: nn.Module) -> Explanation:
-        if not self._visits:
-            return Explanation("The model has not run yet. Call it once, then ask again.")
-        return Explanation(
-            f"{headline(module, self._visits, self._devices)}\n{table(self._visits)}"
-        )
+    def record(self, module: nn.Module, visits: Counter[Visit], devices: int) -> None:
+        if visits and not is_in_backward():
+            self.history.begin(module)
+            self.history.add(module, visits, devices)
+
+    def explain(self, module: nn.Module) -> str:
+        return self.history.report()
+
+
+def router_for(module: nn.Module, strict: bool) -> Router:
+    """A wrapper around a module that was given to `parallelize` continues with its router."""
+    new = Router(strict)
+    router = vars(module).get(ROUTER, new)
+    router.strict |= strict
+    return router
 
 
 class _Call:
@@ -220,7 +229,9 @@ class _Call:
                     return result
                 self.visits[visit(TORCH, reason)] += 1
                 with buffers_restored_on_error(module):
-                    return in_torch()
+                    result = in_torch()  # which raises first, if the input is at fault
+                    self._router.refuse_if_strict(module, path, reason)
+                    return result
             if outcome.fault is not None:
                 with buffers_restored_on_error(module):
                     in_torch()  # if the input is at fault, torch says so in its own words
@@ -229,7 +240,14 @@ class _Call:
         self.visits[visit(TORCH, outcome.reason)] += 1
         self._route_submodules()
         with _entered(_Scope(self, scope.changing_parent or outcome.changing)):
-            return in_torch()
+            result = in_torch()
+        # Glue around parts in JAX is allowed. If the input is at fault, torch has said so by now.
+        if _holds_weights_itself(module) or not (path or self._has_used_jax()):
+            self._router.refuse_if_strict(module, path, outcome.reason)
+        return result
+
+    def _has_used_jax(self) -> bool:
+        return any(visit.place == JAX for visit in self.visits)
 
     def _route_submodules(self) -> None:
         if self._submodules is None:
@@ -277,7 +295,19 @@ def _submodules(module: nn.Module, prefix: str, paths: dict[int, str]) -> Iterat
 
 
 def _runs_itself(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or "_router" in vars(module)
+    return isinstance(module, torch.jit.ScriptModule) or _is_wrapper(module)
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return "_router" in vars(module)
+
+
+def _holds_weights_itself(module: nn.Module) -> bool:
+    """Whether it has weights that no submodule can take to JAX."""
+    tables = nn.ParameterList, nn.ParameterDict, torch.jit.ScriptModule
+    children = [child for child in module.children() if _has_weights(child)]
+    has_parameters = any(x is not None for x in module._parameters.values())
+    return has_parameters or not children or any(isinstance(x, tables) for x in children)
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -68,7 +68,7 @@ def test_detectors_train_and_detect(kind, caplog, falls_back):
 
     model = assert_same(lambda: detector(kind), program, tolerance=1e-7)
     assert {"backbone", "head" if kind is RetinaNet else "rpn.head"} <= set(in_jax(model))
-    assert len(caplog.records) == 1 and "explain()" in caplog.text
+    assert len(caplog.records) == 1 and "explain(model)" in caplog.text
     assert "repeated" not in model.explain()
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxsync.extend import flatten
-from torch_bridge.nn import DataParallel
+from torch_bridge.nn import DataParallel, explain
 
 
 def block(inputs=3, outputs=3):
@@ -70,7 +70,7 @@ def assert_same(build, program, wrap=None, tolerance=1e-9):
 
 def places(model):
     """Where `explain` says that each submodule ran."""
-    rows = (line.split() for line in model.explain().splitlines()[2:])
+    rows = (line.split() for line in explain(model).split("\n\n")[0].splitlines()[2:-1])
     return {row[0]: row[3] for row in rows}
 
 

@@ -4,6 +4,7 @@ All of them run with JAX's 64-bit types on, so that int64 and float64 stay what 
 """
 
 import functools
+import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -77,6 +78,8 @@ class Executable:
     def __init__(self, blueprint: Blueprint, graph: LoweredGraph) -> None:
         self.stages, self.weights = blueprint.stages, blueprint.weights
         self._stable = blueprint.stable
+        #: How long each of its passes took to compile.
+        self.seconds: list[float] = []
         self._is_real = not any(value.dtype.is_complex for value in graph.used)
         self._trained = bits(union(self.stages.sources))
         #: Where to learn whether a check failed. On a GPU, torch's kernels do not tell the host.
@@ -176,6 +179,7 @@ class Executable:
         """The gradients of the inputs that are reached from the outputs in `active`."""
         cotangents = self.transfers.send(of_outputs)
         if (program := self._backward.get(active)) is None:
+            start = time.perf_counter()
             shardings = [self._shardings[i] for i in self.reached_from(active)]
             program = self._backward[active] = RecyclingProgram(
                 functools.partial(self._transpose, active),
@@ -184,6 +188,7 @@ class Executable:
                 self.transfers.devices,
                 with_spares=True,
             )
+            self.seconds.append(time.perf_counter() - start)
         arrays, _, buffers = program(residuals, cotangents)
         gradients = self.transfers.fetch(arrays, places)
         lent = (x for i, x in enumerate(gradients) if program.is_recycled(i))
