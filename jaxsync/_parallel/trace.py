@@ -103,7 +103,7 @@ def trace(forward: Forward, tracing: Tracing, watch: Watch) -> Trace:
         watch.add(path, spec.value if isinstance(spec, Fixed) else others.get(i))
 
     def run(state: list[jax.Array], arrays: list[jax.Array], key: jax.Array) -> list[jax.Array]:
-        def call(model: Any, nodes: Mapping[Path, object]) -> tuple[object, list[Checked]]:
+        def call(model: Any, nodes: Mapping[Path, object]) -> tuple[list[jax.Array], OutputForm]:
             arguments = signature.unflatten(arrays, others)
             keeping = kept_calls.intercepting(nodes) if kept_calls else contextlib.nullcontext()
             with (
@@ -113,10 +113,9 @@ def trace(forward: Forward, tracing: Tracing, watch: Watch) -> Trace:
                 collecting_checks() as checks,
                 watch,
             ):
-                return function(model, *arguments), checks
+                return _split_result(function(model, *arguments), checks, others)
 
-        (result, checks), changed, assigned = call_on_model(call, skeleton, state)
-        outputs, form = _split_result(result, checks, others)
+        (outputs, form), changed, assigned = call_on_model(call, skeleton, state)
         stored_arrays, stored = take_stored_arrays(watch)
         found[:] = form, tuple(changed), assigned, stored
         return [*outputs, *changed.values(), *stored_arrays]

@@ -345,11 +345,15 @@ def _array_parts(array: Any) -> list[Part] | None:
             return [Part(lambda: list(array.flat), None, ENTRY)]
         array = np.asarray(array)  # the same memory, without the methods of a subclass
         return [Part(partial(_read_array, array), partial(_write_array, array), None)]
-    with _outside_torch_modes():
-        is_plain = type(array).__name__ in ("Tensor", "Parameter") and not array.is_nested
-        if not is_plain or str(array.layout) != "torch.strided" or array.is_quantized:
-            return None
-    return [Part(partial(_read_tensor, array), partial(_write_tensor, array), None)]
+    part = Part(partial(_read_tensor, array), partial(_write_tensor, array), None)
+    return [part] if is_plain_tensor(array) else None
+
+
+def is_plain_tensor(value: Any) -> bool:
+    if type(value).__name__ not in ("Tensor", "Parameter") or not is_tensor(value):
+        return False
+    with outside_torch_modes():
+        return str(value.layout) == "torch.strided" and not (value.is_nested or value.is_quantized)
 
 
 def _read_array(array: np.ndarray) -> list[object]:
@@ -362,14 +366,14 @@ def _write_array(array: np.ndarray, saved: list[Any]) -> None:
 
 def _read_tensor(tensor: Any) -> list[object]:
     """By its values, since torch's version counter misses writes through `.data`."""
-    with _outside_torch_modes():
+    with outside_torch_modes():
         values = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
         raw = tensor_to_numpy(values.as_strided(values.shape, [1]).view(sys.modules["torch"].uint8))
         return [tuple(tensor.shape), tensor.dtype, raw.tobytes(), tensor.requires_grad]
 
 
 def _write_tensor(tensor: Any, saved: list[Any]) -> None:
-    with _outside_torch_modes():
+    with outside_torch_modes():
         values = sys.modules["torch"].frombuffer(bytearray(saved[2]), dtype=saved[1])
         tensor.data.copy_(values.reshape(saved[0]))
         tensor.requires_grad = saved[3]
@@ -378,17 +382,17 @@ def _write_tensor(tensor: Any, saved: list[Any]) -> None:
 def _read_generator(generator: Any) -> list[object]:
     """A NumPy generator's `spawn` leaves its state as it is, and counts its children."""
     seeds = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
-    with _outside_torch_modes():
+    with outside_torch_modes():
         return [pickle.dumps(generator_state(generator)), getattr(seeds, "n_children_spawned", 0)]
 
 
 def _write_generator(generator: object, saved: list[Any]) -> None:
-    with _outside_torch_modes():
+    with outside_torch_modes():
         set_generator_state(generator, pickle.loads(saved[0]))
 
 
 @contextlib.contextmanager
-def _outside_torch_modes() -> Iterator[None]:
+def outside_torch_modes() -> Iterator[None]:
     """The bridge may be recording torch's operators, and must not record these."""
     if (torch := sys.modules.get("torch")) is None:
         yield

@@ -227,7 +227,7 @@ class Snapshot:
             value, origin = self._pending.popleft()
             if type(value) in ATOMS or id(value) in self._seen or id(value) in self._leaves:
                 continue
-            if self._is_leaf and self._is_leaf(value):
+            if self._stays_closed(value, origin):
                 self._leaves[id(value)] = value, origin
                 continue
             self._seen[id(value)] = value  # held, so that its id is not used again
@@ -251,6 +251,9 @@ class Snapshot:
                     self._note_contents(self._record(value, part, origin))
                 if self._follows_code and type(value) is types.FunctionType:
                     self._add_globals(value.__code__, value.__globals__, origin)
+
+    def _stays_closed(self, value: object, origin: Any) -> bool:
+        return self._is_leaf is not None and self._is_leaf(value)
 
     def _record(self, holder: object, part: Part, origin: Any) -> _Record:
         self._records.append(record := _Record(holder, part, part.read(), origin))

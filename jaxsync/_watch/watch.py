@@ -13,6 +13,7 @@ from jaxsync._watch.generators import global_generators
 from jaxsync._watch.jax_caches import in_clean_generation, spoil_generation, staging_trace
 from jaxsync._watch.parts import Part
 from jaxsync._watch.snapshot import Place, Snapshot
+from jaxsync._watch.tensor_reads import memory_of, reporting_reads
 
 #: The standard library's C modules that read nothing but their arguments. All its Python code
 #: reaches files, clocks and other processes through the rest.
@@ -43,6 +44,8 @@ class Watch(Snapshot):
     `gap`. If there is no gap, the code wrote nothing, and nothing has changed since, then running
     it again is pointless. In every other case there is a `reason_to_rerun`.
 
+    A torch tensor is the exception: its values are copied just before they are first read.
+
     Watches nest. One that runs inside another, or is found up to date there, becomes part of it.
 
     Examples:
@@ -60,6 +63,8 @@ class Watch(Snapshot):
         is_leaf: Callable[[Any], bool] | None = None,
         ignored: Iterable[object] = (),
     ) -> None:
+        #: By their memory, the tensors that have not been read. None for memory that has.
+        self._unread: dict[int, list[object] | None] = {}
         super().__init__(roots, is_leaf=is_leaf, ignored=ignored)
         #: What the code has written, once the block has ended.
         self.written: list[Place] = []
@@ -82,6 +87,7 @@ class Watch(Snapshot):
         self._stack.enter_context(in_clean_generation())
         # Or the finalizers of unrelated objects would pass for the code's own calls.
         self._stack.enter_context(collector_paused())
+        self._stack.enter_context(reporting_reads(self.note_read))
         sys.setprofile(self._on_event)
         return self
 
@@ -120,6 +126,26 @@ class Watch(Snapshot):
 
     def on_call(self, frame: types.FrameType) -> None:
         """For subclasses: a Python function is about to run. Raising stops it."""
+
+    def note_read(self, tensor: object) -> None:
+        """Call it for a tensor that is read on the code's behalf, once the block has ended."""
+        if (memory := memory_of(tensor)) is None:
+            return
+        unread, self._unread[memory] = self._unread.get(memory), None
+        if unread:
+            with unwatched():
+                self._pending += (self._leaves.pop(id(one)) for one in unread)
+                self._walk()
+
+    def _stays_closed(self, value: object, origin: Any) -> bool:
+        if super()._stays_closed(value, origin):
+            return True
+        memory = memory_of(value)
+        if memory is None or (unread := self._unread.setdefault(memory, [])) is None:
+            return False
+        unread.append(value)
+        self._pending.append((vars(value), origin))  # torch does not report reads of attributes
+        return True
 
     def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if event == "call" and self._importing is None:
@@ -161,6 +187,7 @@ class Watch(Snapshot):
     def _on_builtin(self, frame: types.FrameType, function: Any) -> None:
         home, name = _home_of(function), function.__name__
         self._calls_torch |= package_of(home) == "torch"
+        self.note_read(function.__self__)  # torch reports nothing inside its own callbacks
         is_pure = package_of(home) in FRAMEWORKS or home.lstrip("_") in _PURE_MODULES
         if name in _IMPURE_FUNCTIONS or not (is_pure or name == "fspath"):
             called = _called_by_user(frame, f"{home}.{name}".removeprefix("builtins."))

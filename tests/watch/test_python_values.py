@@ -706,3 +706,23 @@ def test_the_torch_wrapper_compiles_the_code_that_only_reads(name, monkeypatch):
         call()
     reads_all_it_can = name not in ("one_entry_of_a_list_that_is_too_long",)
     assert call.places == ["JAX" if change and reads_all_it_can else "torch"]
+
+
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_a_loss_that_can_reach_large_tensors_runs_again_only_for_those_it_reads(in_torch, caplog):
+    held = types.SimpleNamespace(data=torch.empty(2**24), gain=torch.ones(2), shown=torch.ones(()))
+
+    def loss_fn(model, x):
+        gain = held.gain if in_torch else np.asarray(held.gain)
+        return 0 * model(x) + gain, {"shown": held.shown}
+
+    wrap = torch_bridge.function if in_torch else lambda function: function
+    trainer = Trainer(torch.nn.Linear(2, 2), optax.sgd(0.1), wrap(loss_fn), devices=[0, 1])
+    seen = []
+    with caplog.at_level("DEBUG", "jaxsync"):
+        for tensor in held.data, held.data, held.gain, held.shown:
+            tensor.data[...] += 1
+            result = trainer.step(X)
+            runs = sum("The function runs" in message for message in caplog.messages)
+            seen.append((float(result.loss), float(result.metrics["shown"]), runs))
+    assert seen == [(1, 1, 1), (1, 1, 1), (2, 1, 2), (2, 2, 3)]

@@ -262,6 +262,41 @@ def test_a_watch_sees_globals_imports_the_environment_and_inner_watches(monkeypa
         assert "has changed" in watch.reason_to_rerun()
 
 
+READS = {
+    "operator": lambda x: 2 * x,
+    "index": lambda x: x[0, 0],
+    "truth": lambda x: bool(x[0, 0] > 0),
+    "numpy": np.asarray,
+    "jax": jnp.asarray,
+    "list": lambda x: torch.cat(tensors=[torch.ones(1, 2), x]),
+    "alias": lambda x: torch.nn.Parameter(x).sum(),
+    "shape": lambda x: x.shape,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_only_the_tensors_that_code_reads_are_compared(read):
+    held = types.SimpleNamespace(read=torch.ones(2, 2), rest=[torch.ones(2), torch.empty(2**24)])
+    with Watch({"held": held}) as watch:
+        READS[read](held.read)
+    held.rest[0].add_(1)
+    assert watch.reason_to_rerun() is None
+    held.read.data.add_(1)
+    assert watch.reason_to_rerun() == "`held.read` has changed"
+
+
+def test_a_tensors_attributes_and_writes_are_seen_and_an_outer_watch_sees_its_own_reads():
+    x = torch.ones(2)
+    with Watch({}) as outer:
+        with Watch({"x": x}) as inner:
+            getattr(x, "gain", 1)
+        x.add_(1)
+    assert (inner.reason_to_rerun(), outer.reason_to_rerun()) == (None, "it changes `x`")
+    outer.undo()
+    x.gain = 2
+    assert x.tolist() == [1, 1] and inner.reason_to_rerun() == "`x['gain']` has changed"
+
+
 def test_a_draw_by_another_thread_is_not_the_codes_own():
     thread = threading.Thread(target=np.random.rand)
     with Watch({}) as watch, unwatched():

@@ -40,6 +40,7 @@ class TorchWatch(Watch):
             return (found := method()) is not None and found(value)
 
         super().__init__({}, is_leaf=note, ignored=own)
+        recorder.watches.add(self)
 
     def on_gap(self, reason: str) -> None:
         """A notice that is given only once is no reason to run the code at every call."""

@@ -161,8 +161,9 @@ def _aside() -> Iterator[None]:
 
 
 def _is_intercepted() -> bool:
-    """Whether anything but the recorder's two modes has a say in what layers do."""
-    modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    """Whether a mode beside the recorder's two, or a hook, has a say in what layers do."""
+    homes = [type(mode).__module__ for mode in torch.overrides._get_current_function_mode_stack()]
+    modes = sum(not x.startswith("jaxsync.") for x in homes), torch._C._len_torch_dispatch_stack()
     return modes != (1, 1) or bool(_has_any_global_hook() or parametrize._cache_enabled)
 
 

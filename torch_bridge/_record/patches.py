@@ -50,7 +50,7 @@ PRIVATE_NAMES = """
     torch._C._current_graph_task_id torch._C._disabled_torch_function_impl
     torch._C._dispatch_has_kernel torch._C._set_throw_on_mutable_data_ptr
     torch._C._is_torch_function_enabled torch._C._storage_Use_Count
-    torch._C._len_torch_function_stack torch._C._len_torch_dispatch_stack
+    torch.overrides._get_current_function_mode_stack torch._C._len_torch_dispatch_stack
     torch._C._functorch.is_legacy_batchedtensor torch._add_batch_dim torch._remove_batch_dim
     torch._decomp.core_aten_decompositions torch._decomp.decomposition_table
     torch._ops.HigherOrderOperator torch._ops.OperatorBase torch._ops.OpOverload

@@ -6,6 +6,7 @@ import itertools
 import operator
 import traceback
 import typing
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jaxsync.extend import unwatched
+from jaxsync.extend import Watch, unwatched
 from torch_bridge._base import (
     CallSite,
     CaptureError,
@@ -91,6 +92,8 @@ class Recorder(TorchDispatchMode):
         self.check_outsider: Callable[[torch.Tensor], None] = self.refuse_outsider
         #: The device type whose operators are to be cast by CUDA's policy now, and the dtype.
         self.cuda_autocast: tuple[str, torch.dtype] | None = None
+        #: Each is told of the tensors that become constants.
+        self.watches = weakref.WeakSet[Watch]()
         self.graph = Graph()
         self._decomposing: list[OpOverload] = []
         self.begin_run(lambda: CallSite("", ""))
@@ -197,6 +200,8 @@ class Recorder(TorchDispatchMode):
         if tensor.is_meta or tensor.requires_grad:
             self.check_outsider(tensor)
         self.require_plain(tensor)
+        for watch in self.watches:
+            watch.note_read(tensor)
         value = self.graph.constant(tensor)
         return Traced(Cell(value), meta_like(typing.cast(torch.Tensor, value.constant)))
 
