@@ -1,14 +1,13 @@
 """Data-parallel training."""
 
 import math
-import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxsync._core import DeviceLike, Devices, eagerly, in_parallel_call, require_int
 from jaxsync._fit.checkpoint import Checkpoints, restore, save
@@ -30,7 +29,9 @@ from jaxsync._step import (
     StepResult,
     TrainerPrograms,
     as_model,
+    ema_rates,
     read_phases,
+    require_between,
 )
 
 
@@ -53,9 +54,11 @@ class Trainer:
             step, not every epoch, and `ReduceLROnPlateau` with that step's loss.
         clip_grad_norm: Multiplies the gradients by `min(1, clip_grad_norm / (norm + 1e-6))`, where
             `norm` is the 2-norm of them all, as torch's `clip_grad_norm_` does. Under
-            `optax.MultiSteps` it clips the accumulated gradient.
+            `optax.MultiSteps` it clips the accumulated gradient. Each step's `norm` is the metric
+            `"grad_norm"`.
         ema: After each update, `average = ema * average + (1 - ema) * value`, for parameters and
-            batch statistics, starting from the initial weights. See `ema_model`.
+            batch statistics, starting from the initial weights. See `ema_model`. For a warm-up,
+            give a function of the number of steps so far, which is 0 in the first.
         devices: JAX devices or their ids. By default all, on every host.
         seed: Varies what random layers draw.
         micro_batches: Cuts each batch into this many parts, and adds up their gradients for one
@@ -89,7 +92,7 @@ class Trainer:
         *,
         scheduler: object = None,
         clip_grad_norm: float | None = None,
-        ema: float | None = None,
+        ema: float | Callable[[int], ArrayLike] | None = None,
         devices: Iterable[DeviceLike] | None = None,
         seed: int = 0,
         micro_batches: int = 1,
@@ -104,16 +107,11 @@ class Trainer:
         micro_batches = require_int(micro_batches, "micro_batches", least=1)
         seed = require_int(seed, "seed", least=0, most=2**32 - 1)
         max_skipped_steps = require_int(max_skipped_steps, "max_skipped_steps", least=1)
-        options = StepOptions(
-            remat,
-            _in_range(clip_grad_norm, "clip_grad_norm", math.inf),
-            _in_range(ema, "ema", 1),
-            shard_optimizer,
-        )
-        phases, freezing = (
-            read_phases(optimizer, loss_fn, scheduler, options.clip_grad_norm),
-            Freezing(freeze, freeze_batch_norm),
-        )
+        if clip_grad_norm is not None:
+            clip_grad_norm = require_between(clip_grad_norm, "clip_grad_norm", math.inf)
+        options = StepOptions(remat, clip_grad_norm, ema_rates(ema), shard_optimizer)
+        phases = read_phases(optimizer, loss_fn, scheduler, clip_grad_norm)
+        freezing = Freezing(freeze, freeze_batch_norm)
         chosen = Devices.choose(devices, "devices")
         hosts = Hosts(chosen)
 
@@ -294,13 +292,3 @@ class Trainer:
             f"Trainer({values:,} trained values on {len(self.devices)} "
             f"{self.devices[0].platform} device(s), {self.steps} steps, {self.epochs} epochs)"
         )
-
-
-def _in_range(value: float | None, name: str, most: float) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"`{name}` must be a number or None, but is {value!r}.")
-    if not 0 <= value <= most:
-        raise ValueError(f"`{name}` must be between 0 and {most}, but is {value}.")
-    return float(value)

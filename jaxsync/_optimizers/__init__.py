@@ -2,7 +2,7 @@
 optimizers take the same form in `torch_bridge`.
 """
 
-from jaxsync._optimizers.clipping import clipped
+from jaxsync._optimizers.clipping import clipped, norm_of
 from jaxsync._optimizers.interface import (
     Arrays,
     ArrayTypes,

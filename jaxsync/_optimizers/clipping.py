@@ -12,12 +12,14 @@ from jaxsync._core import at_least_float32
 Tree = TypeVar("Tree")
 
 
-def clipped(grads: Tree, most: float | None) -> Tree:
-    """With the formula of `torch.nn.utils.clip_grad_norm_`."""
-    if most is None:
-        return grads
+def norm_of(grads: object) -> jax.Array:
+    """The 2-norm of all their entries, in at least float32."""
     wide = (grad.astype(at_least_float32(grad.dtype)) for grad in jax.tree.leaves(grads))
-    norm = jnp.sqrt(sum((grad * grad.conj()).real.sum() for grad in wide))
+    return jnp.sqrt(sum(((grad * grad.conj()).real.sum() for grad in wide), 0.0))
+
+
+def clipped(grads: Tree, norm: jax.Array, most: float) -> Tree:
+    """With the formula of `torch.nn.utils.clip_grad_norm_`."""
     factor = jnp.minimum(1, most / (norm + 1e-6))
     return jax.tree.map(lambda grad: (grad * factor).astype(grad.dtype), grads)
 
@@ -30,10 +32,10 @@ def clipping_inside(accumulating: optax.GradientTransformation, most: float) -> 
             "gradients in one of its parts. Make `optax.MultiSteps` the outermost transformation, "
             "or chain `optax.clip_by_global_norm` after the accumulation."
         )
-    inner, steps = steps.inner_opt, copy.copy(steps)
+    inner = steps.inner_opt
 
     def update(grads: optax.Updates, *args: Any, **kwargs: Any) -> Any:
-        return inner.update(clipped(grads, most), *args, **kwargs)
+        return inner.update(clipped(grads, norm_of(grads), most), *args, **kwargs)
 
-    steps._opt = optax.GradientTransformationExtraArgs(inner.init, update)  # it has no setter
-    return steps
+    # The memo makes the copy hold this transformation wherever the original holds `inner`.
+    return copy.deepcopy(steps, {id(inner): inner._replace(update=update)})

@@ -24,3 +24,4 @@ from jaxsync._parallel.sharding import (
     on_every_device,
     unpadded,
 )
+from jaxsync._parallel.trace import without_kept_calls

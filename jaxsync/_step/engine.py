@@ -5,12 +5,14 @@ from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxsync._core import warn_user
 from jaxsync._hosts import HostBatch, Hosts, interruptible_until_donated
 from jaxsync._model import Assignments, Skeleton, is_in_eval_mode
 from jaxsync._optimizers import Rate
 from jaxsync._parallel import Launch, Programs
+from jaxsync._step.diagnosis import faulty_operation
 from jaxsync._step.state import StateStore
 from jaxsync._step.step_result import LAG, Averages, PendingSteps, StepResult, loss_of
 from jaxsync._step.update import PhaseInputs, Staged, TrainState, nothing_staged
@@ -34,7 +36,7 @@ class Engine:
         self._checked: Skeleton | None = None
         self._has_warned = False
         self._workspace_is_for: Hashable = None
-        self._placed: dict[int, tuple[np.ndarray, jax.Array]] = {}
+        self._placed: dict[int | str, tuple[ArrayLike, jax.Array]] = {}
 
     @property
     def steps(self) -> int:
@@ -42,17 +44,22 @@ class Engine:
 
     def step(self, batch: HostBatch, averages: Averages | None = None) -> StepResult:
         """Starts one update. `averages` gets its metrics once it is done, unless it is skipped."""
+        if jax.config.jax_debug_nans:  # JAX itself would find no NaN in a step that was skipped
+            with jax.debug_nans(False):
+                result = self.step(batch, averages)
+                self.pending.settle(locate=self._faulty_operation)
+            return result
         store = self.store
         store.take_edits()
         self._warn_of_eval_mode()
         counts, body = self._hosts.counts(batch.rows_by_host), store.update.body
-        staged = nothing_staged()
+        staged, launches = nothing_staged(), {}
         assigned: Assignments = ()
         # Each phase's Python sees what those before it have done.
-        for programs in self.losses:
+        for phase, programs in zip(store.phases, self.losses, strict=True):
             skeleton = store.skeleton.with_assignments(assigned)
             launch = programs.prepare(body, skeleton, batch.own, self._devices, counts, self._parts)
-            assigned += launch.trace.assigned
+            assigned, launches[phase.name] = assigned + launch.trace.assigned, launch
             if programs is not self.losses[-1]:
                 state = store.arrays._replace(workspace=Workspace())
                 staged = programs.run(launch, None, self._inputs_after(staged, state)).replicated
@@ -63,7 +70,7 @@ class Engine:
             ).replicated
             store.advance(arrays, store.steps + 1)
             result = StepResult(store.steps, report)
-            self.pending.add(result, averages)
+            self.pending.add(result, averages, launches)
             store.assign(assigned)
             for phase in store.phases:
                 phase.optimizer.after_step(functools.partial(loss_of, result, phase.name))
@@ -92,15 +99,27 @@ class Engine:
             )
 
     def _inputs_after(self, staged: Staged, state: TrainState | None = None) -> PhaseInputs:
-        return PhaseInputs(state, staged, self._hyperparameters(len(staged.optimizers)))
+        phase, ema = len(staged.optimizers), self.store.update.options.ema
+        hyperparameters = self._sent(phase, self.store.phases[phase].optimizer.hyperparameters())
+        return PhaseInputs(
+            state, staged, hyperparameters, ema and self._sent("ema", ema(self.steps))
+        )
 
-    def _hyperparameters(self, phase: int) -> jax.Array | None:
-        """They are sent to the devices only when they have changed."""
-        if (numbers := self.store.phases[phase].optimizer.hyperparameters()) is None:
+    def _sent(self, key: int | str, numbers: ArrayLike | None) -> jax.Array | None:
+        """The host's numbers are sent to the devices only when they have changed."""
+        if numbers is None:
             return None
-        if phase not in self._placed or not np.array_equal(self._placed[phase][0], numbers):
-            self._placed[phase] = numbers, self._devices.replicate(numbers)
-        return self._placed[phase][1]
+        if isinstance(numbers, jax.Array):
+            return self._devices.replicate(numbers.astype(float))
+        if key not in self._placed or not np.array_equal(self._placed[key][0], numbers):
+            self._placed[key] = numbers, self._devices.replicate(np.asarray(numbers))
+        return self._placed[key][1]
+
+    def _faulty_operation(self, launch: Launch, phase: int) -> str | None:
+        """In the last step, which was skipped, and so has left the weights as it found them."""
+        store = self.store
+        salt = [store.counters().seed, store.steps - 1, *[phase] * (len(store.phases) > 1)]
+        return faulty_operation(launch, store.arrays.model, store.update.phases[phase].slots, salt)
 
     def _fit_workspace(self, launch: Launch) -> None:
         store = self.store

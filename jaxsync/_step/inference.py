@@ -13,6 +13,7 @@ from jaxsync._loaders import require_loader
 from jaxsync._model import ModelState, Skeleton
 from jaxsync._optimizers import Arrays
 from jaxsync._parallel import Body, Programs, Result, join_batches, run_forward, unpad
+from jaxsync._step.diagnosis import index_error
 from jaxsync._step.phases import figure_name
 from jaxsync._step.state import StateStore
 from jaxsync._step.step_result import LAG, Averages
@@ -33,9 +34,12 @@ class Inference:
         phases = self._store.phases
         averages = [Averages() for _ in phases]
         for number, result in self._results(losses, evaluate_metrics, loader, ema):
-            for checked in take_checks(result.replicated):
-                if error := checked.error(float(result.replicated["loss"].value)):
-                    raise error
+            loss = float(result.replicated["loss"].value)
+            errors = [checked.error(loss) for checked in take_checks(result.replicated)]
+            if error := next(filter(None, errors), None) or (
+                np.isnan(loss) and index_error(result.launch)
+            ):
+                raise error
             averages[number].add(result.replicated)
         figures = {
             figure_name(phase.name, name): value

@@ -1,7 +1,7 @@
 """The results of training steps, read a few steps late so that no step waits for the device."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +10,17 @@ import numpy as np
 from jaxsync._core import first_copy, warn_user
 from jaxsync._gpu import keeps_current_gpu
 from jaxsync._grad import Metrics, Sum
-from jaxsync._parallel import Checked
+from jaxsync._parallel import Checked, Launch
+from jaxsync._step.diagnosis import LOSS, NONE, index_error, name_of_slot
 from jaxsync._step.phases import figure_name
 
 #: How many steps may be under way before the oldest is waited for and checked.
 LAG = 4
+
+#: The calls that a step was made of, by phase.
+Launches = Mapping[str | None, Launch]
+#: Takes a call and its phase's number, and names the operation that was not finite.
+Locate = Callable[[Launch, int], str | None]
 
 
 class NonFiniteWarning(RuntimeWarning):
@@ -27,6 +33,8 @@ class StepReport(NamedTuple):
     means: Metrics
     skipped_in_a_row: jax.Array
     checked: Sequence[Checked] = ()
+    #: For each phase, what `first_not_finite` gave.
+    not_finite: Any = ()
 
 
 @keeps_current_gpu
@@ -109,35 +117,53 @@ class PendingSteps:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._pending: deque[tuple[StepResult, Averages | None]] = deque()
+        self._pending: deque[tuple[StepResult, Averages | None, Launches]] = deque()
 
-    def add(self, result: StepResult, averages: Averages | None) -> None:
+    def add(self, result: StepResult, averages: Averages | None, launches: Launches) -> None:
         """`averages` gets the step's figures once it is done, unless it was skipped."""
-        self._pending.append((result, averages))
+        self._pending.append((result, averages, launches))
 
     def clear(self) -> None:
         self._pending.clear()
 
-    def settle(self, leaving: int = 0) -> None:
+    def settle(self, leaving: int = 0, locate: Locate | None = None) -> None:
+        """With `locate`, any skipped step raises."""
         while len(self._pending) > leaving:
-            result, averages = self._pending.popleft()
-            means, in_a_row = result._report.means, int(result._report.skipped_in_a_row)
-            if not in_a_row:
-                if averages is not None:
-                    averages.add(means)
-                continue
-            cause = f"the loss was {float(result.loss):.4g}"
-            if np.isfinite(float(result.loss)):
-                cause = "a gradient or a batch statistic was not finite"
-            context = f" That was in step {result.step}, which changed nothing."
-            errors = (one.error(float(result.loss), context) for one in result._report.checked)
-            if (error := next(filter(None, errors), None)) or in_a_row >= self._limit:
-                # Later skipped steps have the same cause, so they must not raise a second time.
-                self._pending = deque(entry for entry in self._pending if not entry[0].skipped)
-                raise error or FloatingPointError(
-                    f"{in_a_row} steps in a row were skipped, up to step {result.step}, where "
-                    f"{cause}. The weights are those of the last good step. Check the data, or "
-                    "lower the learning rate."
-                )
-            if in_a_row == 1:
-                warn_user(f"Step {result.step} was skipped, because {cause}.", NonFiniteWarning)
+            result, averages, launches = self._pending.popleft()
+            if result.skipped:
+                if error := self._report(result, launches, locate):
+                    # Later skipped steps have the same cause, so they must not raise a second time.
+                    self._pending = deque(entry for entry in self._pending if not entry[0].skipped)
+                    raise error
+            elif averages is not None:
+                averages.add(result._report.means)
+
+    def _report(
+        self, result: StepResult, launches: Launches, locate: Locate | None
+    ) -> Exception | None:
+        """Warns of a skipped step, or gives the error for it."""
+        report, context = result._report, f" That was in step {result.step}, which changed nothing."
+        for checked in report.checked:
+            if error := checked.error(float(result.loss), context):
+                return error
+        found = np.asarray(report.not_finite)
+        phase, launch = list(launches.items())[number := int(np.argmax(found != NONE))]
+        if found[number] < 0:
+            name, loss = figure_name(phase, "loss"), report.means[figure_name(phase, "loss")].value
+            cause = f"{f'`{name}`' if phase else 'the loss'} was {float(first_copy(loss)):.4g}"
+        else:
+            cause = f"{name_of_slot(launch, found[number])} was not finite"
+        if found[number] == LOSS and (error := index_error(launch, context)):
+            return error
+        if locate:
+            place = locate(launch, number) or "an operation that was finite when it ran again"
+            return FloatingPointError(f"In step {result.step}, {cause}. That began in {place}.")
+        if (in_a_row := int(report.skipped_in_a_row)) >= self._limit:
+            return FloatingPointError(
+                f"{in_a_row} steps in a row were skipped, up to step {result.step}, where {cause}. "
+                "The weights are those of the last good step. Check the data and the learning "
+                "rate, or set `jax_debug_nans` to find the operation."
+            )
+        if in_a_row == 1:
+            warn_user(f"Step {result.step} was skipped, because {cause}.", NonFiniteWarning)
+        return None

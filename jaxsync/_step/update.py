@@ -18,10 +18,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxsync._core import AXIS, Devices, at_least_float32
+from jaxsync._core import AXIS, Devices
 from jaxsync._grad import Mean, Metrics, gradients, replaced, take_checks, terms_of
-from jaxsync._optimizers import Arrays, Gradients, Objective, OptaxRule, UpdateRule, clipped
+from jaxsync._optimizers import (
+    Arrays,
+    Gradients,
+    Objective,
+    OptaxRule,
+    UpdateRule,
+    clipped,
+    norm_of,
+)
 from jaxsync._parallel import (
     Body,
     Checked,
@@ -33,13 +42,12 @@ from jaxsync._parallel import (
     unpadded,
 )
 from jaxsync._step.averaging import Averaged, moved_averages
+from jaxsync._step.diagnosis import LOSS, NONE, first_not_finite
 from jaxsync._step.gradient_sums import sum_whole
 from jaxsync._step.phases import figure_name
 from jaxsync._step.step_result import StepReport
 from jaxsync._step.unused import inputs_behind
 from jaxsync._step.workspace import Workspace, refilled
-
-_SMALL_ARRAY = 4096
 
 Count = TypeVar("Count", int, jax.Array)
 OptimizerState = list[jax.Array | ShardedArray]
@@ -68,7 +76,7 @@ class Staged(NamedTuple):
     model: dict[int, jax.Array]  # by slot
     optimizers: list[OptimizerState]
     means: Metrics
-    are_finite: list[jax.Array]
+    not_finite: list[jax.Array]  # of each phase, what `first_not_finite` gave
     checked: list[Checked]
 
 
@@ -81,6 +89,7 @@ class PhaseInputs(NamedTuple):
     state: TrainState | None
     staged: Staged
     hyperparameters: jax.Array | None
+    ema_rate: jax.Array | None  # one minus this step's decay
 
 
 class Differentiated(NamedTuple):
@@ -91,14 +100,15 @@ class Differentiated(NamedTuple):
     own_grads: Arrays  # one device's addends, if the workspace keeps them
     means: Metrics
     changed: dict[int, jax.Array]  # by slot
-    statistics: Arrays  # those of `changed` that must be finite
+    statistics: dict[int, jax.Array]  # those of `changed` that must be finite
 
 
 @dataclass(frozen=True)
 class StepOptions:
     remat: bool
     clip_grad_norm: float | None
-    ema: float | None
+    #: From the number of steps so far to one minus the decay.
+    ema: Callable[[int], ArrayLike] | None
     shard_optimizer: bool
 
 
@@ -156,7 +166,7 @@ class Update:
             own_grads if state.workspace.gradients else [],
             means,
             changed,
-            [changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)],
+            {slot: changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)},
         )
         return found, {i: cut.sum_over_devices(own_grads[i]) for i, cut in layouts.items() if cut}
 
@@ -195,7 +205,7 @@ class Update:
         model, loss = replaced(state.model, staged.model | found.changed), found.means["loss"].value
         params, optimizer_state = rule.apply(
             [model[slot] for slot in slots],
-            self._uphill(found.grads, rule),
+            self._uphill(found.grads, rule, found.means),
             list(map(unpadded, state.optimizers[number])),
             inputs.hyperparameters,
             Objective(loss, found.grads, loss_at),
@@ -203,20 +213,24 @@ class Update:
         trained = {s: p for s, p in zip(slots, params, strict=True) if p is not model[s]}
         checked = take_checks(found.means)
         figures = ((figure_name(name, figure), mean) for figure, mean in found.means.items())
-        floats = [loss, *(grad for grad in found.grads if grad is not None), *found.statistics]
+        grads = {s: grad for s, grad in zip(slots, found.grads, strict=True) if grad is not None}
         staged = Staged(
             staged.model | found.changed | {s: unpadded(self._cut(p)) for s, p in trained.items()},
             [*staged.optimizers, list(map(self._cut, optimizer_state))],
             OrderedDict([*staged.means.items(), *figures]),
-            [*staged.are_finite, _are_finite(floats), *(~one.failed for one in checked)],
+            [*staged.not_finite, first_not_finite({LOSS: loss} | grads | found.statistics)],
             [*staged.checked, *checked],
         )
-        return self._end_step(state, staged, found) if number == len(self.phases) - 1 else staged
+        is_last = number == len(self.phases) - 1
+        return self._end_step(state, staged, found, inputs.ema_rate) if is_last else staged
 
     def _end_step(
-        self, state: TrainState, staged: Staged, found: Differentiated
+        self, state: TrainState, staged: Staged, found: Differentiated, ema_rate: jax.Array | None
     ) -> tuple[TrainState, StepReport]:
-        is_finite = functools.reduce(jnp.logical_and, staged.are_finite)
+        not_finite = jnp.stack(staged.not_finite)
+        faults = (not_finite != NONE).sum() + sum(one.failed for one in staged.checked)
+        # XLA would copy cheap arithmetic into the update of every array, but not a square root.
+        is_finite = jnp.sqrt(faults.astype(jnp.float32)) == 0
 
         def unless_skipped(now: jax.Array, was: jax.Array) -> jax.Array:
             return now if now is was else jnp.where(is_finite, now, was)
@@ -228,8 +242,8 @@ class Update:
             model = replaced(model, dict(zip(slots, map(unpadded, params), strict=True)))
             model = on_every_device(model, self.sharded_over)
         averages = state.averages
-        if (decay := self.options.ema) is not None:
-            averages = moved_averages(averages, model, decay, self._updated_slots(state, staged))
+        if ema_rate is not None:
+            averages = moved_averages(averages, model, ema_rate, self._updated_slots(state, staged))
         pairs = zip(found.grads, found.own_grads, strict=False)
         summed = [self._cut(own if grad is None else grad) for grad, own in pairs]
         kept = [*found.own_grads, *summed, *(p for p in params if isinstance(p, ShardedArray))]
@@ -243,16 +257,22 @@ class Update:
             jnp.stack(Counters(seed, steps + 1, skipped + ~is_finite, in_a_row)),
             refilled(state.workspace, kept, is_finite),
         )
-        return state, StepReport(self._with_total(staged.means), in_a_row, staged.checked)
+        return state, StepReport(
+            self._with_total(staged.means), in_a_row, staged.checked, not_finite
+        )
 
     def _cut(self, array: jax.Array) -> jax.Array | ShardedArray:
         return layout.cut(array) if (layout := self.layout(array.shape)) else array
 
-    def _uphill(self, grads: Gradients, rule: UpdateRule) -> Gradients:
+    def _uphill(self, grads: Gradients, rule: UpdateRule, means: Metrics) -> Gradients:
+        """With clipping, it also adds the gradient's norm to `means`."""
         # JAX's gradient of a complex value is the conjugate of the direction of steepest ascent.
         grads = jax.tree.map(jnp.conj, grads)
+        if (most := self.options.clip_grad_norm) is None:
+            return grads
+        means.setdefault("grad_norm", Mean(norm := norm_of(grads), jnp.ones((), norm.dtype)))
         clips_inside = isinstance(rule, OptaxRule) and rule.accumulates
-        return grads if clips_inside else clipped(grads, self.options.clip_grad_norm)
+        return grads if clips_inside else clipped(grads, norm, most)
 
     def _updated_slots(self, state: TrainState, staged: Staged) -> dict[int, jax.Array | bool]:
         """For each trained slot, whether this step was a real update of it."""
@@ -284,14 +304,3 @@ def _used_parameters(call: DeviceCall, model: Arrays, slots: Sequence[int]) -> s
         return terms_of(call.forward(arrays))["loss"].mean
 
     return inputs_behind(jax.make_jaxpr(loss)([model[slot] for slot in slots]).jaxpr, {0})
-
-
-def _are_finite(arrays: Arrays) -> jax.Array:
-    """A sum is the fastest pass over an array. Only one beyond 3e38 overflows by itself."""
-    # Small arrays are joined, since each sum over one would be compiled as kernels of its own.
-    # The subtraction keeps what is not finite, and keeps XLA from taking them apart again.
-    small = jnp.concatenate([a.ravel() for a in arrays if a.size <= _SMALL_ARRAY])
-    joined = [*(array for array in arrays if array.size > _SMALL_ARRAY), small - small]
-    sums = jnp.stack([array.sum(dtype=at_least_float32(array.dtype)) for array in joined])
-    # XLA would copy cheap arithmetic into the update of every array, but not a square root.
-    return jnp.sqrt((sums - sums).real.sum()) == 0

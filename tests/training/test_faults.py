@@ -75,8 +75,8 @@ def test_a_run_of_bad_gradients_raises_within_the_lag():
 
     trainer = Trainer(Net(), sgd(), loss_fn, devices=[0, 1], max_skipped_steps=3)
     with (
-        pytest.warns(NonFiniteWarning, match="a gradient"),
-        pytest.raises(FloatingPointError, match="3 steps in a row"),
+        pytest.warns(NonFiniteWarning, match="the gradient of `norm.bias` was not finite"),
+        pytest.raises(FloatingPointError, match=r"3 steps in a row.*gradient of `norm\.bias`"),
     ):
         for batch in batches(4) * 100:
             assert trainer.step(batch).skipped

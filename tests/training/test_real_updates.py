@@ -19,12 +19,12 @@ pytestmark = pytest.mark.usefixtures("x64")
 GRADIENTS = np.random.default_rng(0).normal(size=(7, 2))
 
 
-def trained(optimizer, **options):
+def trained(optimizer, ema=0.5, **options):
     def loss_fn(model, rows):
         return model["a"] * rows[:, 0] + model["b"] * rows[:, 1]
 
     model = nnx.Dict(a=nnx.Param(jnp.zeros(())), b=nnx.Param(jnp.zeros(())))
-    trainer = Trainer(model, optimizer, loss_fn, ema=0.5, devices=[0, 1], **options)
+    trainer = Trainer(model, optimizer, loss_fn, ema=ema, devices=[0, 1], **options)
     for gradient in GRADIENTS:
         trainer.step(np.tile(gradient, (3, 1)))
     return [[m["a"][...], m["b"][...]] for m in (trainer.model, trainer.ema_model)]
@@ -45,6 +45,33 @@ def test_the_accumulated_gradient_is_clipped(is_mean):
     steps = optax.MultiSteps(optax.sgd(1.0), 3, use_grad_mean=is_mean, accumulator_dtype=float)
     found = trained(steps if is_mean else steps.gradient_transformation(), clip_grad_norm=0.1)
     assert_close(found, by_hand(sums * np.minimum(1, 0.1 / (norms + 1e-6))))
+
+
+@pytest.mark.parametrize("least", [min, jnp.minimum])
+def test_the_decay_may_be_a_function_of_the_step(least, compilations):
+    weights = average = np.zeros(2)
+    for step, gradient in enumerate(GRADIENTS):
+        weights, decay = weights - gradient, min(0.4, (1 + step) / (10 + step))
+        average = decay * average + (1 - decay) * weights
+    found = trained(optax.sgd(1.0), lambda step: least(0.4, (1 + step) / (10 + step)))
+    assert_close(found, np.array([weights, average]))
+    assert len(compilations) <= 1
+
+
+def test_a_bad_decay_is_named_with_its_step():
+    with pytest.raises(ValueError, match=r"`ema\(0\)` must be between 0 and 1, but is 2"):
+        trained(optax.sgd(1.0), lambda step: jnp.array(2.0))
+    with pytest.raises(TypeError, match=r"`ema\(1\)` must be a number, but is None"):
+        trained(optax.sgd(1.0), {0: 0.5}.get)
+
+
+def test_with_clipping_the_norm_is_a_metric():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(2)))
+    options = {"clip_grad_norm": 0.1, "devices": [0, 1]}
+    trainer = Trainer(model, optax.sgd(1.0), lambda m, rows: rows @ m["w"][...], **options)
+    norms = np.linalg.norm(GRADIENTS, axis=1)
+    assert_close(trainer.step(GRADIENTS[:1]).metrics["grad_norm"], norms[0])
+    assert_close(trainer.fit(list(GRADIENTS[:, None]))["grad_norm"], [norms.mean()])
 
 
 def test_each_parameter_is_averaged_when_its_own_part_updates():

@@ -70,6 +70,8 @@ class Op:
     outputs: list[SymbolicArray] = field(default_factory=list)
     bodies: list["JaxprGraph"] = field(default_factory=list)
     eqn: JaxprEqn | None = None
+    #: The jitted calls that it was inlined from, the innermost first.
+    calls: tuple[JaxprEqn, ...] = ()
     #: For a constant that reaches the devices as data, its place among the program's numbers.
     number: int | None = None
     #: Whether that is because it changes with the batch size, and whether in proportion to it.
@@ -103,8 +105,8 @@ class Op:
 
     def where(self) -> str:
         """The primitive, and the line of the user's that it came from."""
-        source = self.eqn.source_info if self.eqn else None
-        frames: Sequence[Any] = source.traceback.frames if source and source.traceback else ()
+        tracebacks = (eqn.source_info.traceback for eqn in (self.eqn, *self.calls) if eqn)
+        frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
         line = next((f for f in frames if not is_library_file(f.file_name)), None)
         return f"`{self.name}`" + (f" ({line.file_name}:{line.line_num})" if line else "")
 
@@ -167,8 +169,10 @@ def _inline(
         op = Op(eqn.primitive, eqn.params, list(map(read, eqn.invars)), eqn=eqn)
         bodies = _BODIES[op.name](op.params) if op.name in _BODIES else []
         if op.name in _CALLS:
-            called = op.params.get("jaxpr") or op.params["call_jaxpr"]
+            called, start = op.params.get("jaxpr") or op.params["call_jaxpr"], len(ops)
             results = _inline(called, op.inputs, ops, keeps_collectives)
+            for inner in ops[start:]:
+                inner.calls += (eqn,)
         elif not keeps_collectives and _hides_collective(op, eqn, bool(bodies)):
             results = _inline(_on_a_single_device(op), op.inputs, ops)
         else:
