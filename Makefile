@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test sweeps lint bench gpu stand-in conformance operators programs interruptions soak notebooks run-notebooks docs check-install
 
+# Checks and benchmarks leave the user's cache of compiled programs alone.
+bench conformance operators programs interruptions soak run-notebooks check-install: export JAXSYNC_CACHE = off
+
 demo: $(VENV)/.examples
 	$(BIN)/python examples/digits.py $(ARGS)
 

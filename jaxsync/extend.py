@@ -3,6 +3,7 @@
 Programs that train or run models need nothing from here.
 """
 
+from jaxsync._cache import compile_cached, compiling
 from jaxsync._core import (
     LRU,
     Flat,
@@ -86,6 +87,8 @@ __all__ = [
     "Watch",
     "call_kept",
     "chunk_sizes",
+    "compile_cached",
+    "compiling",
     "cpu_compiler_options",
     "cuda_build_error",
     "depends_on",

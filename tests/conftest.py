@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 import jax
@@ -14,6 +15,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 if "JAX_PLATFORMS" not in os.environ:  # `make gpu` sets it
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
     jax.config.update("jax_platforms", "cpu")
+
+# A test must not find what another has compiled, so those of the cache turn it on for themselves.
+os.environ["JAXSYNC_CACHE"] = "off"
+# Whether a compilation is announced depends on the time. `sitecustomize.py` does this for children.
+logging.getLogger("jaxsync.compile").disabled = True
 
 settings.register_profile(
     "seeded",

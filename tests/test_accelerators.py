@@ -14,7 +14,6 @@ import jaxsync
 from benchmarks.support import steps
 from benchmarks.support.workloads import ROWS
 from jaxsync._core import Devices, tensor_to_jax
-from jaxsync._parallel import programs
 from jaxsync._parallel.sharding import LEAST_SHARDED_SIZE
 
 
@@ -23,15 +22,15 @@ class Traced(Exception):
 
 
 def traced_step(work, monkeypatch):
-    def stop(mapped, operands):
-        raise Traced(mapped.trace(*operands))
+    def stop(function, operands, devices, describe, **options):
+        raise Traced(jax.jit(function, **options).trace(*operands))
 
     def loss_fn(model, batch):
         return steps.cross_entropy(work.logits(model(batch[0])).astype(np.float32), batch[1])
 
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(Devices, "are_local_cpus", False)
-    monkeypatch.setattr(programs, "trace_ahead", stop)
+    monkeypatch.setattr("jaxsync._cache.compile.compile_cached", stop)
     options = {"devices": range(2), "compute_dtype": jnp.bfloat16}
     with pytest.raises(Traced) as caught:
         jaxsync.Trainer(work.net, optax.adam(0.1), loss_fn, **options).step(

@@ -15,8 +15,8 @@ ROOT = Path(__file__).parents[1]
 #: As in docs/contributing.md. Each folder imports only from those before it.
 FOLDERS = {
     "jaxsync": (
-        "_gpu _core _watch _conv _deep _model _norm _partition _batch _parallel _grad _wrappers "
-        "_hosts _changes _loaders _storage _optimizers _step _fit"
+        "_gpu _core _cache _watch _conv _deep _model _norm _partition _batch _parallel _grad "
+        "_wrappers _hosts _changes _loaders _storage _optimizers _step _fit"
     ),
     "torch_bridge": "_base ops _graph _record _state _capture _module _weights _verify _optim nn",
 }

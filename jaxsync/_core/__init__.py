@@ -20,6 +20,7 @@ from jaxsync._core.devices import (
     find_device,
     first_copy,
     is_staging,
+    is_transformed,
     moved_like,
     use_cpu_devices,
 )

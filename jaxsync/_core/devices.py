@@ -136,10 +136,14 @@ class Devices:
         return tree if is_staging() else jax.device_put(tree, self._shardings[1])
 
 
+def is_transformed() -> bool:
+    """Whether this runs under `jax.jit`, `jax.grad` or another transformation. Quick to ask."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
+
+
 def is_staging() -> bool:
     """Whether this runs under `jax.jit`, where the compiler places arrays, and not the caller."""
-    is_transformed = get_opaque_trace_state() != _UNTRANSFORMED  # which is much quicker to ask
-    return is_transformed and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
+    return is_transformed() and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
 
 def first_copy(replicated: jax.Array) -> jax.Array:

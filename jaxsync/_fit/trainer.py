@@ -9,7 +9,14 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsync._core import DeviceLike, Devices, eagerly, in_parallel_call, require_int
+from jaxsync._core import (
+    DeviceLike,
+    Devices,
+    collector_paused,
+    eagerly,
+    in_parallel_call,
+    require_int,
+)
 from jaxsync._fit.checkpoint import Checkpoints, restore, save
 from jaxsync._fit.history import EpochFigures, History
 from jaxsync._fit.loop import Recipe, fit
@@ -116,7 +123,10 @@ class Trainer:
         hosts = Hosts(chosen)
 
         self._programs = TrainerPrograms(phases, freezing, compute_dtype is not None)
-        self._store = StateStore(as_model(model), phases, freezing, options, hosts, chosen, seed)
+        with collector_paused():
+            self._store = StateStore(
+                as_model(model), phases, freezing, options, hosts, chosen, seed
+            )
         engine = Engine(self._store, self._programs.losses, hosts, micro_batches, max_skipped_steps)
         self._run = Run(engine, hosts, PythonState(self._store, loss_fn, optimizer))
         self._inference = Inference(self._store, hosts)

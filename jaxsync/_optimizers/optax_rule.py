@@ -3,14 +3,17 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
+from jax.extend.core import Literal
 from jax.tree_util import PyTreeDef
 
+from jaxsync._cache import digest
 from jaxsync._core import AXIS
 from jaxsync._model import Path
 from jaxsync._optimizers import optax_states as states
@@ -43,6 +46,7 @@ class OptaxRule:
     update: optax.TransformUpdateFn
     keywords: tuple[str, ...]
     params_tree: PyTreeDef
+    param_types: tuple[jax.ShapeDtypeStruct, ...]
     state_tree: PyTreeDef
     own_types: tuple[jax.ShapeDtypeStruct, ...]
     cohorts: tuple[Cohort, ...] = ()
@@ -74,6 +78,17 @@ class OptaxRule:
     @property
     def state_types(self) -> list[jax.ShapeDtypeStruct]:
         return [*self.own_types, *[self.own_types[i] for i in self.bias_counts] * len(self.cohorts)]
+
+    def description(self) -> object:
+        """For the cache of programs. An update with the user's code in it is known by its trace."""
+        try:
+            update: object = digest((self.update, self.params_tree, self.state_tree))
+        except Exception:
+            update = (
+                _trial(self, self._abstract_state)[0],
+                repr((self.params_tree, self.state_tree)),
+            )
+        return update, self.keywords, self.own_types, self.cohorts, self.can_be_sharded
 
     def tree(self, state: Sequence[object]) -> optax.OptState:
         """The state as the transformation knows it."""
@@ -164,27 +179,50 @@ def probe(
         transformation = clipping_inside(transformation, clip_grad_norm)
     errors = []
     for keywords in _KEYWORD_SETS:
-        rule = OptaxRule(transformation.update, keywords, params_tree, state_tree, ())
+        rule = OptaxRule(transformation.update, keywords, params_tree, tuple(types), state_tree, ())
         try:
-            trial = jax.make_jaxpr(
-                functools.partial(_trial_step, rule), axis_env=[(AXIS, 1)], return_shape=True
-            )
-            jaxpr, (after, other_weights) = trial(list(types), state)
+            jaxpr, (after, other_weights) = _trial(rule, state)
         except Exception as error:
             errors.append(error)
             continue
         # A state that began in other dtypes than it has later would compile the step twice.
         own = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in after)
-
-        def initial_state(arrays: Arrays, own: Sequence[jax.ShapeDtypeStruct] = own) -> Arrays:
-            state = transformation.init(params_tree.unflatten(arrays))
-            return like_types(jax.tree.leaves(state), own)
-
         calls_loss = any(name.endswith("_fn") for name in keywords)
         can_be_sharded = not (calls_loss or jaxpr.effects or other_weights)
         rule = replace(rule, own_types=own, can_be_sharded=can_be_sharded)
-        return Probed(rule, jax.jit(initial_state))
+        return Probed(rule, _initializer(transformation, rule))
     raise _refusal(state, errors[0]) from errors[0]
+
+
+def _initializer(
+    transformation: optax.GradientTransformation, rule: OptaxRule
+) -> Callable[[Arrays], Arrays]:
+    """Most of a state is zeros. NumPy makes those, since XLA would compile a kernel for each."""
+
+    @jax.jit
+    def whole(arrays: Arrays) -> Arrays:
+        state = transformation.init(rule.params_tree.unflatten(arrays))
+        return like_types(jax.tree.leaves(state), rule.own_types)
+
+    jaxpr = whole.trace(list(rule.param_types)).jaxpr.jaxpr
+    filled = {
+        e.outvars[0]: e.invars[0] for e in jaxpr.eqns if e.primitive.name == "broadcast_in_dim"
+    }
+    sources = (x if isinstance(x, Literal) else filled.get(x) for x in jaxpr.outvars)
+    known: list[Any] = [
+        np.broadcast_to(np.array(x.val, like.dtype), like.shape) if isinstance(x, Literal) else None
+        for x, like in zip(sources, rule.own_types, strict=True)
+    ]
+
+    @jax.jit
+    def others(arrays: Arrays) -> Arrays:
+        return [array for array, its in zip(whole(arrays), known, strict=True) if its is None]
+
+    def initial_state(arrays: Arrays) -> Arrays:
+        computed = iter(others(arrays) if any(its is None for its in known) else ())
+        return [next(computed) if its is None else its for its in known]
+
+    return initial_state
 
 
 def like_types(arrays: Arrays, types: Sequence[jax.ShapeDtypeStruct]) -> Arrays:
@@ -195,6 +233,13 @@ def like_types(arrays: Arrays, types: Sequence[jax.ShapeDtypeStruct]) -> Arrays:
         else jnp.broadcast_to(jnp.asarray(array, like.dtype), like.shape)
         for array, like in zip(arrays, types, strict=True)
     ]
+
+
+def _trial(rule: OptaxRule, state: optax.OptState) -> Any:
+    step = functools.partial(_trial_step, rule)
+    return jax.make_jaxpr(step, axis_env=[(AXIS, 1)], return_shape=True)(
+        list(rule.param_types), state
+    )
 
 
 def _trial_step(rule: OptaxRule, params: Arrays, state: optax.OptState) -> tuple[Arrays, Arrays]:

@@ -37,8 +37,30 @@ class DeviceProgram:
     latest: LRU[Tracing, Earlier]
 
     @functools.cached_property
-    def fingerprint(self) -> Hashable:
+    def fingerprint(self) -> tuple[Hashable, object]:
         return fingerprint(self.plan), _interface(self.trace)
+
+    def described_with(self, *body: object) -> object:
+        """All that a `body` can read here, for a key that holds in other processes too.
+
+        None if differentiating the plan would run a rule of the user's.
+        """
+        if self.has_users_rules:
+            return None
+        # A fingerprint has only a primitive's name, and only the text of a program in `params`.
+        ops = dict.fromkeys(step.op for step in self.plan.all_steps())
+        details = [
+            (
+                op.primitive,
+                op.uses_batch_size,
+                bool(op.bodies) or op.name == "constant" or op.params,
+            )
+            for op in ops
+        ]
+        slots = self.trace.forward.skeleton.slots
+        kinds = [(slot.kind and slot.kind.__mro__, slot.key_impl) for slot in slots]
+        plan, interface = self.fingerprint
+        return body, plan, details, self.plan.tracing, repr((interface, kinds))
 
     @functools.cached_property
     def new_state(self) -> dict[int, ShardedValue]:

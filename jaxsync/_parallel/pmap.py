@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
+from jaxsync._cache import cached_jit
 from jaxsync._core import AXIS, Devices
-from jaxsync._gpu import with_memory_check
-from jaxsync._parallel.sharding import ContinuedCall
+from jaxsync._parallel.sharding import continued
 from jaxsync._watch import in_no_generation
 
 _Mapped = Callable[..., tuple[object, object]]
@@ -23,30 +23,27 @@ def parallelize(
     function: _Mapped,
     devices: Devices,
     is_outermost: bool,
-    then: Callable[..., object] | None = None,
+    then: Callable[..., object] | None,
+    describe: Callable[[], object],
 ) -> Callable[..., Any]:
     """Maps `function(donated, (shared, arrays))` over the devices.
 
     `arrays` have a first axis over the local devices. The other two arguments are replicated, and
     the buffers of the first are given up. Of the two results, the first must be the same on all
     devices, which JAX does not check, and the second gains a first axis over them.
-    `then` is that of a `Continued` body.
+    `then` is that of a `Continued` body, and `describe` is for `compile_cached`.
     """
     options: dict[str, Any] = {"donate_argnums": 0}
     if is_outermost and devices.are_local_cpus:
         # On CPU, temporaries are allocated at every call, and each fresh page faults. So order the
-        # program to need few, and keep donated buffers that it does not read, which XLA can borrow.
-        options |= {"keep_unused": True, "compiler_options": cpu_compiler_options()}
-    jit = functools.partial(jax.jit, **options)
+        # program to need few. It also borrows the donated buffers that it does not read.
+        options["compiler_options"] = cpu_compiler_options()
     if devices.spans_hosts:  # it takes each host's own arrays, so it cannot stand under `jit`
         mapped = _pmap(function, devices, donates=then is None)
-        return ContinuedCall(mapped, then, devices, jit) if then else mapped
+        return continued(mapped, then, devices) if then else mapped
     mapped = _pmap_for_jit(function, devices)
-
-    def checked(function: Callable[..., object]) -> Any:
-        return with_memory_check(jit(function), devices.all)
-
-    return ContinuedCall(mapped, then, devices, checked) if then else checked(mapped)
+    whole = continued(mapped, then, devices) if then else mapped
+    return cached_jit(whole, devices.all, describe, **options)
 
 
 def _pmap(function: _Mapped, devices: Devices, donates: bool) -> _Mapped:
@@ -92,14 +89,6 @@ def note_dropped_program() -> bool:
     if is_due := next(_dropped) % _DROPPED_BETWEEN_CLEARINGS == 0:
         jax.clear_caches()
     return is_due
-
-
-def trace_ahead(mapped: Any, operands: tuple[Any, ...]) -> None:
-    """Traces without running. The call that follows finds the trace in JAX's cache."""
-    if hasattr(mapped, "trace"):
-        mapped.trace(*operands)
-    else:
-        mapped.lower(*operands)
 
 
 @functools.cache

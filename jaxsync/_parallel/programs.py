@@ -6,9 +6,10 @@ does no more of this than it must:
 1. Run the function's Python, which gives a trace. That is skipped only if the watch of the last
    such run saw all that the code read, the code wrote nothing, and nothing has changed since.
 2. Plan the trace. That is skipped if it is an earlier trace with other numbers.
-3. Compile the plan. That is skipped if an earlier plan has the same fingerprint.
+3. Compile the plan. That is skipped if an earlier plan has the same fingerprint, in this process
+   or, through `_cache`, in an earlier one.
 
-So there are two caches: traces by the types of the model and the batch, and executables by plan.
+So it has two caches: traces by the types of the model and the batch, and executables by plan.
 """
 
 import collections
@@ -23,6 +24,7 @@ import jax
 import numpy as np
 
 from jaxsync._batch import Batch
+from jaxsync._cache import compiling
 from jaxsync._core import (
     LRU,
     Devices,
@@ -37,12 +39,7 @@ from jaxsync._model import Skeleton
 from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.device_program import DeviceProgram, device_program, holds_tracers
 from jaxsync._parallel.kept_calls import KeptCalls
-from jaxsync._parallel.pmap import (
-    note_dropped_program,
-    parallelize,
-    trace_ahead,
-    tracing_context,
-)
+from jaxsync._parallel.pmap import note_dropped_program, parallelize, tracing_context
 from jaxsync._parallel.recompilation import Compilations, note_compilation
 from jaxsync._parallel.sharding import Continued
 from jaxsync._parallel.specialize import specialize, summary
@@ -175,9 +172,14 @@ class Programs:
         return launch._replace(split=split)
 
     def run(
-        self, launch: Launch, donated: object = (), shared: object = (), is_salted: bool = False
+        self,
+        launch: Launch,
+        donated: object = (),
+        shared: object = (),
+        is_salted: bool = False,
+        what: str = "a call of the model",
     ) -> Result:
-        """`donated` and `shared` must be replicated on all devices.
+        """`donated` and `shared` must be replicated on all devices. `what` is for the log.
 
         A body that salts its random keys needs no serial number, and so most of its calls need
         nothing sent but the batch.
@@ -191,7 +193,7 @@ class Programs:
             self._last_sent = (key, launch.numbers, sent) if is_salted else self._last_sent
         operands = donated, ((shared, *sent), launch.batch.place(split, devices))
         with collector_paused(), _undone_on_error(launch.trace):
-            (replicated, stored), per_device = self._executable(launch, operands)(*operands)
+            (replicated, stored), per_device = self._execute(launch, operands, what)
         if stored:
             put_stored_arrays(launch.trace.stored, stored, devices.all[0])
         return Result(replicated, per_device, launch)
@@ -242,19 +244,22 @@ class Programs:
         uses[needed] = count
         return size if count <= (_NEAR_PATIENCE if is_near else _PATIENCE) else needed
 
-    def _executable(self, launch: Launch, operands: tuple[object, ...]) -> Callable[..., Any]:
+    def _execute(self, launch: Launch, operands: tuple[object, ...], what: str) -> Any:
         body, program, size = launch.body, launch.program, launch.split.size
         key = body, program, len(launch.split.counts), size
-        if (mapped := self._executables.get(key)) is None:
-            on_device, then = _on_device(body, program, size)
-            mapped = parallelize(on_device, launch.devices, self._is_outermost, then)
-            trace_ahead(mapped, operands)  # whatever is going to raise does so before any donation
-            note_compilation(self._compilations, launch.trace.forward, size, launch.reason)
-            if not holds_tracers(program.trace):
-                self._executables[key] = mapped
-            if not any(step.action is Action.ALL_GATHER for step in program.plan.all_steps()):
-                self._sizes.add((_kind_of_call(launch), size))
-        return mapped
+        if mapped := self._executables.get(key):
+            return mapped(*operands)
+        on_device, then = _on_device(body, program, size)
+        describe = functools.partial(program.described_with, body, size, self._is_outermost)
+        mapped = parallelize(on_device, launch.devices, self._is_outermost, then, describe)
+        why = note_compilation(self._compilations, launch.trace.forward, size, launch.reason)
+        with compiling(what, why):
+            results = mapped(*operands)
+        if not holds_tracers(program.trace):
+            self._executables[key] = mapped
+        if not any(step.action is Action.ALL_GATHER for step in program.plan.all_steps()):
+            self._sizes.add((_kind_of_call(launch), size))
+        return results
 
     def _note_dropped(self) -> None:
         alive = {key[1] for key in self._executables}

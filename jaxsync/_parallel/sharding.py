@@ -143,47 +143,32 @@ class Continued:
         return self.body(*args)
 
 
-class ContinuedCall:
-    """Runs a mapped body and what follows it, on the operands of `parallelize`.
+def continued(
+    mapped: Callable[..., Any], then: Callable[..., object], devices: Devices
+) -> Callable[..., Any]:
+    """A mapped body and what follows it, as a function of the operands of `parallelize`.
 
-    On one host they are one program. On several they are two, since `jax.pmap` takes each host's
-    own arrays and cannot stand inside a program on global ones.
+    On one host they are one program, for the caller to compile. On several they are two, since
+    `jax.pmap` takes each host's own arrays and cannot stand inside a program on global ones.
     """
 
-    def __init__(
-        self,
-        mapped: Any,
-        then: Callable[..., object],
-        devices: Devices,
-        jit: Callable[[Callable[..., object]], Any],
-    ) -> None:
-        self._mapped, self._devices = mapped, devices
+    def after_body(donated: object, shared: object, results: tuple[object, object]) -> object:
+        return on_every_device(then(donated, shared, *results), devices), None
 
-        def after_body(donated: object, shared: object, results: tuple[object, object]) -> object:
-            return on_every_device(then(donated, shared, *results), devices), None
+    def on_device(donated: object, inputs: Any) -> object:
+        return after_body(donated, inputs[0][0], mapped(*_without_sharded((donated, inputs))))
 
-        def on_device(donated: object, inputs: Any) -> object:
-            return after_body(donated, inputs[0][0], mapped(*_without_sharded((donated, inputs))))
-
-        self._jitted = jit(after_body if devices.spans_hosts else on_device)
-
-    def trace(self, *operands: object) -> jax.stages.Traced | jax.stages.Lowered:
-        if self._devices.spans_hosts:  # the body donates nothing, so the rest may raise later
-            return self._mapped.lower(*_without_sharded(operands))
-        return self._jitted.trace(*operands)
-
-    def __call__(self, donated: object, inputs: Any) -> object:
-        devices = self._devices
-        if not devices.spans_hosts:
-            return self._jitted(donated, inputs)
-        replicated, per_device = self._mapped(*_without_sharded((donated, inputs)))
-        mesh = _mesh(devices)
+    def on_hosts(donated: object, inputs: Any) -> object:
+        replicated, per_device = mapped(*_without_sharded((donated, inputs)))
         donated, shared, replicated = _map_whole(
             lambda array: _on_mesh(array, mesh), (donated, inputs[0][0], replicated)
         )
         per_device = jax.tree.map(lambda array: _on_mesh(array, mesh, AXIS), per_device)
-        result = self._jitted(donated, shared, (replicated, per_device))
+        result = jitted(donated, shared, (replicated, per_device))
         return _map_whole(lambda array: _on_mesh(array, mesh.local_mesh), result)
+
+    mesh, jitted = _mesh(devices), jax.jit(after_body, donate_argnums=0)
+    return on_hosts if devices.spans_hosts else on_device
 
 
 @functools.cache

@@ -62,11 +62,16 @@ class Engine:
             assigned, launches[phase.name] = assigned + launch.trace.assigned, launch
             if programs is not self.losses[-1]:
                 state = store.arrays._replace(workspace=Workspace())
-                staged = programs.run(launch, None, self._inputs_after(staged, state)).replicated
+                inputs = self._inputs_after(staged, state)
+                staged = programs.run(launch, None, inputs, what="a phase of the step").replicated
         self._fit_workspace(launch)
         with interruptible_until_donated(store.arrays.counters):
             arrays, report = programs.run(
-                launch, store.arrays, self._inputs_after(staged), is_salted=True
+                launch,
+                store.arrays,
+                self._inputs_after(staged),
+                is_salted=True,
+                what="the training step",
             ).replicated
             store.advance(arrays, store.steps + 1)
             result = StepResult(store.steps, report)

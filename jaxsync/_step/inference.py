@@ -68,7 +68,7 @@ class Inference:
                 salt = list(map(np.uint32, [*call, position, number]))
                 counts = hosts.counts(rows_by_host)
                 launch = programs.prepare(body, skeleton, batch, store.devices, counts)
-                result = programs.run(launch, donated=None, shared=(arrays, salt))
+                result = programs.run(launch, None, (arrays, salt), what="the evaluation")
                 skeleton = skeleton.with_assignments(launch.trace.assigned)
                 running.append((number, result))
                 if len(running) > LAG:

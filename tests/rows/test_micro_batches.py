@@ -160,10 +160,10 @@ def test_both_towers_move_the_statistics_with_each_part(wrap):
     ids=["mean", "over a count", "rows over a count", "contrastive"],
 )
 def test_the_model_sees_one_part_and_runs_twice_only_if_it_must(loss, runs, monkeypatch):
-    texts = []
+    programs = []
     monkeypatch.setattr(
-        "jaxsync._parallel.programs.trace_ahead",
-        lambda mapped, operands: texts.append(mapped.lower(*operands).compile().as_text()),
+        "jaxsync._cache.compile.with_memory_check",
+        lambda program, _: programs.append(program) or program,
     )
 
     def loss_fn(m, x):
@@ -171,5 +171,7 @@ def test_the_model_sees_one_part_and_runs_twice_only_if_it_must(loss, runs, monk
 
     model = nnx.Linear(5, 11, use_bias=False, rngs=nnx.Rngs(0))
     Trainer(model, sgd(), loss_fn, devices=range(2), micro_batches=4).step(np.ones((16, 5), "f"))
-    products = re.findall(r"f\d+\[(\d+),11\]\S* dot\(.*rhs_contracting_dims=\{0\}", texts[0])
+    products = re.findall(
+        r"f\d+\[(\d+),11\]\S* dot\(.*rhs_contracting_dims=\{0\}", programs[-1].as_text()
+    )
     assert [rows for rows in products if rows != "5"] == ["2"] * runs

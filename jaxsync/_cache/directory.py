@@ -1,0 +1,104 @@
+"""The cache's files. Whatever goes wrong with them costs a compilation, and nothing else.
+
+An entry is `<key>.jaxsync`: a SHA-256 of the key and the data, and then the data. That is a pickle
+with machine code in it, so it is read only from a file and a directory that nobody else can write.
+"""
+
+import contextlib
+import hashlib
+import io
+import logging
+import os
+import pickle
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+#: Past either limit, the entries that were used longest ago are deleted.
+MAX_BYTES, MAX_ENTRIES = 2 << 30, 1000
+_SUFFIX = ".jaxsync"
+
+_log = logging.getLogger("jaxsync.compile")
+
+
+def cache_directory() -> Path | None:
+    """None if the cache is off, or if the user has turned JAX's own on or off."""
+    settings, chosen = jax.config.values, os.environ.get("JAXSYNC_CACHE")
+    is_jaxs = settings["jax_compilation_cache_dir"] is not None
+    is_off = chosen is not None and chosen.lower() in ("off", "0", "false", "no", "")
+    if is_jaxs or is_off or not settings["jax_enable_compilation_cache"]:
+        return None
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxsync")
+    return Path(os.path.expanduser(chosen or default))
+
+
+def read(directory: Path, key: str) -> bytes | None:
+    path = directory / (key + _SUFFIX)
+    with _forgiving("read"), contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        _require_private(directory.stat(), os.fstat(file.fileno()))
+        checksum, data = file.read(32), file.read()
+        if checksum != _checksum(key, data):
+            raise ValueError(f"{path} is damaged")
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            os.utime(path)
+        return data
+    return None
+
+
+def loaded(data: bytes, devices: Sequence[jax.Device]) -> jax.stages.Compiled | None:
+    with _forgiving("load"):
+        return deserialize_and_load(*pickle.loads(data), devices[0].client, devices)  # type: ignore[misc]
+    return None
+
+
+def write(directory: Path, key: str, compiled: jax.stages.Compiled) -> None:
+    """Another process sees the whole entry or none."""
+    with _forgiving("write"):
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        _require_private(directory.stat())
+        pickler = pickle.Pickler(buffer := io.BytesIO())
+        pickler.dispatch_table = {jax.Device: lambda one: (_device, (one.platform, one.id))}
+        pickler.dump(serialize(compiled))
+        # With the suffix, so that what a killed process leaves is deleted in its turn.
+        handle, temporary = tempfile.mkstemp(_SUFFIX, dir=directory)
+        try:
+            with open(handle, "wb") as file:
+                file.writelines([_checksum(key, data := buffer.getvalue()), data])
+            os.replace(temporary, directory / (key + _SUFFIX))
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+        _evict(directory)
+
+
+def _device(platform: str, number: int) -> jax.Device:
+    return next(device for device in jax.devices(platform) if device.id == number)
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + hashlib.sha256(data).digest()).digest()
+
+
+def _require_private(*found: os.stat_result) -> None:
+    if os.name == "posix" and any(x.st_uid != os.geteuid() or x.st_mode & 0o022 for x in found):
+        raise PermissionError("other users can write to it")
+
+
+def _evict(directory: Path) -> None:
+    limit = jax.config.values["jax_compilation_cache_max_size"]
+    room = MAX_BYTES if limit < 0 else limit
+    entries = [(path.stat(), path) for path in directory.glob("*" + _SUFFIX)]
+    for count, (found, path) in enumerate(sorted(entries, key=lambda x: -x[0].st_mtime), 1):
+        room -= found.st_size
+        if room < 0 or count > MAX_ENTRIES:
+            path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _forgiving(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _log.info("Could not %s an entry of the cache: %r", action, error)
