@@ -21,6 +21,7 @@ from jaxsync._core import (
     redirect,
     warn_user,
 )
+from jaxsync._core import extend as extend_class
 from jaxsync._deep import padded_length
 from jaxsync._gpu import (
     cuda_build_error,
@@ -93,6 +94,7 @@ __all__ = [
     "cuda_build_error",
     "depends_on",
     "enforce",
+    "extend_class",
     "fingerprint",
     "flatten",
     "in_parallel_call",

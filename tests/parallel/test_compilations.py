@@ -77,6 +77,7 @@ def test_dropped_programs_are_freed(monkeypatch):
     trainer = Trainer(Model(), sgd(), lambda model, x: model(x), devices=[0, 1])
     counts = []
     for length in range(1, 5):
-        float(trainer.step(np.ones((2, length, 3))).loss)
+        trainer.step(np.ones((2, length, 3)))
+        trainer._run.engine.pending.settle()  # a step holds its plan until it has been checked
         counts.append(alive() if length % 2 == 0 else None)
     assert counts[3] <= counts[1]
