@@ -37,7 +37,7 @@ from torch_bridge._state import DERIVED, Identity, fingerprint, join
 _NOT_ATTRIBUTES = {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", *DERIVED}
 #: No copy is made of these, so a twin has the very objects that its model has.
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_PLAIN, _TABLES = (type(None), bool, int, float, str), (dict, OrderedDict)
+_PLAIN, _TABLES = {type(None), bool, int, float, str}, (dict, OrderedDict)
 _OPEN = (*_TABLES, list, set, np.ndarray, weakref.ref, types.MethodType)
 
 
@@ -114,10 +114,8 @@ class Trial:
             recorder.failure = None  # its traceback holds the caller's tensors
         changes = []
         for node, name in before | after:
-            (old, was), (new, now) = (
-                before.get((node, name), nothing),
-                after.get((node, name), nothing),
-            )
+            old, was = before.get((node, name), nothing)
+            new, now = after.get((node, name), nothing)
             if was != now:
                 path, module = self._modules[node]
                 changes.append(Change(node, name, new, old, module, join(path, name)))
@@ -125,20 +123,22 @@ class Trial:
 
     def is_unchanged(self, watch: TorchWatch | None = None) -> bool:
         """Whether the twin is as the run found it. What is not its own is handed to `watch`."""
-        old, new = (
-            [(name, summary) for name, (_, summary) in found.items()]
-            for found in (self._before, self._attributes(watch))
-        )
-        return old == new
+        now = self._attributes(watch)
+        are_equal = (new[1] == old[1] for new, old in zip(now.values(), self._before.values()))  # noqa: B905
+        return list(now) == list(self._before) and all(are_equal)
 
     def _attributes(self, watch: TorchWatch | None = None) -> dict[Any, tuple[object, Hashable]]:
         """Each attribute's value and summary, by its module's position and its name."""
-        found, summaries = {}, {}  # many layers may hold one config
+        found = {}
+        # Many layers may hold one config. A layer's own attributes are listed in their turn.
+        summaries: dict[int, Hashable] = {key: key for key in self._paths}
         for number, (path, module) in enumerate(self._modules):
             prefix = f"self.{path}." if path else "self."
             held = vars(module) | module._parameters | module._buffers | module._modules
             for name, value in (held | {"__class__": type(module)}).items():
-                if name not in _NOT_ATTRIBUTES:
+                if type(value) in _PLAIN:
+                    found[number, name] = value, repr(value)
+                elif name not in _NOT_ATTRIBUTES:
                     if id(value) not in summaries:
                         summaries[id(value)] = self._summary(value, prefix + name, watch)
                     found[number, name] = value, summaries[id(value)]
@@ -146,15 +146,18 @@ class Trial:
 
     def _summary(self, value: object, path: str = "", watch: TorchWatch | None = None) -> Hashable:
         """A fingerprint of what is the twin's own in `value`. The rest is handed to `watch`."""
-
-        if type(value) in _PLAIN or (type(value) in _TABLES and not value and self._is_own(value)):
-            return repr(value)  # as most are
+        is_empty = type(value) in _TABLES and not value and self._is_own(value)
+        if is_empty or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+            return () if is_empty else repr(value)  # as most are: tables of hooks, and sizes
+        own = _own_attributes(value) if id(value) in self._inputs else None
+        if own is not None and _PLAIN.issuperset(map(type, own.values())):
+            return id(value), repr(own)
 
         def substitute(part: Any) -> object:
             if is_stand_in(part):
                 return ()
             if id(part) in self._inputs:
-                return id(part), {k: x for k, x in vars(part).items() if k not in ("cell", "meta")}
+                return id(part), _own_attributes(part)
             is_others = isinstance(part, nn.Module) and id(part) not in self._paths
             is_real = isinstance(part, torch.Tensor) and not isinstance(part, Traced)
             is_shared = isinstance(part, _CODE) or not self._is_own(part)
@@ -184,6 +187,10 @@ class Trial:
                 path = self._paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
         return CallSite(self._title if path is None else path, line)
+
+
+def _own_attributes(tensor: object) -> dict[str, object]:
+    return {name: x for name, x in vars(tensor).items() if name not in ("cell", "meta")}
 
 
 def traced_in(value: object) -> list[Traced]:

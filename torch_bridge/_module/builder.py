@@ -1,6 +1,5 @@
 """Turns a torch module into a tree of NNX modules with the same shape."""
 
-import collections
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -84,9 +83,6 @@ class Builder:
         self.roots = list(map(self._node, modules, paths))
         for node, origin, held in self._renewals:  # last, when nothing can fail any more
             node._renew(origin, held)
-        holders = collections.Counter(id(variable) for _, variable in self.variables)
-        for _, node in self.nodes:
-            node._origin.tied |= {name for name, x in vars(node).items() if holders[id(x)] > 1}
         new = (x for x in weights.values() if isinstance(x, nn.Parameter) and id(x) not in known)
         if jax_dtype(torch.float64).itemsize < 8 and any(x.dtype == torch.float64 for x in new):
             warn_user(

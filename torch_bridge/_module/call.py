@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -35,6 +35,7 @@ from torch_bridge._base import (
     to_jax,
 )
 from torch_bridge._graph import LoweredGraph, Value
+from torch_bridge._module.arguments import apply_edits
 from torch_bridge._module.capture import (
     ArraySpec,
     Capture,
@@ -46,13 +47,12 @@ from torch_bridge._module.effects import is_under_jit
 from torch_bridge._record import recording_lock, torch_settings
 from torch_bridge._state import (
     FlatModel,
-    Frozen,
     Node,
-    Param,
     argument_dtype,
     captured_replica,
     fingerprint,
-    join,
+    rebuilt_in_grad_mode,
+    set_trainable,
 )
 
 #: For one signature, this many graphs are kept, each for other values of the code's globals.
@@ -78,7 +78,7 @@ def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
                 f"The module calls a converted {found.node.__class__.__name__} that is not one of "
                 "its submodules. Assign it to an attribute of the converted module."
             ) from None
-        return replay(captured, flat, arrays)
+        return replay(captured, flat, arrays, (args, kwargs))
 
 
 def bridging() -> contextlib.AbstractContextManager[None]:
@@ -121,17 +121,19 @@ def replay(
     captured: Capture,
     flat: FlatModel,
     arrays: list[jax.Array],
+    arguments: object,
     draw: Callable[[], jax.Array] | None = None,
 ) -> Any:
-    """Runs the graph on the model's weights and `arrays`, and keeps the state that it changes."""
-    _refuse_untying(flat, captured.flipped)
+    """Runs the graph on the model's weights and `arrays`, and keeps all that it changes."""
     draw = draw or functools.partial(draw_key, flat)
     outputs, checked = _run(captured, [*(weight.array for weight in flat.weights), *arrays], draw)
+    returned = len(outputs) - len(captured.updated)
     if checked:
-        returned = len(outputs) - len(captured.updated)
         outputs[:returned] = enforce(checked, outputs[:returned])
+    if not torch.is_grad_enabled() and _was_transformed_with_gradients(flat):
+        outputs[:returned] = map(_without_gradient, outputs[:returned])
     results = iter(outputs)
-    result = captured.structure.unflatten(
+    result, edits = captured.structure.unflatten(
         next(results)
         if isinstance(leaf, Value)
         else flat.nodes[leaf.node]
@@ -140,23 +142,29 @@ def replay(
         for leaf in captured.leaves
     )
     keep_updates(flat, dict(zip(captured.updated, results, strict=True)))
-    flipped = {position: flat.weights[position] for position in captured.flipped}
-    flat.assign({i: (Frozen if x.is_trained else Param)(x.array) for i, x in flipped.items()})
+    apply_edits(edits, arguments)
+    for weight in (flat.weights[position] for position in captured.flipped):
+        set_trainable(weight.holder, not weight.is_trained)  # type: ignore[arg-type]
     for change in captured.assigned:
         setattr(flat.nodes[change.node], change.name, change.value)
     return result
 
 
-def _refuse_untying(flat: FlatModel, flipped: list[int]) -> None:
-    """A flipped weight gets a new variable, which a layer outside `flat` would not get."""
-    if flipped and any(flat.nodes[root]._origin.path for root in flat.roots):
-        for node, positions in zip(flat.nodes, flat.positions, strict=True):
-            for name in (name for name in node._origin.tied if positions.get(name) in flipped):
-                raise CaptureError(
-                    f"This call freezes or unfreezes `{join(node._origin.path, name)}`, and would "
-                    "untie it from the layer that shares it. Do that outside `jit` and `forward`, "
-                    "or in a method of the whole model."
-                )
+def _was_transformed_with_gradients(flat: FlatModel) -> bool:
+    """Tells a `torch.no_grad()` inside a loss from one around the whole program."""
+    is_traced = any(isinstance(weight.array, jax.core.Tracer) for weight in flat.weights[:1])
+    return is_traced and rebuilt_in_grad_mode.get(flat.nodes[0], False)
+
+
+def _refuse_gradient(*_: object) -> NoReturn:
+    raise TypeError(
+        "The loss calls a converted model under `torch.no_grad()`, which JAX ignores. Put "
+        "`jax.lax.stop_gradient` around the result, or the loss in `torch_bridge.function`."
+    )
+
+
+_without_gradient = jax.custom_vjp(lambda x: x)
+_without_gradient.defvjp(lambda x: (x, None), _refuse_gradient)
 
 
 def _dtype_in_torch(array: jax.Array, flat: FlatModel) -> torch.dtype:
@@ -245,7 +253,10 @@ def keep_updates(flat: FlatModel, updates: dict[int, jax.Array]) -> None:
     """Gives new values to the weights at these positions."""
     for position, array in updates.items():
         weight = flat.weights[position]
-        array = lax.stop_gradient(array).astype(weight.array.dtype)
+        array = lax.stop_gradient(array) if array.dtype.kind != "i" else array
+        array = (
+            array if array.dtype == jax_dtype(weight.dtype) else array.astype(weight.array.dtype)
+        )
         if isinstance(weight.holder, nnx.Variable):
             weight.holder.set_value(array)
         else:

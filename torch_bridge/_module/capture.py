@@ -12,6 +12,7 @@ from jaxsync.extend import Structure, Watch, is_watched
 from torch_bridge._base import CaptureError, flatten
 from torch_bridge._capture import Change, TorchWatch, Trial
 from torch_bridge._graph import LoweredGraph, Source, Value
+from torch_bridge._module.arguments import GivenArguments
 from torch_bridge._module.effects import Run, settle
 from torch_bridge._module.repeated import RepeatedCalls
 from torch_bridge._module.traced_weights import TracedWeights, traced
@@ -44,7 +45,7 @@ class Submodule(NamedTuple):
 class Capture:
     #: From the weights and then the arguments, to the results and then the updated weights.
     lowered: LoweredGraph
-    #: The leaves of the result, with a `Value` for each array, and its containers.
+    #: The result and the edits of the arguments: their leaves, with a `Value` for each array.
     leaves: list[object]
     structure: Structure
     #: Positions among the model's weights.
@@ -84,7 +85,7 @@ def capture(flat: FlatModel, method: Callee, leaves: list[object], structure: St
     except BaseException:
         run.report.watch.undo()
         raise
-    run.structure.register_with_jax()
+    run.structure.children[0].register_with_jax()
     watch = run.report.watch
     if is_pure := not (watch.writes() or watch.gap):
         watch.accept()
@@ -141,13 +142,13 @@ class _Tracer:
         watch.add(self.title, function)
         token = captured_replica.set(replica)
         try:
-            arguments = self.structure.unflatten(given)
+            before = GivenArguments(arguments := self.structure.unflatten(given))
             with recording_lock, repeating if repeats_calls else contextlib.nullcontext():
                 report = trial.run(call, arguments, watch, self.device, flat.replicas())
         finally:
             captured_replica.reset(token)
         try:
-            leaves, _, structure = flatten(report.result, "result")
+            leaves, _, structure = flatten((report.result, before.edits()), "result")
             leaves = list(map(self._result, leaves))
             updates = self.weights.take_updates()
         except BaseException:
@@ -175,6 +176,8 @@ class _Tracer:
                 f"`{self.title}` returns a new {type(leaf).__name__}, which would have no "
                 "weights. Call it on the torch module, and convert the result."
             )
+        if isinstance(leaf, torch.Tensor) and leaf.device.type == "meta":
+            raise CaptureError(f"`{self.title}` returns a meta tensor, which has no values.")
         return self.recorder.adopt(leaf).cell.read() if isinstance(leaf, torch.Tensor) else leaf
 
     def _lasts(self, change: Change) -> bool:

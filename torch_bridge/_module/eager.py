@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from jaxsync.extend import is_array, keeps_current_gpu
 from torch_bridge._base import CaptureError, flatten, flatten_call, leaves_in, to_jax, to_torch
 from torch_bridge._module.call import call
+from torch_bridge._module.exact_types import layers_for_a_loop
 from torch_bridge._module.source import SourceTwin, twin_of
 from torch_bridge._module.twin import Twin
 from torch_bridge._state import MODULE_INTERNALS, Node, NoValues, is_being_captured, without_loading
@@ -60,8 +61,6 @@ def _run_in_torch(node: Node, method: str, args: tuple[Any, ...], kwargs: dict[s
         result = getattr(twin.module_of(node), method)(*args, **kwargs)
         if isinstance(result, Iterator | KeysView | ValuesView | ItemsView):
             result = iter(list(result)) if isinstance(result, Iterator) else list(result)
-    if any(isinstance(x.variable.get_raw_value(), jax.core.Tracer) for x in twin.flipped()):
-        raise NoValues  # out of a trace, Flax brings a new variable, but not an old one's class
     has_drawn = not isinstance(twin, SourceTwin) and not torch.get_rng_state().equal(generator)
     if has_drawn and any(type(leaf) is torch.Tensor for leaf in leaves_in(result)):
         torch.set_rng_state(generator)
@@ -104,7 +103,7 @@ def _converted(twin: Twin, node: Node, result: object, gives_variables: bool = F
     whole: Any = (
         convert(result) if id(result) in known else structure.unflatten(map(convert, leaves))
     )
-    return iter(whole) if is_lazy else whole
+    return layers_for_a_loop(whole) if is_lazy else whole
 
 
 @contextlib.contextmanager

@@ -17,8 +17,9 @@ The table has no values. If `length` were kept without it, the next call would n
 A second run tells `length` from `calls`: only state changes again.
 """
 
+import io
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +38,7 @@ _HOOK_TABLES = {name for name in MODULE_INTERNALS if "_hooks" in name}
 
 class Run(NamedTuple):
     report: Report
-    #: The leaves of the result, with a `Value` for each array, and its containers.
+    #: The result and the edits of the arguments: their leaves, with a `Value` for each array.
     leaves: list[object]
     structure: Structure
     #: The weights' new values, by position.
@@ -68,6 +69,7 @@ def settle(run: Run, run_again: Callable[[], Run], title: str, has_arrays: bool)
     }
     second.report.watch.undo()
     second.report.watch.accept()
+    outside = [p for p in second.report.writes if not (_is_models(p) or p.path.startswith("args"))]
     for path in state:
         if path in stored or caches.get(path) is MISSING:
             raise _lost(path, "`{}` changes on every call, and holds a tensor or a layer")
@@ -88,7 +90,8 @@ def settle(run: Run, run_again: Callable[[], Run], title: str, has_arrays: bool)
     is_alike = (run.values(), list(run.updates)) == (second.values(), list(second.updates))
     if runs_once:
         own = [p.path for p in writes if p.key is None or (_is_models(p) and p.path in state)]
-        _refuse_under_jit(title, [*(c.path for c in changes if c.path in state), *own], is_alike)
+        own = [*(change.path for change in changes if change.path in state), *own]
+        _refuse_under_jit(title, own or _read_back(outside, second, run_again), is_alike)
     is_explained = (state or watch.gap) and list(run.updates) == list(second.updates)
     has_dropped_flags = len(dropped) + len(undone) > len(caches) + len(stored)
     if not is_alike and (watch.has_iterator or (has_dropped_flags and not is_explained)):
@@ -115,11 +118,48 @@ def _refuse_under_jit(title: str, state: list[str], is_alike: bool) -> None:
         )
 
 
+class _WriteOnly:
+    """Takes the place of a counter, a log or an iterator. Whatever asks for its value raises."""
+
+    def __add__(self, other: object) -> "_WriteOnly":
+        return self
+
+    def append(self, value: object) -> None:
+        pass
+
+    __radd__, __sub__, extend = __add__, __add__, append
+    __eq__ = __bool__ = None  # type: ignore[assignment]
+
+
+def _read_back(writes: list[Place], run: Run, run_again: Callable[[], Run]) -> list[str]:
+    """The paths of the counters, logs and iterators, if the code does more than add to them.
+
+    With `if state["calls"] > 100`, two runs agree, and the hundredth would not.
+    """
+    watch = run.report.watch
+    logs = [p.holder for p in writes if type(p.holder) is list and p.value is MISSING]
+    places = [p for p in writes if isinstance(p.value, int | float | torch.Tensor | np.number)]
+    for place in watch.places() if logs or watch.has_iterator else ():
+        is_iterator = isinstance(place.value, Iterator) and not isinstance(place.value, io.IOBase)
+        places += [place] * (is_iterator or any(place.value is log for log in logs))
+    places = [p for p in places if p.can_be_assigned and not traced_in(p.value)]
+    try:
+        for place in places:
+            place.assign(_WriteOnly())
+        if places:
+            run_again().report.watch.undo()
+    except (TypeError, AttributeError):
+        return [place.path for place in places]
+    finally:
+        _take_back(places)
+    return []
+
+
 def _release_tensors(writes: list[Place]) -> None:
     """Takes the tensors without values out of the places that are not the model's."""
     for place in (place for place in writes if traced_in(place.read())):
         value = place.read()
-        if place.path.startswith("args"):  # such as a cache of keys, which is also returned
+        if place.path.startswith("args"):  # the replay writes its arrays there
             _take_back([other for other in writes if other.path.startswith("args")])
         elif _is_models(place):
             _require_constant(place.path, value)

@@ -83,7 +83,7 @@ class TorchFunction:
                 except UnlistedModule as found:  # a converted model that the function closes over
                     models.append(found.node)
                 else:
-                    return replay(captured, flat, arrays, draw)
+                    return replay(captured, flat, arrays, (args, kwargs), draw)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else functools.partial(self, instance)

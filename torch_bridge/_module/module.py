@@ -14,6 +14,7 @@ from torch import nn
 from torch_bridge._base import leaves_in, to_jax
 from torch_bridge._module.call import call
 from torch_bridge._module.eager import CONTAINERS, call_method
+from torch_bridge._module.exact_types import NoTorchClass, layers_for_a_loop
 from torch_bridge._module.hooks import run_hook
 from torch_bridge._record import is_thread_based
 from torch_bridge._state import (
@@ -50,7 +51,7 @@ _INSTEAD = {
 _MISSING = object()
 
 
-class TorchModule(Node):
+class TorchModule(Node, metaclass=NoTorchClass):
     """An NNX module that computes what a torch module does. `convert` makes them.
 
     Submodules, parameters, buffers, methods and plain attributes have their torch names, and
@@ -249,7 +250,8 @@ class TorchContainer(TorchModule):
         call_method(self, "__delitem__", index)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._entries() if self._is_mapping() else self._entries().values())
+        entries = self._entries()
+        return iter(entries) if self._is_mapping() else layers_for_a_loop(entries.values())
 
     def __len__(self) -> int:
         return len(self._entries())

@@ -22,9 +22,7 @@ class TracedWeights:
         self._flat, self._recorder, self._device = flat, recorder, device
         #: The graph's input for each weight.
         self.inputs = [
-            Value(
-                weight.array.shape, weight.dtype, _source(weight), name=weight.path, device=device
-            )
+            Value(weight.shape, weight.dtype, _source(weight), name=weight.path, device=device)
             for weight in flat.weights
         ]
         #: The others lie inside a list or another plain value.

@@ -196,7 +196,7 @@ class Twin:
                 tensors.append(as_tensor(array, device).to(weight.dtype, copy=True))
                 continue
             copy = found.get(i) or _Copy(weight.holder, _blank(weight, device))
-            if (copy.tensor.shape, copy.tensor.dtype) != (weight.array.shape, weight.dtype):
+            if (copy.tensor.shape, copy.tensor.dtype) != (weight.shape, weight.dtype):
                 copy.tensor.data = _blank(weight, copy.tensor.device)
             if isinstance(weight.holder, nnx.Param | Frozen):
                 copy.tensor.requires_grad = weight.is_trained
@@ -363,7 +363,7 @@ def _is_plain(module: nn.Module, name: str) -> bool:
 
 def _blank(weight: Weight, device: torch.device) -> torch.Tensor:
     with torch.inference_mode(False):
-        tensor = torch.empty(weight.array.shape, dtype=weight.dtype, device=device)
+        tensor = torch.empty(weight.shape, dtype=weight.dtype, device=device)
     is_parameter = isinstance(weight.holder, nnx.Param | Frozen)
     return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 

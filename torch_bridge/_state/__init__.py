@@ -22,7 +22,16 @@ from torch_bridge._state.deferred import (
     undeferred,
     without_loading,
 )
-from torch_bridge._state.node import MODULE_INTERNALS, Boxed, Node, Origin, contents, join, walk
+from torch_bridge._state.node import (
+    MODULE_INTERNALS,
+    Boxed,
+    Node,
+    Origin,
+    contents,
+    join,
+    rebuilt_in_grad_mode,
+    walk,
+)
 from torch_bridge._state.replica import (
     GPU,
     FlatModel,

@@ -23,6 +23,7 @@ from torch_bridge._state.sharing import Ties, tie_key
 HOOK = REPLICATION_HOOK
 #: A recurrent layer makes these from its parameters, whenever they are out of date.
 DERIVED = {"_flat_weights", "_flat_weight_refs"}
+_ATOMS = {type(None), bool, int, float, str}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +84,13 @@ class Copier:
         self._branch_choices = BranchChoices()
 
     def __call__(self, value: Any) -> Any:
-        if id(value) in self.memo:
-            return self.memo[id(value)]
+        if type(value) in _ATOMS or id(value) in self.memo:
+            return self.memo.get(id(value), value)
+        if type(value) in (dict, OrderedDict, LoadingTable):  # a module has a dozen
+            mapping = self._keep(value, OrderedDict() if type(value) is OrderedDict else {})
+            for key, item in value.items():
+                mapping[key] = self(item)
+            return mapping
         if isinstance(value, types.FunctionType) and value.__closure__:
             return self._function(value)
         if is_stand_in(value) or (not isinstance(value, tuple) and is_immutable(value)):
@@ -93,10 +99,6 @@ class Copier:
             return self._keep(value, self._replace(value))
         if issubclass(type(value), nn.Module):  # a converted one only claims to be
             return self._module(value)
-        if type(value) in (dict, OrderedDict, LoadingTable):
-            mapping = self._keep(value, OrderedDict() if type(value) is OrderedDict else {})
-            mapping.update((key, self(item)) for key, item in value.items())
-            return mapping
         if type(value) is list:
             items = self._keep(value, [])
             items.extend(map(self, value))

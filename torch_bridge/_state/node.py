@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from jaxsync.extend import LRU, is_immutable
 from torch_bridge._base import leaves_in, to_jax
 from torch_bridge._state.copying import Copier, fingerprint
+from torch_bridge._state.variables import Frozen, set_trainable
 
 MODULE_INTERNALS = {*vars(torch.nn.Module()), "_compiled_call_impl"}
 _BOXED = "_boxed_"
@@ -52,12 +53,12 @@ class Origin:
         #: The module and the parameters that it was converted from, which a torch optimizer trains.
         self.source: weakref.ref[torch.nn.Module] | None = None
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
-        #: The names of its weights that were also another layer's when it was converted.
-        self.tied: set[str] = set()
         #: The modules of this node's earlier origins, to which its parents may still refer.
         self.earlier: tuple[torch.nn.Module, ...] = ()
         #: What its node's mutable attributes held when Flax last took the node apart.
         self.version: object = []
+        #: And which of its parameters were frozen then.
+        self.frozen: set[str] = set()
 
     def note_source(self, source: torch.nn.Module) -> None:
         parameters = ((name, x) for name, x in source._parameters.items() if x is not None)
@@ -68,7 +69,6 @@ class Origin:
         """For the same node, whose module has changed in more than its plain attributes."""
         made = Origin(module, self.path, self.axis_name, self.scratch)
         made.source, made.source_parameters = self.source, self.source_parameters
-        made.tied = set(self.tied)
         made.earlier = (*self.earlier, self.module) if self.path else ()
         return made
 
@@ -86,7 +86,8 @@ class Origin:
         """Copies are equal until one is edited, so that they share compiled programs."""
         if not isinstance(other, Origin) or self.lineage is not other.lineage:
             return False
-        return self is other or not (self.version != other.version or self.edits() or other.edits())
+        is_alike = (self.version, self.frozen) == (other.version, other.frozen)
+        return self is other or (is_alike and not (self.edits() or other.edits()))
 
     def __hash__(self) -> int:
         return hash(self.lineage)
@@ -105,7 +106,7 @@ class Origin:
         return made
 
     def __reduce__(self) -> tuple[object, ...]:
-        state = {"own_attributes": self.own_attributes, "earlier": self.earlier, "tied": self.tied}
+        state = {"own_attributes": self.own_attributes, "earlier": self.earlier}
         return Origin, (self.module, self.path, self.axis_name, self.scratch), state
 
     def __repr__(self) -> str:
@@ -150,6 +151,7 @@ class Node(nnx.Module):
         self.training = origin.module.training
         for name, value in contents.items():
             self._put(name, value)
+        origin.frozen = self._frozen()
 
     @classmethod
     def make(cls, origin: Origin, contents: dict[str, object]) -> "Node":
@@ -181,9 +183,13 @@ class Node(nnx.Module):
     def _versioned(self) -> Any:
         origin, own = self._origin, vars(self)
         boxed = [(k, fingerprint(own[k].value)) for k in sorted(own) if k.startswith(_BOXED)]
-        if (version := origin.edits() + boxed) != origin.version:
-            own["_origin"] = origin.replaced(version=version)
+        version, frozen = origin.edits() + boxed, self._frozen()
+        if (version, frozen) != (origin.version, origin.frozen):
+            own["_origin"] = origin.replaced(version=version, frozen=frozen)
         return super()
+
+    def _frozen(self) -> set[str]:
+        return {name for name, x in vars(self).items() if type(x) is Frozen}
 
     def _graph_node_flatten(self) -> Any:
         return self._versioned()._graph_node_flatten()
@@ -196,6 +202,7 @@ class Node(nnx.Module):
 
     # After a transformation, Flax rebuilds a module from the graph definition in its cache, which
     # may be an equal copy's. These two steps of that keep the module's own mutable values.
+    # Flax brings back a variable's value but not its class, so the origin says what was frozen.
 
     def _graph_node_clear(self) -> None:
         own = {name: x for name, x in vars(self).items() if isinstance(x, Origin | Boxed)}
@@ -207,6 +214,10 @@ class Node(nnx.Module):
         super()._graph_node_init(
             (name, own[name] if name in own and own[name] == x else x) for name, x in attributes
         )
+        rebuilt_in_grad_mode[self] = torch.is_grad_enabled()
+        for name in own["_origin"].frozen ^ self._origin.frozen if own else ():
+            if isinstance(variable := vars(self).get(name), nnx.Param | Frozen):
+                set_trainable(variable, name not in self._origin.frozen)
 
     def _renew(self, origin: Origin, held: dict[str, object]) -> None:
         """Takes another origin, with these weights and submodules. Plain attributes stay."""
@@ -250,6 +261,10 @@ class Node(nnx.Module):
         else:
             boxed = value if isinstance(value, Boxed) else Boxed(value)
             nnx.Module.__setattr__(self, _BOXED + name, boxed)
+
+
+#: Torch's grad mode when a transformation last rebuilt each node.
+rebuilt_in_grad_mode = weakref.WeakKeyDictionary[Node, bool]()
 
 
 def contents(node: Node) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Weight(NamedTuple):
 
     holder: nnx.Variable | jax.Array
     path: str
+    shape: tuple[int, ...]
     #: Wider than the array's own if the source had 64 bits and x64 is off.
     dtype: torch.dtype
 
@@ -66,8 +67,8 @@ def _holds_jax_arrays(value: object) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    is_jax = isinstance(value, Node | nnx.Variable) or _holds_jax_arrays(value)
-    return not is_jax and is_editable(value)
+    is_part = isinstance(value, Node | nnx.Variable)
+    return not is_part and is_editable(value) and not _holds_jax_arrays(value)
 
 
 class FlatModel:
@@ -98,7 +99,9 @@ class FlatModel:
                     continue
                 if id(value) not in tied or isinstance(value, jax.Array):
                     tied[id(value)] = len(self.weights)
-                    self.weights.append(Weight(value, join(path, name), _dtype(node, name, value)))
+                    array = value[...] if isinstance(value, nnx.Variable) else value
+                    dtype = _dtype(node, name, array.dtype)
+                    self.weights.append(Weight(value, join(path, name), array.shape, dtype))
                 self.positions[-1][name] = tied[id(value)]
 
     def _add_arrays(self, value: object, path: str) -> Flat:
@@ -106,7 +109,7 @@ class FlatModel:
         for index, (leaf, leaf_path) in enumerate(zip(flat.leaves, flat.paths, strict=True)):
             if isinstance(leaf, jax.Array):
                 flat.leaves[index] = _WeightIndex(len(self.weights))
-                self.weights.append(Weight(leaf, leaf_path, argument_dtype(leaf.dtype)))
+                self.weights.append(Weight(leaf, leaf_path, leaf.shape, argument_dtype(leaf.dtype)))
         return flat
 
     def assign(self, values: dict[int, object]) -> None:
@@ -148,7 +151,7 @@ class FlatModel:
 
         numbers = {id(node): number for number, node in enumerate(self.nodes)}
         key: list[Hashable] = [
-            (weight.is_trained, weight.array.shape, weight.dtype) for weight in self.weights
+            (weight.is_trained, weight.shape, weight.dtype) for weight in self.weights
         ]
         for node, held, positions, nested in zip(
             self.nodes, self.contents, self.positions, self.nested, strict=True
@@ -229,7 +232,7 @@ class Replica:
     @classmethod
     def without_values(cls, root: Node) -> "Replica":
         flat = FlatModel(root)
-        like = [torch.empty(w.array.shape, dtype=w.dtype, device="meta") for w in flat.weights]
+        like = [torch.empty(w.shape, dtype=w.dtype, device="meta") for w in flat.weights]
         return cls(flat, like)
 
     def flipped(self) -> list[int]:
@@ -318,8 +321,7 @@ def _placeholder(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     return module._parameters.get(name, module._buffers.get(name))
 
 
-def _dtype(node: Node, name: str, holder: nnx.Variable | jax.Array) -> torch.dtype:
-    dtype = holder.dtype
+def _dtype(node: Node, name: str, dtype: np.dtype) -> torch.dtype:
     placeholder = _placeholder(node._origin.module, name)
     if placeholder is not None and dtype == jax_dtype(placeholder.dtype):
         return placeholder.dtype

@@ -5,6 +5,7 @@ that is a view of a weight is therefore made anew from it in each call. Other ti
 and are refused at the moment that they would matter: when a gradient or a write reaches them.
 """
 
+import bisect
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -43,9 +44,8 @@ class Ties:
         self._dense = sorted(filter(_has_memory, weights.values()), key=Tensor.data_ptr)
         self._sharers: dict[int, Tensor] = {}
         for position, first in enumerate(self._dense):
-            for second in self._dense[position + 1 :]:
-                if second.data_ptr() >= _end(first):
-                    break
+            stop = bisect.bisect_left(self._dense, _end(first), key=Tensor.data_ptr)
+            for second in self._dense[position + 1 : stop]:
                 if tie_key(first) != tie_key(second) and _overlap(first, second):
                     self._sharers.update({id(first): second, id(second): first})
 

@@ -1,10 +1,12 @@
 """Torch code that counts, draws or caches does in a converted model what it does in PyTorch."""
 
 import copy
+import dataclasses
 import gc
 import itertools
 import random
 import time
+import types
 import weakref
 
 import jax
@@ -119,6 +121,97 @@ def test_under_a_jit_of_ones_own_state_is_refused(forward):
     with pytest.raises(CaptureError, match="under a `jit` of your own"):
         nnx.jit(lambda model: model(X))(model)
     assert (model.calls, model.log) == (0, [])
+
+
+def count(state):
+    state["calls"] += 1
+    return state["log"].append(1) or 1
+
+
+@pytest.mark.parametrize(
+    "gain",
+    [
+        lambda state: count(state) * (state["calls"] > 5),
+        lambda state: count(state) * (state["calls"] == 100),
+        lambda state: count(state) * (len(state["log"]) % 9 == 0),
+        lambda state: next(state["steps"]) > 5,
+    ],
+)
+def test_under_a_jit_of_ones_own_a_counter_that_matters_only_later_is_refused(gain):
+    state = {"calls": 0, "log": [], "steps": itertools.count()}
+    model = convert(Lambda(lambda _, x: x * gain(state)))
+    with pytest.raises(CaptureError, match="under a `jit` of your own"):
+        jax.eval_shape(lambda: model(X))
+    assert (state["calls"], state["log"], type(state["steps"])) == (0, [], itertools.count)
+
+
+def test_under_a_jit_of_ones_own_a_counter_that_is_never_read_counts_traces():
+    state = {"calls": 0, "log": [], "steps": itertools.count()}
+    model = convert(Lambda(lambda _, x: x * count(state)))
+    jax.eval_shape(lambda: model(X))
+    assert (state["calls"], state["log"], next(state["steps"])) == (1, [1], 0)
+
+
+@dataclasses.dataclass(slots=True)
+class Memory:
+    total: object
+    steps: int = 0
+
+
+def edit(_, x, features, batch, memory, empty):
+    features.append(x * len(features))
+    batch["kept"], batch["y"] = batch.pop("own"), batch["y"].add_(1)
+    batch["own"] = batch["kept"]
+    batch["nested"][0].insert(0, x + 1)
+    memory.total, memory.steps = memory.total + x, memory.steps + 1
+    empty.last = x.sin()
+
+
+@pytest.mark.parametrize("way", [convert, function])
+def test_edits_of_the_arguments_reach_the_caller(way):
+    def given():
+        batch = {"own": X, "y": X * 2, "nested": ([],)}
+        return [], batch, Memory(X * 3), types.SimpleNamespace()
+
+    def contents(features, batch, memory, empty):
+        return jax.tree.leaves([features, batch, memory.total, memory.steps, vars(empty)])
+
+    ours, theirs, model = given(), given(), way(Lambda(edit))
+    for _ in range(3):
+        model(X, *ours), edit(None, X, *theirs)
+        for found, expected in zip(contents(*ours), contents(*theirs), strict=True):
+            assert_close(np.asarray(found), expected, tolerance=1e-6)
+    assert list(ours[1]) == list(theirs[1]) and ours[1]["own"] is X
+
+
+def test_a_loss_gets_gradients_through_the_list_that_forward_fills():
+    def loss_fn(model, x):
+        model(x, features := [])
+        return (features[0] ** 2).mean()
+
+    net = Lambda(lambda self, x, out: out.append(self.layer(x)), layer=nn.Linear(3, 2))
+    trainer = Trainer(net, optax.sgd(1.0), loss_fn, devices=[0, 1])
+    trainer.step(X), loss_fn(net, X).backward()
+    expected = net.layer.bias - net.layer.bias.grad
+    assert_close(trainer.model.layer.bias[...], expected, tolerance=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
+@pytest.mark.parametrize("jit", [lambda f: f, nnx.jit])
+def test_a_cache_of_keys_is_filled_in_place(jit):
+    def decode(model):
+        cache = transformers.DynamicCache(config=config)
+        model(ids[:, :2], past_key_values=cache)
+        return model(ids[:, 2:], past_key_values=cache).logits
+
+    config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=2, n_positions=4)
+    net, ids = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[1, 5, 2]])
+    assert_close(jit(decode)(convert(net)), decode(net), tolerance=1e-6)
+
+
+def test_a_meta_tensor_gets_no_values():
+    with pytest.raises(CaptureError, match="meta tensor"):
+        convert(Lambda(lambda _, x: x.to("meta") + 1))(X)
 
 
 def test_a_jit_inside_a_trainers_loss_repeats_no_draw():

@@ -280,11 +280,63 @@ def test_freezing_inside_jit_lasts():
     assert not model.head.bias.requires_grad and model.head.weight is model.body[0].weight
 
 
-def test_freezing_one_layer_inside_jit_unties_nothing():
+@pytest.mark.parametrize("transform", [nnx.jit, nnx.grad, lambda f: nnx.jit(nnx.grad(f))])
+def test_freezing_one_layer_inside_a_transformation_unties_nothing(transform):
     model = convert(Net())
-    with pytest.raises(CaptureError, match=r"`head\.weight`, and would untie it"):
-        nnx.jit(lambda model: model.head.requires_grad_(False) and None)(model)
-    assert model.head.weight is model.body[0].weight and model.head.weight.requires_grad
+    model.head.bias = model.body[1].bias
+    for is_trained in (False, True):
+        transform(lambda layer, on=is_trained: layer.requires_grad_(on) and 0.0)(model.head)
+        assert model.head.weight is model.body[0].weight and model.head.bias is model.body[1].bias
+        assert model.head.weight.requires_grad == model.head.bias.requires_grad == is_trained
+
+
+def is_linear(layer):
+    return type(layer) is nn.Linear
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        lambda m: type(m.head) == nn.Linear,  # noqa: E721
+        lambda m: type(m.head) != nn.Linear,  # noqa: E721
+        lambda m: type(m.body) in (nn.ModuleList, nn.Sequential),
+        lambda m: [x for x in m.modules() if type(x) is nn.Linear],
+        lambda m: [k for k, x in m.named_children() if type(x).__name__ == "Linear"],
+        lambda m: [i for i, x in enumerate(m.body) if type(x) in {nn.Linear}],
+        lambda m: [x for x in m.modules() if is_linear(x)],
+        lambda m: exec("for x in list(m.modules()):\n  if type(x) is int: pass", {"m": m}),
+    ],
+)
+def test_the_exact_type_of_a_layer_is_refused(habit):
+    with pytest.raises(TypeError, match=r"isinstance\(layer"):
+        habit(convert(Net()))
+
+
+def test_other_uses_of_type_in_a_loop_are_not():
+    model = convert(Net())
+    assert [type(k) for k, x in model.named_children() if type(x.training)] == [str, str]
+    assert all(
+        isinstance(a, type(b)) for a, b in zip(model.modules(), Net().modules(), strict=True)
+    )
+    assert len([copy.deepcopy(x) for x in model.children()]) == 2
+
+
+def test_no_grad_inside_a_loss_written_in_jax_is_refused():
+    def loss_fn(model, x, stop=lambda y: y):
+        with torch.no_grad():
+            target = stop(model(x * 2))
+        return ((model(x) - target) ** 2).mean()
+
+    model, net = convert(Net()), Net()
+    with pytest.raises(TypeError, match="which JAX ignores"):
+        jaxsync.Trainer(net, optax.sgd(0.1), loss_fn, devices=[0, 1]).step(X)
+    with pytest.raises(TypeError, match="which JAX ignores"):
+        nnx.grad(loss_fn)(model, X)
+    loss_fn(net, X).backward()
+    found = nnx.grad(loss_fn)(model, X, jax.lax.stop_gradient)
+    assert_close(found["head"]["bias"][...], net.head.bias.grad, tolerance=1e-5)
+    with torch.no_grad():  # around the whole program, it means nothing
+        assert nnx.grad(lambda model: model(X).sum())(model)["head"]["bias"][0] == len(X)
 
 
 @pytest.mark.parametrize("jit", [nnx.jit, jax.jit])
