@@ -69,8 +69,8 @@ class Call:
     precision: str = "highest"
     draw: int | None = None
     device: torch.device | None = None
-    #: Whether it comes from `Graph.repeat`, and so is likely to come again.
-    is_repeated: bool = False
+    #: Its original, if it comes from `Graph.repeat` and so is likely to come again.
+    repeats: "Call | None" = None
 
 
 def gradient(outputs: object, inputs: object, cotangents: object) -> None:
@@ -184,7 +184,7 @@ class Graph:
             op, args, kwargs, place, origin or op, stops_gradient, strides, len(self._calls)
         )
         call.checkpoints, call.stays_apart = checkpoints, isinstance(key, Call)
-        call.draw, call.device, call.is_repeated = draw, device, repeats is not None
+        call.draw, call.device, call.repeats = draw, device, repeats
         call.precision, self._uses[call] = precision, 1
         call.inputs = list(find_nested(Value, (args, kwargs)))
         sources = 0 if draw is None else int(Source.RANDOM)

@@ -155,7 +155,7 @@ class _Execution:
             if checkpoint:
                 self._run_checkpointed(list(group), known, depth + 1)
                 continue
-            for is_repeated, stretch in itertools.groupby(group, lambda call: call.is_repeated):
+            for is_repeated, stretch in itertools.groupby(group, lambda call: bool(call.repeats)):
                 (self._run_kept if is_repeated else self._run_calls)(list(stretch), known)
 
     def _run_calls(self, calls: list[Call], known: Known) -> None:
@@ -184,7 +184,10 @@ class _Execution:
             return [inner[value] for value in results], draws
 
         layouts = tuple(value in self._layouts.moved_values for value in inputs)
-        name = LoweredGraph(inputs, results, self._axis_name).signature(), layouts, drawn
+        made = (x for call in calls for x in find_nested(Value, call.results))
+        number = {x: i for i, x in enumerate([*inputs, *made])}.__getitem__
+        wiring = tuple((call.repeats, *map(number, call.inputs)) for call in calls)
+        name = wiring, tuple(map(number, results)), self._axis_name, layouts, drawn
         arrays, draws = call_kept(name, piece, [known[value] for value in inputs], self._key)
         known.update(zip(results, arrays, strict=True))
         self._draws.update({(calls[at], i): drawn + n for n, (at, i) in enumerate(draws)})

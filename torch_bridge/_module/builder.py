@@ -101,7 +101,7 @@ class Builder:
         if is_weight or (derivation is not None and derivation.view is not None):
             made = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         else:
-            made = tensor.detach().to("cpu", copy=True)
+            made = loaded(tensor).detach().to("cpu", copy=True)  # such as a replaced layer's
         self._copier.memo[id(tensor)] = made
         if tensor.is_cuda:
             setattr(made, GPU, tensor.device)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from flax import nnx
 from jax import lax
+from torch.nn.modules.module import _has_any_global_hook
 
 from jaxsync.extend import (
     LRU,
@@ -47,6 +48,7 @@ from torch_bridge._module.effects import is_under_jit
 from torch_bridge._record import recording_lock, torch_settings
 from torch_bridge._state import (
     FlatModel,
+    Frozen,
     Node,
     argument_dtype,
     captured_replica,
@@ -67,7 +69,10 @@ def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
     if (replica := captured_replica.get()) is not None:  # called from torch code
         if id(node) not in replica.by_node:
             raise UnlistedModule(node)
-        return getattr(replica.by_node[id(node)], method)(*args, **kwargs)
+        module = replica.by_node[id(node)]
+        if method in vars(node) and method not in vars(node._origin.module):
+            return getattr(type(module), method)(module, *args, **kwargs)  # from its replacement
+        return getattr(module, method)(*args, **kwargs)
     with bridging():
         flat, given = FlatModel(node), flatten_call(args, kwargs)
         arrays, leaves = read_arguments(given, flat)
@@ -84,6 +89,7 @@ def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
 def bridging() -> contextlib.AbstractContextManager[None]:
     """Spares an enclosing watch the bridge's own code. A capture's watch tells it all the rest."""
     depends_on("torch's settings", torch_settings)
+    depends_on("torch's global hooks", _has_any_global_hook)
     return unwatched()
 
 
@@ -126,7 +132,9 @@ def replay(
 ) -> Any:
     """Runs the graph on the model's weights and `arrays`, and keeps all that it changes."""
     draw = draw or functools.partial(draw_key, flat)
-    outputs, checked = _run(captured, [*(weight.array for weight in flat.weights), *arrays], draw)
+    # A loss may freeze a layer for one call, after the gradient's parameters have been chosen.
+    weights = [_frozen(x.array) if type(x.holder) is Frozen else x.array for x in flat.weights]
+    outputs, checked = _run(captured, [*weights, *arrays], draw)
     returned = len(outputs) - len(captured.updated)
     if checked:
         outputs[:returned] = enforce(checked, outputs[:returned])
@@ -148,6 +156,10 @@ def replay(
     for change in captured.assigned:
         setattr(flat.nodes[change.node], change.name, change.value)
     return result
+
+
+def _frozen(array: jax.Array) -> jax.Array:
+    return lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
 
 def _was_transformed_with_gradients(flat: FlatModel) -> bool:
@@ -178,7 +190,8 @@ def _dtype_in_torch(array: jax.Array, flat: FlatModel) -> torch.dtype:
 def _find_or_capture(
     flat: FlatModel, method: str, leaves: list[object], structure: Structure
 ) -> Capture:
-    if any(map(is_stand_in, leaves)):  # looking it up in the cache would count as a use
+    # Looking a stand-in up in the cache would count as a use of it.
+    if any(map(is_stand_in, leaves)) or _has_any_global_hook():
         return capture(flat, method, leaves, structure)
     settings = torch_settings(), jax_dtype(torch.int64), autocast_dtype(), autocast_policy()
     key = method, structure, fingerprint(leaves), flat.key(), settings
@@ -254,9 +267,7 @@ def keep_updates(flat: FlatModel, updates: dict[int, jax.Array]) -> None:
     for position, array in updates.items():
         weight = flat.weights[position]
         array = lax.stop_gradient(array) if array.dtype.kind != "i" else array
-        array = (
-            array if array.dtype == jax_dtype(weight.dtype) else array.astype(weight.array.dtype)
-        )
+        array = array if array.dtype == (dtype := jax_dtype(weight.dtype)) else array.astype(dtype)
         if isinstance(weight.holder, nnx.Variable):
             weight.holder.set_value(array)
         else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch.nn.modules.module import _has_any_global_hook
 
 from jaxsync.extend import Structure, Watch, is_watched
 from torch_bridge._base import CaptureError, flatten
@@ -140,6 +141,8 @@ class _Tracer:
         watch, repeated = new_watch(), RepeatedCalls(self.recorder, replica, trial, new_watch)
         repeating = patched("torch.nn.Module._call_impl", repeated)
         watch.add(self.title, function)
+        if _has_any_global_hook():
+            watch.on_gap("torch has a global hook")
         token = captured_replica.set(replica)
         try:
             before = GivenArguments(arguments := self.structure.unflatten(given))

@@ -1,6 +1,7 @@
 """Runs a method that is no computation on arrays, such as `save_pretrained`, in torch itself."""
 
 import contextlib
+import types
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
@@ -10,7 +11,7 @@ from flax import nnx
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from jaxsync.extend import is_array, keeps_current_gpu
+from jaxsync.extend import is_array, is_immutable, keeps_current_gpu
 from torch_bridge._base import CaptureError, flatten, flatten_call, leaves_in, to_jax, to_torch
 from torch_bridge._module.call import call
 from torch_bridge._module.exact_types import layers_for_a_loop
@@ -72,6 +73,8 @@ def _in_torch(twin: Twin, value: object) -> object:
     """Also replaces the converted layers in a torch module: `nn.Sequential(dropout, model.fc)`."""
     if isinstance(value, Node):
         return twin.module_of(value)
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, Node):
+        return types.MethodType(value.__func__, twin.module_of(value.__self__))
     if isinstance(value, nn.Module):
         value._modules.update({k: _in_torch(twin, x) for k, x in value._modules.items()})  # type: ignore[misc]
     if isinstance(value, nnx.Variable):
@@ -96,7 +99,7 @@ def _converted(twin: Twin, node: Node, result: object, gives_variables: bool = F
             return found[...]
         if isinstance(leaf, RemovableHandle):
             return _Handle(node, leaf.id)
-        if isinstance(leaf, contextlib.AbstractContextManager):
+        if isinstance(leaf, contextlib.AbstractContextManager) and not is_immutable(leaf):
             return _entered(twin, node, leaf)
         return to_jax(found) if isinstance(found, torch.Tensor) else found
 

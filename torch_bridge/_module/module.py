@@ -162,7 +162,8 @@ class TorchModule(Node, metaclass=NoTorchClass):
         if not is_immutable(found) and any(
             isinstance(x, kinds) for x in (found, *leaves_in(found))
         ):
-            return call_method(self, "__getattribute__", name)
+            value = call_method(self, "__getattribute__", name)
+            return _read_only(type(value))(value) if type(found) in (list, dict) else value
         return found
 
     def _table(self, name: str, own: object) -> object:
@@ -231,9 +232,12 @@ class TorchContainer(TorchModule):
             return list(entries.values())[index]
         origin = self._origin
         chosen = dict(list(entries.items())[index])
-        if not isinstance(origin.module, nn.Sequential):
+        if isinstance(origin.module, nn.ModuleList):
+            chosen = {str(number): layer for number, layer in enumerate(chosen.values())}
+        elif not isinstance(origin.module, nn.Sequential):
             return list(chosen.values())
-        skeleton = nn.Sequential().train(self.training)
+        kind = nn.Sequential if isinstance(origin.module, nn.Sequential) else nn.ModuleList
+        skeleton = kind().train(self.training)
         for name in chosen:
             skeleton.add_module(name, None)
         return TorchContainer(
@@ -258,7 +262,26 @@ class TorchContainer(TorchModule):
 
 
 def _is_torch_part(value: object) -> bool:
+    """Whether only torch can assign this: a new layer or weight, or what refers to a layer."""
+    if isinstance(value, list | tuple | dict | types.MethodType):
+        return any(isinstance(getattr(x, "__self__", x), nn.Module) for x in leaves_in(value))
     return issubclass(type(value), nn.Module) or isinstance(value, nn.Parameter | nn.Buffer)
+
+
+@functools.cache
+def _read_only(kind: type) -> type:
+    """For the copy of a plain list or dict that holds layers or tensors."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise TypeError(
+            f"This {kind.__name__} holds layers or tensors, so the converted module gave a copy, "
+            f"and an edit would be lost. Assign a new {kind.__name__} to the attribute."
+        )
+
+    edits = """__setitem__ __delitem__ __iadd__ __ior__ append extend insert remove pop popitem
+        clear reverse sort update setdefault"""
+    members = {name: refuse for name in edits.split() if hasattr(kind, name)}
+    return type(kind.__name__, (kind,), members | {"__reduce__": lambda x: (kind, (x.copy(),))})
 
 
 def _overrides(node: Node, method: str) -> bool:

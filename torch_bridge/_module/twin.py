@@ -324,7 +324,8 @@ class Twin:
     def _summarize(self, values: dict[str, Any], known: dict[int, Any]) -> Summary:
         """`known` spares walking a config that all layers share. Deferring changes no summary."""
         for value in (value for value in values.values() if id(value) not in known):
-            tokens = cast(tuple, fingerprint(value, self._identity))
+            is_empty = type(value) is collections.OrderedDict and not value  # no hooks
+            tokens = () if is_empty else cast(tuple, fingerprint(value, self._identity))
             known[id(value)] = value, tuple(map(undeferred, tokens))
         return {name: known[id(value)][1] for name, value in values.items()}
 

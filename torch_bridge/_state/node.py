@@ -147,8 +147,8 @@ class Node(nnx.Module):
     """Holds submodules, variables, and the plain attributes assigned since the conversion."""
 
     def __init__(self, origin: Origin, contents: dict[str, object]) -> None:
-        self._origin = origin
-        self.training = origin.module.training
+        nnx.Module.__setattr__(self, "_origin", origin)
+        nnx.Module.__setattr__(self, origin.mode_name, not origin.module.training)
         for name, value in contents.items():
             self._put(name, value)
         origin.frozen = self._frozen()

@@ -95,6 +95,12 @@ def hook_for_a_while(model):
     first.remove()
 
 
+def global_hook_for_a_while(model):
+    model(X)
+    with nn.modules.module.register_module_forward_hook(lambda _, args, y: y * 2):
+        model(X)
+
+
 def unpruned(model):
     model.body.apply(
         lambda m: isinstance(m, nn.BatchNorm1d) and prune.l1_unstructured(m, "bias", 1)
@@ -180,6 +186,13 @@ HABITS = {
         lambda layer: parametrize.register_parametrization(layer, "bias", nn.Tanh())
     ),
     "pin the mode": lambda m: (setattr(m.body.eval(), "train", lambda _: None), m.train()),
+    "replace a layer that a list keeps": lambda m: setattr(m, "head", nn.Identity()),
+    "assign a list of layers": lambda m: setattr(m, "layers", [*m.layers[1:], nn.Tanh()]),
+    "wrap forward": lambda m: setattr(m.head, "forward", lambda x, old=m.head.forward: old(x) * 2),
+    "bind forward": lambda m: setattr(
+        m.head, "forward", types.MethodType(lambda self, x: x * self.bias, m.head)
+    ),
+    "global hook": global_hook_for_a_while,
     "update_bn": lambda m: swa_utils.update_bn([X, X * 2 + 1], m.eval()),
 }
 EVERY_HABIT = INTERFACE | HABITS
@@ -229,6 +242,7 @@ def test_the_rest_of_the_interface_raises():
         lambda m: nn.init.kaiming_normal_(m.head.weight),
         lambda m: m.body._modules.update({"1": nn.ReLU()}),
         lambda m: m.head._forward_hooks.clear(),
+        lambda m: m.layers.pop(),
         lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1.0),
         lambda m: nn.utils.spectral_norm(m.head),
         lambda m: prune.l1_unstructured(m.head, "bias", 1),
@@ -288,6 +302,15 @@ def test_freezing_one_layer_inside_a_transformation_unties_nothing(transform):
         transform(lambda layer, on=is_trained: layer.requires_grad_(on) and 0.0)(model.head)
         assert model.head.weight is model.body[0].weight and model.head.bias is model.body[1].bias
         assert model.head.weight.requires_grad == model.head.bias.requires_grad == is_trained
+
+
+def test_a_layer_that_a_loss_freezes_for_one_call_gets_no_gradient_from_it():
+    def loss_fn(model):
+        loss = model.head(X).sum() + model.head.requires_grad_(False)(X).sum()
+        model.head.requires_grad_(True)
+        return loss
+
+    assert nnx.grad(loss_fn)(convert(Net()))["head"]["bias"][0] == len(X)
 
 
 def is_linear(layer):
@@ -462,6 +485,8 @@ def test_transformers():
         each.gradient_checkpointing_enable()
         each.disable_input_require_grads()
         each.set_attn_implementation("eager")
+        each.transformer.h = each.transformer.h[-1:]
+    assert model.device == net.device
     assert model.lm_head.weight is model.get_input_embeddings().weight
     assert not model.transformer.wte._forward_hooks and model.is_gradient_checkpointing
     assert (model.config.vocab_size, model.num_parameters()) == (12, net.num_parameters())
