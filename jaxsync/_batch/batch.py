@@ -29,6 +29,7 @@ from jaxsync._core import (
     reachable,
     tensor_to_jax,
     tensor_to_numpy,
+    without_explicit_axes,
 )
 from jaxsync._deep import deep_chunk
 
@@ -150,6 +151,7 @@ def read_batch(parts: Sequence[object], name: str, dim: int = 0) -> Batch:
 def flatten_batch(tree: object, name: str) -> Flat:
     """A `Shared` tree is opened, and each of its leaves is a `Shared` of its own."""
     flat = _flatten_to_rows(tree, name)
+    flat.leaves[:] = map(without_explicit_axes, flat.leaves)
     if not any(type(leaf) is Shared for leaf in flat.leaves):
         return flat
 

@@ -1,7 +1,9 @@
 """Convolutions that mix channels. Each form solves for whichever array is unknown."""
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,9 +42,33 @@ def direct(p: Problem) -> jax.Array:
         dimension_numbers=lax.ConvDimensionNumbers(activations, kernel, activations),
         feature_group_count=p.groups,
     )
-    if p.unknown == "w":
-        return jax.linear_transpose(lambda w: convolve(p.x, w), p.w)(p.y)[0]
-    return convolve(p.x, p.w)
+    return _solved(convolve, p)
+
+
+def by_taps(p: Problem) -> jax.Array:
+    """One product for each tap, which XLA can split over a mesh.
+
+    For a grouped convolution of its own it gathers the rows. And where those are sharded over one
+    axis of a mesh and copied along another, its kernel gradient adds the copies up too.
+    """
+    product = functools.partial(jnp.einsum, precision=None if p.may_lose_digits else "highest")
+
+    def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
+        x, w, terms = _by_group(pad(x, p.axes), p.groups), _by_group(w, p.groups), []
+        for taps in itertools.product(*(range(a.taps) for a in p.axes)):
+            starts = [tap * a.dilation for tap, a in zip(taps, p.axes, strict=True)]
+            window = [slice(i, i + a.reach, a.stride) for i, a in zip(starts, p.axes, strict=True)]
+            terms.append(product("g...i,gio->...go", x[:, :, *window], w[:, *taps]))
+        return functools.reduce(jnp.add, terms).reshape(p.y.shape)
+
+    return _solved(convolve, p)
+
+
+def _solved(convolve: Callable[[jax.Array, jax.Array], jax.Array], p: Problem) -> jax.Array:
+    if p.unknown == "y":
+        return convolve(p.x, p.w)
+    linear = (lambda x: convolve(x, p.w)) if p.unknown == "x" else (lambda w: convolve(p.x, w))
+    return jax.linear_transpose(linear, getattr(p, p.unknown))(p.y)[0]
 
 
 def patches(p: Problem) -> jax.Array:

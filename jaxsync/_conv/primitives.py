@@ -6,6 +6,7 @@ each is chosen when it is lowered, where the platform is known.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsync._conv.cpu import solve
-from jaxsync._conv.problem import ROLES, Axis, Problem
+from jaxsync._conv.forms import by_taps
+from jaxsync._conv.problem import ROLES, Axis, Form, Problem
 from jaxsync._core import unfused
 
 
@@ -153,8 +155,8 @@ def _with_lax(
     return jax.linear_transpose(linear, _result_type(unknown, operands, geometry))(cotangent)[0]
 
 
-def _tuned(
-    unknown: str, *operands: jax.Array, geometry: Geometry, precision: lax.PrecisionLike
+def _in_form(
+    form: Form, unknown: str, *operands: jax.Array, geometry: Geometry, precision: lax.PrecisionLike
 ) -> jax.Array:
     result = _result_type(unknown, operands, geometry)
     dtype = jnp.float64 if geometry.result_dtype == jnp.float64 else jnp.float32
@@ -177,7 +179,7 @@ def _tuned(
         taps_last=outputs < inputs < min(taps),
         may_lose_digits=dtype == jnp.float32 and _allows_rounding(precision),
     )
-    return solve(problem).transpose(np.argsort(orders[unknown])).astype(result.dtype)
+    return form(problem).transpose(np.argsort(orders[unknown])).astype(result.dtype)
 
 
 def _allows_rounding(precision: lax.PrecisionLike) -> bool:
@@ -202,11 +204,17 @@ def _lower(
     unknown: str, ctx: mlir.LoweringRuleContext, *args: Any, cpu: bool, **params: Any
 ) -> Any:
     # Where XLA itself splits arrays over devices, it can split a convolution but not our loops.
-    partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    form = functools.partial(_tuned if cpu and not partitioned else _with_lax, unknown, **params)
-    if cpu and not partitioned:
+    context: Any = ctx.module_context.axis_context
+    sizes = context.mesh.shape if hasattr(context, "mesh") else {}  # inside `pmap` or `shard_map`
+    automatic = [size for name, size in sizes.items() if name not in context.manual_axes]
+    partitioned = getattr(context, "num_devices", math.prod(automatic)) > 1
+    form = functools.partial(_with_lax, unknown, **params)
+    if partitioned and params["geometry"].groups > 1:
+        form = functools.partial(_in_form, by_taps, unknown, **params)
+    elif cpu and not partitioned:
         # Else XLA computes an operand anew for each pass that reshapes it, repeats the last
         # transpose for each reader, and keeps the forward pass's patches.
+        form = functools.partial(_in_form, solve, unknown, **params)
         form = functools.partial(_as_one_call, form, unknown, ctx.avals_out[0].shape)  # type: ignore[attr-defined]
     # `shard_map` has checked by now which values vary; the forms need not carry that along.
     types: Sequence[Any] = ctx.avals_in

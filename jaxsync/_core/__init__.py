@@ -28,6 +28,7 @@ from jaxsync._core.fusion import unfused
 from jaxsync._core.jaxprs import evaluate, variables
 from jaxsync._core.libraries import FRAMEWORKS, is_file_of, is_library, is_library_file, package_of
 from jaxsync._core.lru import LRU
+from jaxsync._core.meshes import as_caller, is_traced_on_mesh, on_own_devices, without_explicit_axes
 from jaxsync._core.mixins import _blank, extend
 from jaxsync._core.narrowing import narrow
 from jaxsync._core.pickle_paths import publish, redirect

@@ -63,15 +63,20 @@ def _keeping(function: Any) -> Any:
 
 
 def keeps_current_gpu(target: T) -> T:
-    """Decorates a function that calls JAX, or a class for its public methods and properties."""
+    """Decorates a function or a class that calls JAX."""
+    return decorate_entries(_keeping, target)
+
+
+def decorate_entries(decorator: Callable[[Any], Any], target: T) -> T:
+    """Decorates a function, or each public method and property of a class."""
     if isinstance(target, property):
-        return target.getter(_keeping(target.fget))  # type: ignore[return-value]
+        return target.getter(decorator(target.fget))  # type: ignore[return-value]
     if not isinstance(target, type):
-        return _keeping(target)
+        return decorator(target)
     for name, member in list(vars(target).items()):
         is_public = not name.startswith("_") or name in ("__init__", "__call__", "__repr__")
         if is_public and (inspect.isfunction(member) or isinstance(member, property)):
-            setattr(target, name, keeps_current_gpu(member))
+            setattr(target, name, decorate_entries(decorator, member))
     return target
 
 

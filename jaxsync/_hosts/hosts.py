@@ -10,8 +10,7 @@ import jax
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from jaxsync._batch import Batch, read_batch, require_rows
-from jaxsync._core import Devices, chunk_sizes
-from jaxsync._gpu import on_callers_gpu
+from jaxsync._core import Devices, as_caller, chunk_sizes
 from jaxsync._hosts.exchange import exchange
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class Hosts:
 
     def batches(self, loader: Iterable[object]) -> Iterator[HostBatch]:
         """This host's batches, each with every host's number of rows, until no host has any."""
-        trees = on_callers_gpu(iter, loader)
+        trees = as_caller(iter, loader)
 
         def read() -> Batch | None:
             for tree in trees:
@@ -49,7 +48,7 @@ class Hosts:
                 return batch if self.are_several else require_rows(batch)
             return None
 
-        while shared := self._share(functools.partial(on_callers_gpu, read)):
+        while shared := self._share(functools.partial(as_caller, read)):
             yield shared
 
     def _share(self, read: Callable[[], Batch | None]) -> HostBatch | None:

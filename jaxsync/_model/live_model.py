@@ -17,6 +17,7 @@ class LiveModel:
         self.is_stale = False
         self.is_handed_out = self._expects_edits = False
         state = ModelState.of(self.module)
+        state.warn_of_sharded_arrays()
         # Edits are found by identity, so NumPy arrays, which can change in place, become JAX's.
         state.write(self.module, dict(enumerate(state.plain_arrays())))
         self._remember(ModelState.of(self.module))

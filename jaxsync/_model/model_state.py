@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxsync._core import Fixed
+from jaxsync._core import Fixed, warn_user
 from jaxsync._model.nodes import Assignments, Path, assign, attributes, dotted, walk
 from jaxsync._watch import Snapshot
 
@@ -145,6 +145,14 @@ class ModelState(NamedTuple):
 
     def plain_arrays(self) -> list[jax.Array]:
         return [key_data(array) for array in self.arrays]
+
+    def warn_of_sharded_arrays(self) -> None:
+        for slot, array in zip(self.skeleton.slots, self.arrays, strict=True):
+            if not (isinstance(array, jax.core.Tracer) or array.is_fully_replicated):
+                return warn_user(
+                    f"`{dotted(slot.path)}` is sharded, but each device will get a whole copy of "
+                    "the model. To keep its weights sharded, train it under `jax.jit` on your mesh."
+                )
 
     def write(self, model: object, changed: Mapping[int, jax.Array]) -> None:
         """Stores new plain arrays, given by slot, in the model that this state was read from."""

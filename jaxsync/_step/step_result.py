@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsync._core import first_copy, warn_user
-from jaxsync._gpu import keeps_current_gpu
+from jaxsync._core import first_copy, on_own_devices, warn_user
 from jaxsync._grad import Metrics, Sum
 from jaxsync._parallel import Checked, Launch
 from jaxsync._step.diagnosis import LOSS, NONE, index_error, name_of_slot
@@ -37,7 +36,7 @@ class StepReport(NamedTuple):
     not_finite: Any = ()
 
 
-@keeps_current_gpu
+@on_own_devices
 class StepResult:
     """The loss and metrics of one whole batch, as JAX scalars that may still be being computed.
 

@@ -9,8 +9,23 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from jaxsync._batch import Batch, flatten_batch, read_batch, require_rows, sharing_odd_arrays
-from jaxsync._core import DeviceLike, Devices, is_staging, moved_like, require_int
+from jaxsync._batch import (
+    Batch,
+    flatten_batch,
+    read_batch,
+    require_rows,
+    sharing_odd_arrays,
+    without_marks,
+)
+from jaxsync._core import (
+    DeviceLike,
+    Devices,
+    is_staging,
+    is_traced_on_mesh,
+    moved_like,
+    on_own_devices,
+    require_int,
+)
 from jaxsync._model import ModelState, assign
 from jaxsync._parallel import Body, Outputs, Programs, Result, run_forward, unpad, whole_outputs
 from jaxsync._partition import repeated_share
@@ -40,10 +55,9 @@ def run_and_keep_state(
     counts: tuple[int, ...] | None,
 ) -> Result:
     """`body` takes the model's arrays and no salt, and its first result is those that changed."""
-    arrays, launch = (
-        state.plain_arrays(),
-        programs.prepare(body, state.skeleton, batch, devices, counts),
-    )
+    state.warn_of_sharded_arrays()
+    arrays = state.plain_arrays()
+    launch = programs.prepare(body, state.skeleton, batch, devices, counts)
     result = programs.run(launch, shared=(devices.replicate(arrays), ()))
     state.write(model, {i: moved_like(array, arrays[i]) for i, array in result.replicated.items()})
     assign(model, launch.trace.assigned)
@@ -128,6 +142,7 @@ class Applier:
         return unpad(result, functools.partial(_moved_to_first, devices))
 
 
+@on_own_devices
 class ParallelCall:
     """Runs `function(model, *args, **kwargs)` under `jax.pmap`, as if on the whole batch.
 
@@ -152,10 +167,13 @@ class ParallelCall:
         devices: Iterable[DeviceLike] | None = None,
         dim: int = 0,
     ) -> None:
-        self._programs = Programs(functools.partial(_call, function))
+        self._function, self._programs = function, Programs(functools.partial(_call, function))
         self._devices, self._dim = Devices.choose_local(devices, "devices"), require_int(dim, "dim")
 
     def __call__(self, model: nnx.Module, /, *args: object, **kwargs: object) -> Any:
+        if is_traced_on_mesh():  # parallel already
+            args, kwargs = without_marks((args, kwargs))
+            return self._function(model, *args, **kwargs)
         inputs = sharing_odd_arrays(Arguments(args, kwargs), self._dim)
         with state_lock:
             result = _apply(self._programs, model, [model], [inputs], self._devices, self._dim)

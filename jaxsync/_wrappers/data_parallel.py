@@ -17,16 +17,17 @@ from jaxsync._core import (
     in_parallel_call,
     is_staging,
     is_torch_wrapper,
+    is_traced_on_mesh,
+    on_own_devices,
     require_int,
 )
-from jaxsync._gpu import keeps_current_gpu
 from jaxsync._parallel import gather
 from jaxsync._wrappers.apply import Applier, Arguments, state_lock
 from jaxsync._wrappers.callbacks import awaiting_hooks, run_awaited_hooks, with_callbacks
 from jaxsync._wrappers.forwarding import Wrapper
 
 
-@keeps_current_gpu
+@on_own_devices
 class DataParallel(Wrapper):
     """Splits a call's arrays among the devices, runs the module on each, and joins the outputs.
 
@@ -71,7 +72,7 @@ class DataParallel(Wrapper):
     def forward(self, *args: object, **kwargs: object) -> Any:
         """The parallel call. It takes the steps below, each of which a subclass can override."""
         replicates = _is_overridden(self, "replicate")
-        if in_parallel_call():  # under a trainer or another wrapper: parallel already
+        if in_parallel_call() or is_traced_on_mesh():  # parallel already
             if replicates:
                 raise ValueError(
                     f"This {type(self).__name__} is inside another parallel call, where its "

@@ -11,8 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxsync._batch import count_rows, flatten_batch, read_batch, without_rows
-from jaxsync._core import LRU, DeviceLike, Devices, as_nnx, bridge, is_torch_module
-from jaxsync._gpu import keeps_current_gpu
+from jaxsync._core import LRU, DeviceLike, Devices, as_nnx, bridge, is_torch_module, on_own_devices
 from jaxsync._grad import (
     LossFn,
     differentiate,
@@ -76,7 +75,7 @@ class _Epoch:
 _REMEMBERED_EPOCHS = 4
 
 
-@keeps_current_gpu
+@on_own_devices
 class MultiDevicesTrainStep:
     """Computes gradients from one loader per device, with batch norm synchronized across them.
 

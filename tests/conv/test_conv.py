@@ -283,6 +283,15 @@ def test_rows_sharded_by_jit_stay_on_their_devices(axis_type):
     np.testing.assert_allclose(np.asarray(y), reference(x, w), atol=1e-5)
 
 
+def test_a_grouped_kernels_gradient_counts_rows_that_are_copied_along_a_mesh_once():
+    mesh = jax.make_mesh((2, 2), ("batch", "other"), (AxisType.Auto,) * 2)
+    x, w = arrays((4, 7, 6, 4), (6, 2, 3, 2), dtype=np.float32)
+    ours, reference = both(feature_group_count=2, window_strides=(2, 1), rhs_dilation=(1, 2))
+    sharded = jax.device_put(x, NamedSharding(mesh, P("batch")))
+    found, expected = jax.jit(passes(ours))(sharded, w), jax.jit(passes(reference))(x, w)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), found, expected)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu", "cpu"])
 def test_only_cpu_is_rewritten(platform):
     x, w = arrays((2, 2, 2, 4), (4, 1, 3, 3), dtype=np.float32)
