@@ -9,7 +9,9 @@ from torch_bridge._module import TorchContainer
 from torch_bridge._state import Boxed, Buffer, CallThrough, Frozen, Origin, Param
 from torch_bridge._verify import Difference, VerificationReport
 from torch_bridge._weights import IncompatibleKeys
+from torch_bridge.nn._adoption import with_our_steps
 from torch_bridge.nn._explain import Explanation
+from torch_bridge.nn._parallelize import ParallelForward
 from torch_bridge.nn._routing import Router
 
 __all__ = [
@@ -22,10 +24,12 @@ __all__ = [
     "IncompatibleKeys",
     "Origin",
     "OutOfRangeError",
+    "ParallelForward",
     "Param",
     "Router",
     "TorchContainer",
     "VerificationReport",
+    "with_our_steps",
 ]
 
 #: The private modules that pickles of earlier releases name.

@@ -3,7 +3,7 @@
 from torch_bridge._record.autograd import CustomBackward, refuse_gradient
 from torch_bridge._record.batch_norm import CumulativeMomentum
 from torch_bridge._record.mixed_precision import autocast_state
-from torch_bridge._record.modes import recording, torch_settings
+from torch_bridge._record.modes import LayerSettings, recording, torch_settings
 from torch_bridge._record.on_cpu import OnCpu, without_gpus
 from torch_bridge._record.operators import is_fill, is_random
 from torch_bridge._record.patches import patched, recording_lock

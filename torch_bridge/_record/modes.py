@@ -118,6 +118,12 @@ def recording(
         yield
 
 
+class LayerSettings:
+    """What the bridge's own layers read. No watch looks inside a library."""
+
+    eps_mode = "plus"
+
+
 def torch_settings() -> Hashable:
     """The global settings that a graph depends on."""
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
@@ -127,6 +133,7 @@ def torch_settings() -> Hashable:
         torch.get_default_device(),
         gpu,
         precision_settings(),
+        LayerSettings.eps_mode,
     )
 
 

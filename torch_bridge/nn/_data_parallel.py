@@ -1,18 +1,23 @@
 """`torch.nn.DataParallel` for a PyTorch program, with the work done under `jax.pmap`."""
 
+import contextlib
+import functools
 import itertools
-import operator
 import sys
+import types
+import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+import jax
 import torch
 from torch import Tensor, nn
+from torch.nn import DataParallel as TorchDataParallel  # the launcher replaces `nn`'s
 
 import jaxsync
-from jaxsync.extend import Flat, chunk_sizes, flatten, is_same, keeps_current_gpu
-from torch_bridge._base import leaves_in
+from jaxsync.extend import flatten, keeps_current_gpu
+from torch_bridge._base import CaptureError, leaves_in
 from torch_bridge.nn._capture import Arguments
 from torch_bridge.nn._execute import (
     DeviceLike,
@@ -24,24 +29,27 @@ from torch_bridge.nn._execute import (
     shares_gpus,
 )
 from torch_bridge.nn._explain import TORCH, Visit
+from torch_bridge.nn._modules import buffers_restored_on_error
 from torch_bridge.nn._replicas import first_difference, has_hooks, run_side_by_side, shallow_copy
-from torch_bridge.nn._routing import buffers_restored_on_error, router_for
+from torch_bridge.nn._routing import Router, router_for
+from torch_bridge.nn._shares import (
+    Shares,
+    cut,
+    joined,
+    on_gpu,
+    recognized,
+    rows_in,
+    share_sizes,
+    with_whole_token_count,
+)
+
+Method = Callable[..., object] | None
+
+#: These say nothing about the shapes of the arguments.
+_NOT_ABOUT_SHAPES = CaptureError, jax.errors.JaxRuntimeError, torch.OutOfMemoryError
 
 
-class _Shares(list[Any]):
-    """One entry for each device, cut from `whole`. That holds until someone edits them."""
-
-    def __init__(self, shares: Iterable[object], whole: Any) -> None:
-        super().__init__(shares)
-        self.whole, self._made = whole, flatten(list(self), "shares")
-
-    def is_intact(self) -> bool:
-        now = flatten(list(self), "shares")
-        is_alike = now.structure == self._made.structure
-        return is_alike and all(map(operator.is_, now.leaves, self._made.leaves))
-
-
-class DataParallel(nn.DataParallel):
+class DataParallel(TorchDataParallel):
     """Runs a torch module on all of JAX's devices, inside an ordinary PyTorch program.
 
     It takes and returns torch tensors, with autograd. Outputs, gradients, buffers and random draws
@@ -53,7 +61,8 @@ class DataParallel(nn.DataParallel):
     captured run in parallel. `explain` shows which. The first call with each input shape and mode
     compiles.
 
-    Unknown attributes are read from `module`, and those that it has are assigned there.
+    Unknown attributes are read from `module`, and those that it has are assigned there. Its
+    methods, such as `generate`, run in parallel where they call it or its submodules.
 
     Args:
         module: Any torch module. It is wrapped itself, and not copied. As in torch, it is moved to
@@ -76,6 +85,10 @@ class DataParallel(nn.DataParallel):
         Whole run: 1 call in JAX; ...
     """
 
+    # For a wrapper that began as torch's, which sets none of these where there is no GPU.
+    device_ids: list[int] = []  # noqa: RUF012
+    dim, output_device, _moves_outputs, _runs_hooks = 0, 0, False, False
+
     @keeps_current_gpu
     def __init__(
         self,
@@ -86,15 +99,12 @@ class DataParallel(nn.DataParallel):
         *,
         strict: bool = False,
     ) -> None:
-        if not issubclass(type(module), nn.Module):  # a converted one passes `isinstance`
-            raise TypeError(
-                f"`module` must be a `torch.nn.Module`, but is a {type(module).__name__}. "
-                "For a Flax or a converted model, use `jaxsync.DataParallel`."
-            )
+        require_module(module)
         if not isinstance(dim, int) or isinstance(dim, bool):
             raise TypeError(f"`dim` must be an int, but is {dim!r}.")
         nn.Module.__init__(self)  # torch's own takes no CPU devices
-        self.device_ids = device_ids_of(device_ids)
+        self.dim, self._router, self.module = dim, router_for(module, strict), module
+        self.device_ids = self._ids() if device_ids is None else device_ids_of(device_ids)
         self._moves_outputs = output_device is not None
         self.output_device = device_id(
             self.device_ids[0] if output_device is None else output_device, "output_device"
@@ -104,7 +114,10 @@ class DataParallel(nn.DataParallel):
             self.src_device_obj = torch.device("cuda", self.device_ids[0])
         if len(self.device_ids) == 1 and shares_gpus():
             module.to(self.src_device_obj)
-        self.dim, self._router, self.module = dim, router_for(module, strict), module
+
+    @functools.cached_property
+    def _router(self) -> Router:
+        return router_for(self.module, strict=False)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """The parallel call. It takes the steps below if a subclass overrides any of them."""
@@ -112,15 +125,15 @@ class DataParallel(nn.DataParallel):
             return torch.compiler.disable(DataParallel.forward)(self, *inputs, **kwargs)
         steps = "scatter", "parallel_apply", "gather"
         if not (self._replicates() or any(map(self._overrides, steps))):
-            return self._on_whole_batch(self.module, (inputs, kwargs))
-        shares, keywords = self.scatter(inputs, kwargs, self.device_ids)
+            return self._run((inputs, kwargs))
+        shares, keywords = self.scatter(inputs, kwargs, ids := self._ids())
         if not shares and not keywords:
             shares, keywords = [()], [{}]
-        if not isinstance(shares, _Shares):
-            shares, keywords = self._recognize(shares, keywords, (inputs, kwargs))
+        if not isinstance(shares, Shares):
+            shares, keywords = recognized(shares, keywords, (inputs, kwargs), self.dim)
         copies = [self.module] * len(shares)
         if self._replicates() or self._overrides("parallel_apply"):
-            copies = self.replicate(self.module, self.device_ids[: len(shares)])
+            copies = self.replicate(self.module, ids[: len(shares)])
         return self.gather(self.parallel_apply(copies, shares, keywords), self.output_device)
 
     def explain(self) -> str:
@@ -136,14 +149,15 @@ class DataParallel(nn.DataParallel):
         """The positional and the keyword arguments of each device that has rows."""
         whole = tuple(inputs), kwargs or {}
         flat = flatten(whole, "input")
-        rows = _rows(flat.leaves, self.dim)
-        count = min(len(device_ids), rows) or 1
-        shares = _cut(flat, rows, count, self.dim)
-        return _Shares((a for a, _ in shares), whole[0]), _Shares((k for _, k in shares), whole[1])
+        shares = cut(flat, share_sizes(rows_in(flat.leaves, self.dim), len(device_ids)), self.dim)
+        return Shares((a for a, _ in shares), whole[0]), Shares((k for _, k in shares), whole[1])
 
     def replicate(self, module: Any, device_ids: Sequence[int | torch.device]) -> list[Any]:
         """A throwaway copy for each device, around the module's own tensors."""
-        return [shallow_copy(module) for _ in device_ids]
+        copies = [shallow_copy(module) for _ in device_ids]
+        if self._runs_hooks:
+            jaxsync.execute_replication_callbacks(copies)
+        return copies
 
     def parallel_apply(
         self, replicas: Sequence[Any], inputs: Sequence[Any], kwargs: Any = None
@@ -153,7 +167,7 @@ class DataParallel(nn.DataParallel):
         Copies that differ, or whose inputs are not the shares of one batch, run in torch, with
         batch norm synchronized.
         """
-        kwargs = _Shares(({} for _ in inputs), {}) if kwargs is None else kwargs
+        kwargs = Shares(({} for _ in inputs), {}) if kwargs is None else kwargs
         if not len(replicas) == len(inputs) == len(kwargs) > 0:
             raise ValueError(
                 f"There are {len(replicas)} replicas, {len(inputs)} inputs and {len(kwargs)} sets "
@@ -161,7 +175,7 @@ class DataParallel(nn.DataParallel):
             )
         shares = [tuple(x) if isinstance(x, list | tuple) else (x,) for x in inputs]
         difference = first_difference(replicas[0], [r for r in replicas if r is not replicas[0]])
-        is_one_batch = all(isinstance(x, _Shares) and x.is_intact() for x in (inputs, kwargs))
+        is_one_batch = all(isinstance(x, Shares) and x.is_intact() for x in (inputs, kwargs))
         if len(shares) > 1 and (difference or not is_one_batch):
             reason = "`scatter` gives each copy a batch of its own"
             reason = f"the copies differ in `{difference}`" if difference else reason
@@ -170,45 +184,85 @@ class DataParallel(nn.DataParallel):
         is_changed = replicas[0] is not self.module and first_difference(self.module, replicas[:1])
         output = self._on_whole_batch(replicas[0] if is_changed else self.module, whole)
         flat = flatten(output, "output")
-        sizes = [_rows(leaves_in(share), self.dim) for share in zip(shares, kwargs, strict=True)]
+        sizes = [rows_in(leaves_in(share), self.dim) for share in zip(shares, kwargs, strict=True)]
         tensors = [leaf for leaf in flat.leaves if torch.is_tensor(leaf)]
-        if tensors and all(_rows([tensor], self.dim) == sum(sizes) > 0 for tensor in tensors):
-            return _Shares(_cut(flat, sum(sizes), sizes, self.dim), output)
-        return _Shares([output], output)
+        if tensors and all(rows_in([tensor], self.dim) == sum(sizes) > 0 for tensor in tensors):
+            return Shares(cut(flat, sizes, self.dim), output)
+        return Shares([output], output)
 
     def gather(self, outputs: Any, output_device: int | torch.device) -> Any:
         """Joins the devices' outputs along their rows. Their own scalars become a vector."""
-        if isinstance(outputs, _Shares) and outputs.is_intact():
-            return outputs.whole
-        flats = [flatten(output, "output") for output in outputs]
-        if any(flat.structure != flats[0].structure for flat in flats):
-            raise ValueError("The devices' outputs cannot be joined: their containers differ.")
-        columns = zip(*(_on_gpu(flat.leaves, output_device) for flat in flats), strict=True)
-        return flats[0].structure.unflatten(
-            torch.cat(torch.atleast_1d(column), self.dim if column[0].dim() else 0)
-            if torch.is_tensor(column[0])
-            else column[0]
-            for column in columns
-        )
+        is_whole = isinstance(outputs, Shares) and outputs.is_intact()
+        return outputs.whole if is_whole else joined(outputs, self.dim, output_device)
 
-    def _on_whole_batch(self, module: nn.Module, arguments: Arguments) -> object:
-        gpu, arguments = self._gpu_and_arguments(module, arguments)
+    def _ids(self) -> list[int]:
+        if ids := self.device_ids or self._router.device_ids:
+            return ids
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            gpu = next((x.get_device() for x in self.module.parameters()), -1)
+            if gpu >= 0 and torch.distributed.get_world_size() > 1:  # the others are other ranks'
+                return [gpu]
+        return device_ids_of(Router.default_ids)
+
+    def _run(self, arguments: Arguments, forward: Method = None) -> object:
+        """Runs the whole batch, unless an argument has one entry for each replica.
+
+        Shapes cannot tell that: with two devices, a tensor of length 2 may also be two classes'
+        weights. It is meant for the replicas if the module fails on all of it, or returns a number
+        for each entry.
+        """
+        count = len(self._ids())
+        lengths = [rows_in([x], self.dim) for x in leaves_in(arguments)]
+        key = tuple(length == count for length in lengths)
+        is_unclear = max(lengths, default=0) > count > 1 and any(key)
+        if not is_unclear or "num_items_in_batch" in arguments[1]:
+            return self._on_whole_batch(self.module, arguments, forward)
+        if key not in self._router.by_replica:
+            try:
+                with buffers_restored_on_error(self.module):
+                    output = self._on_whole_batch(self.module, arguments, forward)
+                    if any(rows_in([y], self.dim) == count == y.numel() for y in leaves_in(output)):  # type: ignore[attr-defined]
+                        raise ValueError(f"The module returns {count} numbers, like the replicas.")
+                    return output
+            except (RuntimeError, ValueError) as error:
+                with contextlib.suppress(RuntimeError, ValueError):
+                    if not isinstance(error, _NOT_ABOUT_SHAPES):
+                        output = self._by_replica(arguments, forward)
+                        self._router.by_replica.add(key)
+                        return output
+                raise
+        return self._by_replica(arguments, forward)
+
+    def _by_replica(self, arguments: Arguments, forward: Method) -> object:
+        flat, count = flatten(arguments, "input"), len(self._ids())
+        rows = rows_in((x for x in flat.leaves if rows_in([x], self.dim) > count), self.dim)
+        shares = cut(flat, share_sizes(rows, count), self.dim, by_replica=True)
+        copy = shallow_copy(self.module)
+        if forward:  # the module's hooks are running around it
+            vars(copy).update(_forward_pre_hooks={}, _forward_hooks={})
+        outputs = self._side_by_side([copy] * count, shares, "an argument differs by replica")
+        return joined(outputs, self.dim, self._ids()[0])
+
+    def _on_whole_batch(
+        self, module: nn.Module, arguments: Arguments, method: Method = None
+    ) -> object:
+        gpu, arguments = self._gpu_and_arguments(module, with_whole_token_count(arguments))
         # A tensor in a list may be a whole batch, or one of a detector's images.
         starts_with_list = any(isinstance(x, list | tuple) for x in arguments[0][:1])
-        rows = 0 if starts_with_list else _rows(leaves_in(arguments), self.dim)
-        split = DeviceSplit(jax_devices(self.device_ids), self.dim, rows)
+        rows = 0 if starts_with_list else rows_in(leaves_in(arguments), self.dim)
+        split = DeviceSplit(jax_devices(self._ids()), self.dim, rows)
         with torch.cuda.device(gpu):  # as for a replica in torch, `.cuda()` means its own
-            output = self._router.run(module, arguments, split)
-        return _on_gpu(output, self.output_device) if self._moves_outputs and gpu >= 0 else output
+            output = self._router.run(module, arguments, split, method)
+        return on_gpu(output, self.output_device) if self._moves_outputs and gpu >= 0 else output
 
     def _gpu_and_arguments(self, module: nn.Module, arguments: Arguments) -> tuple[int, Arguments]:
         """The module's GPU, or -1. As by torch's `scatter`, inputs go there from anywhere."""
         tensors = itertools.chain(module.parameters(), module.buffers())
-        gpu = next(map(Tensor.get_device, tensors), self.device_ids[0] if shares_gpus() else -1)
+        gpu = next(map(Tensor.get_device, tensors), self._ids()[0] if shares_gpus() else -1)
         if gpu < 0:
             return gpu, arguments
         require_jax_on_gpus()
-        return gpu, _on_gpu(arguments, gpu, also_from_cpu=True)
+        return gpu, on_gpu(arguments, gpu, also_from_cpu=True)
 
     def _side_by_side(
         self, replicas: Sequence[nn.Module], inputs: list[Arguments], reason: str
@@ -221,27 +275,13 @@ class DataParallel(nn.DataParallel):
         self._router.record(self.module, Counter({visit: len(inputs)}), len(inputs))
         return outputs
 
-    def _recognize(self, shares: Any, keywords: Any, whole: Arguments) -> tuple[Any, Any]:
-        """Marks the result of a subclass's `scatter`, if all it did was to cut the batch."""
-        flat = flatten(whole, "input")
-        parts = [flatten((tuple(a), k), "input") for a, k in zip(shares, keywords, strict=False)]
-        if any(part.structure != flat.structure for part in parts):
-            return shares, keywords
-        columns = zip(flat.leaves, *(part.leaves for part in parts), strict=True)
-        if all(_is_cut(leaf, pieces, self.dim) for leaf, *pieces in columns):
-            return _Shares(shares, whole[0]), _Shares(keywords, whole[1])
-        return shares, keywords
-
     def _overrides(self, method: str) -> bool:
         own = getattr(type(self), method)
         return method in vars(self) or own is not getattr(DataParallel, method)
 
     def _replicates(self) -> bool:
         """Copies cost time, and only matter to code that may change them."""
-        is_ours = type(self).replicate is DataParallelWithCallback.replicate
-        if is_ours and "replicate" not in vars(self):
-            return has_hooks(self.module)
-        return self._overrides("replicate")
+        return self._overrides("replicate") or (self._runs_hooks and has_hooks(self.module))
 
     def cuda(self, device: int | torch.device | None = None) -> Self:
         """Moves the module to a GPU if torch has one. JAX's devices do the work either way."""
@@ -260,7 +300,16 @@ class DataParallel(nn.DataParallel):
         except AttributeError:
             if name.startswith("__") or "module" not in vars(self).get("_modules", ()):
                 raise
-        return getattr(self.module, name)
+        found = getattr(self.module, name)
+        if not (isinstance(found, types.MethodType) and found.__self__ is self.module):
+            return found
+
+        @functools.wraps(found)
+        def in_parallel(*args: object, **kwargs: object) -> object:
+            split = DeviceSplit(jax_devices(self._ids()), self.dim, rows=0)
+            return self._router.run(self.module, (args, kwargs), split, found)
+
+        return in_parallel
 
     def __setattr__(self, name: str, value: Any) -> None:
         tables = (vars(self).get(table, ()) for table in ("_parameters", "_buffers", "_modules"))
@@ -283,61 +332,37 @@ class DataParallelWithCallback(DataParallel):
     describes. Batch norm needs none: the hook of Synchronized-BatchNorm-PyTorch's layer is skipped.
     """
 
-    def replicate(self, module: Any, device_ids: Sequence[int | torch.device]) -> list[Any]:
-        copies = super().replicate(module, device_ids)
-        jaxsync.execute_replication_callbacks(copies)
-        return copies
+    _runs_hooks = True
 
 
-def patch_replication_callback(data_parallel: nn.DataParallel) -> None:
-    """Makes a `DataParallel`, ours or torch's, run hooks as `DataParallelWithCallback` does.
+def data_parallel(
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Iterable[DeviceLike] | None = None,
+    output_device: "DeviceLike | None" = None,
+    dim: int = 0,
+    module_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """One call of `DataParallel(module, ...)`, as in torch. Later calls reuse its programs.
 
-    The hooks run once, however often it is patched.
+    Args:
+        inputs: A tuple of positional arguments, or else the only one.
     """
-    if not isinstance(data_parallel, DataParallelWithCallback):
-        jaxsync.patch_replication_callback(data_parallel)
+    wrapper = DataParallel(module, device_ids, output_device, dim)
+    wrapper._router = _routers.setdefault(module, wrapper._router)
+    inputs = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+    return wrapper(*inputs, **module_kwargs or {})
 
 
-def _rows(leaves: Iterable[object], dim: int) -> int:
-    """The length along `dim` of the first tensor that has such an axis."""
-    tensors = (x for x in leaves if isinstance(x, Tensor) and not x.is_nested)
-    return next((x.shape[dim] for x in tensors if -x.dim() <= dim < x.dim()), 0)
+_routers: "weakref.WeakKeyDictionary[nn.Module, Router]" = weakref.WeakKeyDictionary()
 
 
-def _cut(flat: Flat, rows: int, sizes: int | list[int], dim: int) -> list[Any]:
-    """A tree for each device. What does not have the rows goes to all of them whole."""
-    if isinstance(sizes, int):
-        sizes = list(chunk_sizes(rows, sizes))
-    starts = [sum(sizes[:i]) for i in range(len(sizes))]
-    return [
-        flat.structure.unflatten(
-            x.narrow(dim, start, size) if _rows([x], dim) == rows > 0 else x for x in flat.leaves
+def require_module(module: object) -> None:
+    if not issubclass(type(module), nn.Module):  # a converted one passes `isinstance`
+        raise TypeError(
+            f"`module` must be a `torch.nn.Module`, but is a {type(module).__name__}. "
+            "For a Flax or a converted model, use `jaxsync.DataParallel`."
         )
-        for start, size in zip(starts, sizes, strict=True)
-    ]
-
-
-def _is_cut(whole: object, pieces: list[Any], dim: int) -> bool:
-    if all(is_same(piece, whole) for piece in pieces):
-        return not _rows([whole], dim) or len(pieces) == 1
-    if not (isinstance(whole, Tensor) and all(_rows([piece], dim) for piece in pieces)):
-        return False
-    sizes = [piece.shape[dim] for piece in pieces]
-    return sum(sizes) == _rows([whole], dim) and all(
-        (a.dtype, a.requires_grad) == (b.dtype, b.requires_grad) and torch.equal(a.to(b.device), b)
-        for a, b in zip(pieces, whole.split(sizes, dim), strict=True)
-    )
-
-
-def _on_gpu(tree: Any, gpu: int | torch.device, also_from_cpu: bool = False) -> Any:
-    leaves, _, structure = flatten(tree, "input")
-    moved = [
-        x.to(gpu, non_blocking=True)
-        if isinstance(x, Tensor) and (x.is_cuda or also_from_cpu)
-        else x
-        for x in leaves
-    ]
-    return tree if all(map(operator.is_, moved, leaves)) else structure.unflatten(moved)
 
 
 def _without_gpu(target: object) -> object:

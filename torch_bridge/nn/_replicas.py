@@ -8,6 +8,7 @@ run in torch as its own `DataParallel` would run them, a thread each, and meet i
 import contextlib
 import functools
 import threading
+import types
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,8 @@ def shallow_copy(module: nn.Module) -> nn.Module:
         held["_modules"].update(
             (k, copies[id(v)]) for k, v in one._modules.items() if v is not None
         )
+        if getattr(held.get("forward"), "__self__", None) is one:
+            held["forward"] = types.MethodType(held["forward"].__func__, copies[id(one)])
         if is_thread_based(one):  # it is synchronized without its pipes
             held[REPLICATION_HOOK] = _do_nothing
     return copies[id(module)]

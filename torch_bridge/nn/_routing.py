@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,12 +41,18 @@ from torch_bridge.nn._explain import (
     Visit,
     repetition,
 )
+from torch_bridge.nn._modules import (
+    buffers_restored_on_error,
+    has_weights,
+    holds_weights_itself,
+    is_wrapper,
+    routable_submodules,
+    runs_itself,
+)
 from torch_bridge.nn._part import CallContext, Declined, Part, is_in_backward
 
 #: The attribute in which a module that was given to `parallelize` holds its router.
 ROUTER = "_parallel_router"
-#: Larger buffers, such as memory banks, are not copied at each call in case it fails.
-MAX_RESTORED_BYTES = 64 << 20
 #: A program that has not run for this many calls gives up the memory that it keeps for the next.
 _IDLE_CALLS = 4
 
@@ -77,27 +83,43 @@ def _entered(scope: _Scope | None) -> Iterator[None]:
 
 
 class _Route(StandInForward):
-    """Shared by the calls that are running through the module, in any thread."""
+    """Shared by the calls that are running through the module, in any thread.
+
+    Args:
+        running: A stand-in for `forward` that has been called already. Whatever has been wrapped
+            around it has been too, and must not run twice.
+    """
 
     users = 0
+
+    def __init__(self, module: nn.Module, running: StandInForward | None) -> None:
+        self.module, self.replaced = module, vars(module).get("forward")
+        self.own = running.own if running else self.replaced
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _forward_of, (self.module, self.replaced)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         scope = _scope.get()
         if scope is None or id(self.module) not in scope.call.paths:
-            return self.__wrapped__(*args, **kwargs)
+            return (self.replaced or self.__wrapped__)(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(scope.call.route)(self, (args, kwargs), scope)
         return scope.call.route(self, (args, kwargs), scope)
 
 
+def _forward_of(module: nn.Module, own: Callable[..., object] | None) -> Callable[..., object]:
+    return own or types.MethodType(type(module).forward, module)
+
+
 @contextlib.contextmanager
-def _routed(modules: list[nn.Module]) -> Iterator[None]:
+def _routed(modules: list[nn.Module], running: StandInForward | None = None) -> Iterator[None]:
     routes: list[_Route] = []
     try:
         with _install_lock:
             for module in modules:
                 own = vars(module).get("forward")
-                route = own if isinstance(own, _Route) else _Route(module)
+                route = own if isinstance(own, _Route) else _Route(module, running)
                 vars(module)["forward"] = route
                 route.users += 1
                 routes.append(route)
@@ -109,53 +131,73 @@ def _routed(modules: list[nn.Module]) -> Iterator[None]:
                 attributes = route.module.__dict__
                 if not route.users and attributes.get("forward") is route:
                     del attributes["forward"]
-                    if route.own is not None:
-                        attributes["forward"] = route.own
+                    if route.replaced is not None:
+                        attributes["forward"] = route.replaced
+
+
+def is_routed(module: nn.Module) -> bool:
+    """Whether a call or a capture around this one already decides where the module runs."""
+    return ((scope := _scope.get()) and id(module) in scope.call.paths) or _is_recording()
 
 
 class Router:
-    """What a wrapper remembers between calls. A copy or a pickle of it keeps only `strict`."""
+    """What a wrapper remembers between calls. A copy or a pickle of it keeps only its arguments."""
 
     watched_attributes = ()
-    #: Set by the launcher.
-    is_always_strict = False
+    #: What the launcher's `--strict` and `--devices` set.
+    is_always_strict, default_ids = False, list[int]()
 
-    def __init__(self, strict: bool = False) -> None:
+    def __init__(self, strict: bool = False, device_ids: Sequence[int] = ()) -> None:
         if not isinstance(strict, bool):
             raise TypeError(f"`strict` must be True or False, but is {strict!r}.")
         self.strict, self.history, self.choices = strict, History(), BranchChoices()
+        #: Those that were given to `parallelize`.
+        self.device_ids = list(device_ids)
         self._parts: dict[str, Part] = {}
         self._steps = itertools.count()
+        #: The kinds of calls in which an argument has proved to have an entry for each replica.
+        self.by_replica: set[tuple[bool, ...]] = set()
         #: The step at which each executable that may hold spare memory last ran.
         self.last_use: dict[Executable, int] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Router, (self.strict,)
+        return Router, (self.strict, self.device_ids)
 
     def part_at(self, path: str) -> Part:
         known = self._parts.get(path)
         return known or self._parts.setdefault(path, Part(path, self.choices, self.history))
 
-    def run(self, module: nn.Module, arguments: Arguments, split: DeviceSplit) -> object:
+    def run(
+        self,
+        module: nn.Module,
+        arguments: Arguments,
+        split: DeviceSplit,
+        method: Callable[..., object] | None = None,
+    ) -> object:
+        """Calls the module, or else `method`: one of its own, or a stand-in for its `forward`."""
         self.history.begin(module)
-        call = _Call(self, module, split, step := next(self._steps))
-        for executable, last in list(self.last_use.items()):
-            if step - last > _IDLE_CALLS and self.last_use.pop(executable, None) is not None:
-                executable.release()
+        call = _Call(self, module, split)
         if reason := _transformation_in_force(module):
-            if not _is_wrapper(module):
+            if not is_wrapper(module):
                 self.refuse_if_strict(module, "", reason)
             call.visits[Visit("", type(module).__name__, TORCH, reason)] += 1
-            result = module(*arguments[0], **arguments[1])
+            function = method.__wrapped__ if isinstance(method, StandInForward) else method
+            result = (function or module)(*arguments[0], **arguments[1])
         else:
-            with call.running():
-                result = module(*arguments[0], **arguments[1])
+            result = call.run(arguments, method)
         self.record(module, call.visits, len(split.devices))
         return result
 
+    def next_step(self) -> int:
+        step = next(self._steps)
+        for executable, last in list(self.last_use.items()):
+            if step - last > _IDLE_CALLS and self.last_use.pop(executable, None) is not None:
+                executable.release()
+        return step
+
     def refuse_if_strict(self, module: nn.Module, path: str, reason: str) -> None:
         """For a call that uses the weights of `module` in torch."""
-        if (self.strict or Router.is_always_strict) and _has_weights(module):
+        if (self.strict or Router.is_always_strict) and has_weights(module):
             title = f"`{path}`" if path else type(module).__name__
             advice = HOW_TO_PAD if reason == KEEPS_CHANGING else "Change that code."
             raise NotCapturable(
@@ -175,30 +217,33 @@ class Router:
 
 def router_for(module: nn.Module, strict: bool) -> Router:
     """A wrapper around a module that was given to `parallelize` continues with its router."""
-    new = Router(strict)
-    router = vars(module).get(ROUTER, new)
-    router.strict |= strict
+    inner = [vars(one)[ROUTER] for one in module.modules() if ROUTER in vars(one)]
+    router = vars(module).get(ROUTER, new := Router(strict))
+    router.strict = new.strict or any(one.strict for one in inner)
     return router
 
 
 class _Call:
     """One call of a wrapper."""
 
-    def __init__(self, router: Router, module: nn.Module, split: DeviceSplit, step: int) -> None:
-        self._router, self._module, self._split, self._step = router, module, split, step
+    def __init__(self, router: Router, module: nn.Module, split: DeviceSplit) -> None:
+        self._router, self._module, self._split = router, module, split
+        self._step = router.next_step()
         self.paths = {id(module): ""}
         self.visits: Counter[Visit] = Counter()
         self._outer_hooks = saved_tensors_hooks()
         self._exits = contextlib.ExitStack()
         self._submodules: list[nn.Module] | None = None
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def run(self, arguments: Arguments, method: Callable[..., object] | None) -> object:
+        module, running = self._module, method if isinstance(method, StandInForward) else None
         with self._exits, _entered(_Scope(self)):
-            self._exits.enter_context(_routed([self._module]))
-            if self._module._forward_pre_hooks or self._module._forward_hooks:
-                self._exits.enter_context(buffers_restored_on_error(self._module))
-            yield
+            self._exits.enter_context(_routed([module], running))
+            if method and not running:  # it may take hours, so an error must not undo its work
+                self._route_submodules(restores_buffers=False)
+            elif module._forward_pre_hooks or module._forward_hooks:
+                self._exits.enter_context(buffers_restored_on_error(module))
+            return (module.forward if running else method or module)(*arguments[0], **arguments[1])
 
     def route(self, route: _Route, arguments: Arguments, scope: _Scope) -> object:
         module, path = route.module, self.paths[id(route.module)]
@@ -207,12 +252,14 @@ class _Call:
             call_as_trained, module, forward, arguments, self._router.choices
         )
         visit = functools.partial(Visit, path, type(module).__name__)
-        if path and not _has_weights(module):
+        if path and not has_weights(module):
             self.visits[visit(TORCH, NO_WEIGHTS)] += 1
             with _entered(None):
                 return in_torch()
         if path:
             self._route_recomputation(scope)
+        elif self.visits:  # a method such as `generate` calls the module again
+            self._step = self._router.next_step()
         is_checkpointed = saved_tensors_hooks() is not None
         context = CallContext(self._split, self._step, scope.changing_parent, is_checkpointed)
         part = self._router.part_at(path)
@@ -242,18 +289,19 @@ class _Call:
         with _entered(_Scope(self, scope.changing_parent or outcome.changing)):
             result = in_torch()
         # Glue around parts in JAX is allowed. If the input is at fault, torch has said so by now.
-        if _holds_weights_itself(module) or not (path or self._has_used_jax()):
+        if holds_weights_itself(module) or not (path or self._has_used_jax()):
             self._router.refuse_if_strict(module, path, outcome.reason)
         return result
 
     def _has_used_jax(self) -> bool:
         return any(visit.place == JAX for visit in self.visits)
 
-    def _route_submodules(self) -> None:
+    def _route_submodules(self, restores_buffers: bool = True) -> None:
         if self._submodules is None:
-            self._submodules = list(_submodules(self._module, "", self.paths))
+            self._submodules = list(routable_submodules(self._module, "", self.paths))
             self._exits.enter_context(_routed(self._submodules))
-            self._exits.enter_context(buffers_restored_on_error(self._module))
+            if restores_buffers:
+                self._exits.enter_context(buffers_restored_on_error(self._module))
 
     def _route_recomputation(self, scope: _Scope) -> None:
         """Code under `torch.utils.checkpoint` runs again after this call, and must do the same."""
@@ -284,73 +332,15 @@ class _Rerouted(NamedTuple):
             return self.function(*args)
 
 
-def _submodules(module: nn.Module, prefix: str, paths: dict[int, str]) -> Iterator[nn.Module]:
-    """Those that this wrapper may run in JAX. Each is entered in `paths`."""
-    for name, child in module._modules.items():
-        if child is None or id(child) in paths or _runs_itself(child):
-            continue
-        paths[id(child)] = prefix + name
-        yield child
-        yield from _submodules(child, f"{prefix}{name}.", paths)
-
-
-def _runs_itself(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or _is_wrapper(module)
-
-
-def _is_wrapper(module: nn.Module) -> bool:
-    return "_router" in vars(module)
-
-
-def _holds_weights_itself(module: nn.Module) -> bool:
-    """Whether it has weights that no submodule can take to JAX."""
-    tables = nn.ParameterList, nn.ParameterDict, torch.jit.ScriptModule
-    children = [child for child in module.children() if _has_weights(child)]
-    has_parameters = any(x is not None for x in module._parameters.values())
-    return has_parameters or not children or any(isinstance(x, tables) for x in children)
-
-
-def _has_weights(module: nn.Module) -> bool:
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    # Weight norm and the like leave the weight as a plain attribute.
-    return any(True for _ in tensors) or torch.is_tensor(vars(module).get("weight"))
-
-
 def _is_recording() -> bool:
     return any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
 
 
 def _transformation_in_force(module: nn.Module) -> str:
-    if _runs_itself(module):
+    if runs_itself(module):
         return f"it is a {type(module).__name__}"
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "it is called under a transformation of `torch.func`"
     if torch.jit.is_tracing() or torch.compiler.is_exporting() or _is_recording():
         return "it is being traced"
     return ""
-
-
-@contextlib.contextmanager
-def buffers_restored_on_error(module: nn.Module) -> Iterator[None]:
-    """Batch norm's statistics have moved by the time that a later layer rejects its input."""
-    if is_in_backward():  # a checkpoint ends its recomputation with an exception
-        yield
-        return
-    saved = [
-        (owner, name, buffer, buffer.detach().clone())
-        for owner in module.modules()
-        for name, buffer in owner._buffers.items()
-        if type(buffer) is torch.Tensor
-        and buffer.layout == torch.strided
-        and buffer.nbytes <= MAX_RESTORED_BYTES
-    ]
-    try:
-        yield
-    except BaseException:
-        for owner, name, buffer, values in saved:
-            owner._buffers[name] = buffer
-            if buffer.shape != values.shape:
-                buffer.data = values
-            elif not (buffer.is_meta or torch.equal(buffer, values)):
-                buffer.data.copy_(values)
-        raise

@@ -6,6 +6,7 @@ from torch_bridge.nn._capture.signature import (
     NotCapturable,
     Signature,
     StandInForward,
+    is_bystander,
     is_compiled,
     own_attributes,
 )

@@ -1,8 +1,9 @@
 """Tries a call of a live module on a twin, and declines whatever a replay would not repeat."""
 
 import types
+import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -16,7 +17,12 @@ from torch_bridge._graph import Traced, Value
 from torch_bridge._record import BranchChoices, is_our_fault, is_thread_based
 from torch_bridge._state import Copier
 from torch_bridge.nn._capture.recorder import PartRecorder, ancestry
-from torch_bridge.nn._capture.signature import NotCapturable, Signature, StandInForward
+from torch_bridge.nn._capture.signature import (
+    NotCapturable,
+    Signature,
+    StandInForward,
+    is_bystander,
+)
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]
 
@@ -34,13 +40,35 @@ class Captured(NamedTuple):
     rebound: set[int]
 
 
+class _Tripwire(nn.Module):
+    """Takes a bystander's place in a twin. It is a module, since some bystanders are."""
+
+    watched_attributes = ()
+
+    def __init__(self, name: str, recorder: PartRecorder) -> None:
+        super().__init__()
+        self._name, self._recorder = name, weakref.ref(recorder)
+
+    def _trip(self, *args: object, **kwargs: object) -> NoReturn:
+        self._recorder().refuse(NotCapturable(f"it uses a {self._name}"))  # type: ignore[union-attr]
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name.startswith("__") else self._trip()
+
+    forward = __getitem__ = __iter__ = __contains__ = _trip
+
+
 class _TwinCopier(Copier):
-    def __init__(self, choices: BranchChoices) -> None:
+    def __init__(self, choices: BranchChoices, recorder: PartRecorder) -> None:
         super().__init__(lambda tensor: tensor)
-        self._branch_choices = choices
+        self._branch_choices, self._recorder = choices, recorder
 
     def __call__(self, value: Any) -> Any:
-        return super().__call__(value.__wrapped__ if isinstance(value, StandInForward) else value)
+        if is_bystander(value) and id(value) not in self.memo:
+            return self._keep(value, _Tripwire(type(value).__name__, self._recorder))
+        if issubclass(type(value), StandInForward):
+            return self(value.__wrapped__)
+        return super().__call__(value)
 
 
 class _Watch(TorchWatch):
@@ -107,7 +135,7 @@ class LiveTrial:
     def _twin(self) -> Copier:
         """Copies the module and its arguments. Tensors in them become the graph's inputs."""
         self.recorder.forget_tensors()
-        copier = _TwinCopier(self._choices)
+        copier = _TwinCopier(self._choices, self.recorder)
         tensors = self.signature.tensors[: self.recorder.arguments.stop]
         copier.memo.update((id(tensor), self.recorder.adopt(tensor)) for tensor in tensors)
         for hooks in (self._module._forward_pre_hooks, self._module._forward_hooks):

@@ -4,7 +4,8 @@ Two calls with equal keys run the same code in the same way, as long as no globa
 """
 
 import copy
-import types
+import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, Self
@@ -26,6 +27,13 @@ _BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", "_sync_master", *DERI
     *("training", "_parameters", "_buffers", "_modules")
 }
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+#: These are large, change at each step, and are seldom used by `forward`. A signature leaves them
+#: out, and a capture is declined if it touches one.
+_BYSTANDERS = {
+    *("lightning.Trainer", "pytorch_lightning.Trainer", "transformers.Trainer"),
+    *("lightning.Fabric", "lightning_fabric.Fabric", "accelerate.Accelerator"),
+    *("torchmetrics.Metric", "torchmetrics.MetricCollection", "torch.Optimizer"),
+}
 
 
 class NotCapturable(CaptureError):
@@ -35,30 +43,38 @@ class NotCapturable(CaptureError):
 
 
 class StandInForward:
-    """Takes the place of a module's `forward` for a while. Signatures and copies skip it."""
+    """Takes the place of a module's `forward`. Signatures and twins skip it."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        #: A `forward` that had been set on the module itself.
-        self.own: Callable[..., object] | None = vars(module).get("forward")
-        self.__wrapped__: Callable[..., object] = module.forward
+    watched_attributes = ()
+    module: nn.Module
+    #: What it stands for, if that is set on the module itself and not on its class.
+    own: Callable[..., object] | None
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return _forward_of, (self.module, self.own)
-
-
-def _forward_of(module: nn.Module, own: Callable[..., object] | None) -> Callable[..., object]:
-    return own or types.MethodType(type(module).forward, module)
+    @property
+    def __wrapped__(self) -> Callable[..., object]:
+        kind = type(self.module)
+        return self.own or inspect.getattr_static(kind, "forward").__get__(self.module, kind)
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """`vars(module)` as its owner left it."""
     held = dict(vars(module))
-    if isinstance(forward := held.get("forward"), StandInForward):
+    while isinstance(forward := held.get("forward"), StandInForward):
         del held["forward"]
         if forward.own is not None:
             held["forward"] = forward.own
     return held
+
+
+def is_bystander(value: object) -> bool:
+    """Whether this is an object that a model may hold for its training loop."""
+    return _is_bystander(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(4096)
+def _is_bystander(kind: type) -> bool:
+    names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+    return not _BYSTANDERS.isdisjoint(names)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -95,6 +111,8 @@ class Signature:
     def _substitute(self, value: Any) -> object:
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
+        if is_bystander(value):
+            return ()
         if issubclass(type(value), nn.Module):  # `isinstance` would believe a proxy
             return self._module(value)
         if isinstance(value, dict | list | set | deque | np.ndarray):
