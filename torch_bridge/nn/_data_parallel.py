@@ -89,6 +89,8 @@ class DataParallel(TorchDataParallel):
     device_ids: list[int] = []  # noqa: RUF012
     dim, output_device, _moves_outputs, _runs_hooks = 0, 0, False, False
 
+    __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
+
     @keeps_current_gpu
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Makes a module's own calls parallel, for libraries that need the module itself."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -28,7 +29,7 @@ def parallelize(
     Its class, the signature of its `forward` and the keys of its `state_dict` stay as they are.
     So transformers' `Trainer`, Accelerate and Lightning take it, and their checkpoints load
     without this library. `generate` and any other method run in parallel where they call
-    `forward`. Copies and pickles stay parallel.
+    `forward`. Copies and pickles stay parallel. `del module.forward` undoes it.
 
     The submodules of a `LightningModule`, or of a container such as `ModuleDict`, are parallel
     when they are called directly too. If a library wraps the module in torch's `DataParallel` or
@@ -51,7 +52,7 @@ def parallelize(
         return adopt(module)
     held, router = vars(module), Router(strict, ids)
     has_forward = "forward" in held or type(module).forward is not nn.Module.forward
-    if has_forward and ROUTER not in held:
+    if has_forward and not (ROUTER in held and "forward" in held):
         held.update({_OWN_FORWARD: held["forward"]} if "forward" in held else {})
         held["forward"] = ParallelForward(module)
     held[ROUTER] = router
@@ -97,6 +98,10 @@ class ParallelForward(StandInForward):
             return torch.compiler.disable(ParallelForward.__call__)(self, *args, **kwargs)
         if torch.compiler.is_exporting() or is_routed(self.module):
             return self.__wrapped__(*args, **kwargs)
+        caller = sys._getframe(1).f_locals.get("self")
+        if isinstance(caller, nn.Module) and caller is not self.module and caller.forward is self:
+            caller.forward = ParallelForward(caller)  # a shallow copy, which got the original's
+            return caller.forward(*args, **kwargs)
         wrapper = DataParallel.__new__(DataParallel)  # its `__init__` might move the module
         nn.Module.__init__(wrapper)
         wrapper._modules["module"] = self.module

@@ -14,7 +14,7 @@ from torch import nn
 from jaxsync.extend import LRU, Snapshot, fingerprint, padded_length
 from torch_bridge._base import CaptureError, UnsupportedOpError
 from torch_bridge._record import BranchChoices, autocast_state, torch_settings
-from torch_bridge.nn._capture import Arguments, LiveTrial, NotCapturable, Signature
+from torch_bridge.nn._capture import Ancestors, LiveTrial, NotCapturable, Signature, Subclassed
 from torch_bridge.nn._execute import DeviceSplit, Replay, SharedWeights
 from torch_bridge.nn._explain import KEEPS_CHANGING, History
 
@@ -98,6 +98,7 @@ class _Variant(NamedTuple):
     watch: Snapshot
     #: The tensors among those values, each with its key.
     outside: list[tuple[torch.Tensor, Hashable]]
+    ancestors: Ancestors
 
 
 class Part:
@@ -114,7 +115,7 @@ class Part:
         self.shared = SharedWeights()
 
     def prepare(
-        self, module: nn.Module, arguments: Arguments, context: CallContext
+        self, module: nn.Module, arguments: Subclassed, context: CallContext
     ) -> tuple[Replay | Declined, Signature]:
         signature = Signature(module)
         with self._lock:
@@ -126,16 +127,17 @@ class Part:
             return found
 
     def _find(
-        self, signature: Signature, arguments: Arguments, context: CallContext
+        self, signature: Signature, arguments: Subclassed, context: CallContext
     ) -> tuple[Replay | Declined, Signature]:
-        given = signature.add(signature.root), signature.add(arguments)
+        given = signature.add(signature.root), signature.add(arguments.plain)
         budget = self._budgets[mode := _mode(signature)]
-        key = given, mode, torch_settings(), context.split.devices, context.split.dim
+        key = given, arguments.key, mode, torch_settings(), context.split.devices, context.split.dim
         variants = self._variants.get(key) or deque(maxlen=MAX_VARIANTS)
-        for outcome, watch, outside in variants:
+        for outcome, watch, outside, ancestors in variants:
             whole = signature.copy() if outside else signature
             if not watch.changed() and all(whole.add(x) == was for x, was in outside):
                 budget.hit()
+                arguments.ancestors = ancestors
                 return outcome, whole
         changed = _changed_values(variants[-1].watch) if variants else None
         sighting, family = hash((key, changed)), hash((_unpadded(given), changed))
@@ -146,13 +148,13 @@ class Part:
         elif not (is_padded or budget.admits(sighting, context)):
             declined = self._refusals.get(mode) or Declined(KEEPS_CHANGING, sighting)
             if context.is_checkpointed:
-                variants.appendleft(_Variant(declined, Snapshot({}), []))
+                variants.appendleft(_Variant(declined, Snapshot({}), [], []))
                 self._variants[key] = variants
             return declined, signature
 
         start = time.perf_counter()
-        trial = LiveTrial(signature.root, self._path, arguments, self._choices)
-        outcome = self._capture(trial, context)
+        trial = LiveTrial(signature.root, self._path, arguments.plain, self._choices)
+        outcome = self._capture(trial, arguments, context)
         if isinstance(outcome, Declined) and outcome.fault is not None:
             return outcome, signature
         if isinstance(outcome, Declined):
@@ -168,14 +170,18 @@ class Part:
         # The effect has taken place in this call. A later one that finds the old value needs torch.
         has_effect = trial.effect and not isinstance(outcome, Declined)
         later = Declined(f"it sets `{trial.effect}`") if has_effect else outcome
-        variants.appendleft(_Variant(later, trial.watch, trial.outside))
+        variants.appendleft(_Variant(later, trial.watch, trial.outside, arguments.ancestors))
         self._variants[key] = variants
         return outcome, trial.signature
 
-    def _capture(self, trial: LiveTrial, context: CallContext) -> Replay | Declined:
+    def _capture(
+        self, trial: LiveTrial, arguments: Subclassed, context: CallContext
+    ) -> Replay | Declined:
         try:
             with jax.enable_x64(True):
-                return Replay(trial, trial.run(), context.split, self._path)
+                captured = trial.run()
+                arguments.check(trial)
+                return Replay(trial, captured, context.split, self._path)
         except BaseException as error:
             trial.watch.undo()
             if not isinstance(error, Exception):

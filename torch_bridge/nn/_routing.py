@@ -27,6 +27,7 @@ from torch_bridge.nn._capture import (
     Arguments,
     NotCapturable,
     StandInForward,
+    Subclassed,
     call_as_trained,
     is_compiled,
 )
@@ -264,11 +265,11 @@ class _Call:
         context = CallContext(self._split, self._step, scope.changing_parent, is_checkpointed)
         part = self._router.part_at(path)
         with _entered(None):
-            outcome, signature = part.prepare(module, arguments, context)
+            outcome, signature = part.prepare(module, given := Subclassed(arguments), context)
             if not isinstance(outcome, Declined):
                 self._router.last_use[outcome.executable] = self._step
                 try:
-                    result = outcome(signature, part.shared)
+                    result = given.restored(outcome(signature, part.shared))
                 except NotCapturable as refusal:
                     reason = str(refusal)
                 else:

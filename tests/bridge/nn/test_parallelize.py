@@ -75,6 +75,11 @@ def test_a_copy_is_parallel_on_its_own_weights(duplicate):
     assert (net.layers[1].num_batches_tracked, twin.layers[1].num_batches_tracked) == (0, 1)
 
 
+def test_a_shallow_copy_has_its_own_mode():
+    net = on_three(Lambda(lambda self, x: self.layer(x) * self.training, layer=nn.Linear(3, 1)))
+    assert not copy.copy(net).eval()(X.float()).any() and net(X.float()).all()
+
+
 class Torchs(nn.DataParallel):
     def gather(self, outputs, output_device):
         return torch.cat(list(outputs))
@@ -144,7 +149,7 @@ def test_an_optimizer_in_the_module_is_no_part_of_the_signature(falls_back):
     ]
 
 
-def test_torch_bridge_and_torch_can_still_trace_it():
+def test_it_can_still_be_converted():
     net = on_three(nn.Linear(3, 2))
     expected = F.linear(X.float(), net.weight, net.bias).detach()
     found = torch_bridge.convert(net)(X.float().numpy())

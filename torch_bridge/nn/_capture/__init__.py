@@ -10,3 +10,4 @@ from torch_bridge.nn._capture.signature import (
     is_compiled,
     own_attributes,
 )
+from torch_bridge.nn._capture.subclasses import Ancestors, Subclassed

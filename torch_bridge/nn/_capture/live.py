@@ -59,8 +59,10 @@ class _Tripwire(nn.Module):
 
 
 class _TwinCopier(Copier):
-    def __init__(self, choices: BranchChoices, recorder: PartRecorder) -> None:
-        super().__init__(lambda tensor: tensor)
+    def __init__(
+        self, choices: BranchChoices, recorder: PartRecorder, replace: Callable[..., Any]
+    ) -> None:
+        super().__init__(replace)
         self._branch_choices, self._recorder = choices, recorder
 
     def __call__(self, value: Any) -> Any:
@@ -132,10 +134,18 @@ class LiveTrial:
         returned = self._flatten((report.result, [c.value for c in report.changes]), twin)
         return Captured(returned, assigned, *self._written())  # type: ignore[arg-type]
 
+    def run_in_torch(
+        self, arguments: Arguments, replace: Callable[[torch.Tensor], torch.Tensor]
+    ) -> tuple[object, Copier]:
+        """Calls a copy of the module on a copy of `arguments`, whose tensors `replace` makes."""
+        copier = _TwinCopier(self._choices, self.recorder, replace)
+        root = copier(self._module)
+        return call_as_trained(root, root.forward, copier(arguments), self._choices), copier
+
     def _twin(self) -> Copier:
         """Copies the module and its arguments. Tensors in them become the graph's inputs."""
         self.recorder.forget_tensors()
-        copier = _TwinCopier(self._choices, self.recorder)
+        copier = _TwinCopier(self._choices, self.recorder, lambda tensor: tensor)
         tensors = self.signature.tensors[: self.recorder.arguments.stop]
         copier.memo.update((id(tensor), self.recorder.adopt(tensor)) for tensor in tensors)
         for hooks in (self._module._forward_pre_hooks, self._module._forward_hooks):
