@@ -14,6 +14,8 @@ NAMES = (
     "sharding",
     "first_step",
     "depth",
+    "text",
+    "memory",
     "scaling",
     "conv_sweep",
     "convert_cost",
@@ -22,7 +24,7 @@ NAMES = (
 
 
 def main(name: str = "", *options: str) -> None:
-    groups = {"": ("train_step", "against", "contrastive", "wrapper"), "all": NAMES}
+    groups = {"": ("train_step", "against", "first_step", "contrastive", "wrapper"), "all": NAMES}
     if name not in (*groups, *NAMES):
         sys.exit(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}, or all.")
     for chosen in groups.get(name, (name,)):

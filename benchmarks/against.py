@@ -1,27 +1,11 @@
 """Training steps of this checkout beside those of an earlier commit, taking turns in one run."""
 
 import argparse
-import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 from benchmarks.support.timing import interleave, spread
-from benchmarks.support.worker import Worker
+from benchmarks.support.worker import RELEASE, Worker, checkout
 from benchmarks.support.workloads import ROWS
-
-RELEASE = "a0de3e8"
-
-
-def worker_with(code: str, row: str) -> Worker:
-    """A worker whose process imports the two packages from the folder `code`."""
-    sys.path.insert(0, code)
-    try:
-        return Worker("jaxsync", row)
-    finally:
-        sys.path.remove(code)
 
 
 def main() -> None:
@@ -32,13 +16,12 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    with tempfile.TemporaryDirectory() as folder:
-        archive = Path(folder, "code.tar")
-        command = ["git", "archive", "-o", archive, args.commit, "jaxsync", "torch_bridge"]
-        subprocess.run(command, check=True)
-        shutil.unpack_archive(archive, folder)
+    with checkout(args.commit) as folder:
         for row in args.rows or ROWS:
-            workers = {"now": Worker("jaxsync", row), args.commit: worker_with(folder, row)}
+            workers = {
+                "now": Worker("jaxsync", row),
+                args.commit: Worker("jaxsync", row, code=folder),
+            }
             times = interleave(workers, args.rounds, repeats=2)
             for name, worker in workers.items():
                 print(

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from flax import nnx
 
 import jaxsync
-import torch_bridge
+import torch_bridge.nn
 from benchmarks.support.flax_resnet import ResNet
 from benchmarks.support.workloads import CLASSES, Work
 
@@ -32,17 +33,20 @@ def jaxsync_step(work: Work, axis_name: str | None = "batch") -> Step:
         return cross_entropy(work.logits(model(batch[0])), batch[1])
 
     model = torch_bridge.convert(work.net, axis_name=axis_name)
-    trainer = jaxsync.Trainer(model, optax.sgd(LEARNING_RATE, MOMENTUM), loss_fn)
+    optimizer = optax.adamw(LEARNING_RATE) if work.adamw else optax.sgd(LEARNING_RATE, MOMENTUM)
+    trainer = jaxsync.Trainer(model, optimizer, loss_fn)
     # The loss comes from the same program as the update, so it is ready when that is.
     return lambda: float(trainer.step((work.inputs, work.labels)).loss)
 
 
-def torch_step(work: Work, *, channels_last: bool = False, compiled: bool = False) -> Step:
+def torch_step(work: Work, *, channels_last: bool = False, wrap: Callable | None = None) -> Step:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     layout = torch.channels_last if channels_last else torch.preserve_format
     net = copy.deepcopy(work.net).to(device, memory_format=layout)
     optimizer = torch.optim.SGD(net.parameters(), LEARNING_RATE, MOMENTUM)
-    forward = torch.compile(net) if compiled else net
+    if work.adamw:
+        optimizer = torch.optim.AdamW(net.parameters(), LEARNING_RATE)
+    forward = wrap(net) if wrap else net
 
     def step() -> float:
         optimizer.zero_grad()
@@ -107,8 +111,15 @@ def torchax_step(work: Work) -> Step:
     return pmap_step(loss_fn, params, weights, work.inputs.numpy(), work.labels.numpy())
 
 
+def wrapper_step(work: Work) -> Step:
+    """Where the wrapper can, it raises if anything would run in torch."""
+    wrapper = torch_bridge.nn.DataParallel
+    options = {"strict": True} if "strict" in inspect.signature(wrapper).parameters else {}
+    return torch_step(work, wrap=functools.partial(wrapper, **options))
+
+
 def _compiled_step(work: Work) -> Step:
-    return torch_step(work, channels_last=work.inputs.ndim == 4, compiled=True)
+    return torch_step(work, channels_last=work.inputs.ndim == 4, wrap=torch.compile)
 
 
 STEPS: dict[str, Callable[[Work], Step]] = {

@@ -1,8 +1,7 @@
 """The models and batches that the training benchmarks use."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,10 @@ class Work:
     inputs: torch.Tensor
     labels: torch.Tensor
     logits: Callable[[Any], Any] = lambda output: output
+    #: Else SGD with momentum.
+    adamw: bool = False
+    #: If there are any, the first step is one step on each of these in turn.
+    first_inputs: Sequence[torch.Tensor] = ()
 
 
 def classifier(name: str, batch: int, pixels: int) -> Work:
@@ -35,34 +38,54 @@ def deeplab() -> Work:
     return Work(f"{name}, batch 4, 256 px", net, images, labels, lambda output: output["out"])
 
 
-def bert() -> Work:
+def bert(layers: int, width: int, batch: int, length: int) -> Work:
     import transformers
 
     config = transformers.BertConfig(
-        num_hidden_layers=4,
-        hidden_size=256,
+        num_hidden_layers=layers,
+        hidden_size=width,
         num_attention_heads=4,
-        intermediate_size=1024,
+        intermediate_size=4 * width,
         num_labels=CLASSES,
     )
     net = transformers.BertForSequenceClassification(config)
-    tokens, labels = torch.randint(config.vocab_size, (16, 128)), torch.randint(CLASSES, (16,))
-    title = "BERT, 4 layers of width 256, batch 16, 128 tokens"
-    return Work(title, net, tokens, labels, lambda output: output.logits)
+    tokens = torch.randint(1, config.vocab_size, (batch, length))
+    title = f"BERT, {layers} layers of width {width}, batch {batch}, {length} tokens"
+    return Work(title, net, tokens, torch.randint(CLASSES, (batch,)), lambda output: output.logits)
 
 
-def stack(depth: int) -> Work:
-    layers = [torchvision.ops.Conv2dNormActivation(8, 8) for _ in range(depth)]
-    net = torch.nn.Sequential(*layers, torch.nn.Conv2d(8, CLASSES, 8), torch.nn.Flatten())
+class Masked(torch.nn.Module):
+    def __init__(self, net: torch.nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.net(tokens, attention_mask=tokens != 0)
+
+
+def texts(pad: Callable[[torch.Tensor], torch.Tensor]) -> Work:
+    """30 batches, each of 4 to 200 tokens."""
+    work = bert(2, 128, 8, 200)
+    inputs = [pad(work.inputs[:, :length]) for length in torch.randint(4, 201, (30,))]
+    return dataclasses.replace(work, net=Masked(work.net), first_inputs=inputs)
+
+
+def stack(depth: int, is_repeated: bool) -> Work:
+    """Convolutions with batch norm. Unless they are repeated, no two have the same shape."""
+    widths = [8 if is_repeated else 8 + i for i in range(depth + 1)]
+    layers = map(torchvision.ops.Conv2dNormActivation, widths, widths[1:])
+    net = torch.nn.Sequential(*layers, torch.nn.Conv2d(widths[-1], CLASSES, 8), torch.nn.Flatten())
     return Work(f"{depth} small layers", net, torch.randn(8, 8, 8, 8), torch.randint(CLASSES, (8,)))
 
 
-DEPTHS = {f"{depth} layers": functools.partial(stack, depth) for depth in (30, 300)}
+def with_adamw(make: Callable[..., Work], *args: object) -> Work:
+    return dataclasses.replace(make(*args), adamw=True)
+
 
 ROWS: dict[str, Callable[[], Work]] = {
     "resnet18": lambda: classifier("resnet18", 32, 64),
     "resnet50": lambda: classifier("resnet50", 8, 224),
     "mobilenet": lambda: classifier("mobilenet_v2", 32, 64),
     "deeplab": deeplab,
-    "bert": bert,
+    "bert": lambda: bert(4, 256, 16, 128),
 }
