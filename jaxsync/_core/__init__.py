@@ -26,7 +26,14 @@ from jaxsync._core.devices import (
 )
 from jaxsync._core.fusion import unfused
 from jaxsync._core.jaxprs import evaluate, variables
-from jaxsync._core.libraries import FRAMEWORKS, is_file_of, is_library, is_library_file, package_of
+from jaxsync._core.libraries import (
+    FRAMEWORKS,
+    is_file_of,
+    is_library,
+    is_library_file,
+    package_of,
+    warn_user,
+)
 from jaxsync._core.lru import LRU
 from jaxsync._core.meshes import as_caller, is_traced_on_mesh, on_own_devices, without_explicit_axes
 from jaxsync._core.mixins import _blank, extend
@@ -62,4 +69,3 @@ from jaxsync._core.torch_seam import (
     tensor_to_numpy,
 )
 from jaxsync._core.trees import MAX_DEPTH, Flat, Structure, flatten, is_array, reachable
-from jaxsync._core.user_warnings import warn_user

@@ -1,9 +1,11 @@
 """Tells the user's code from that of the libraries that jaxsync stands on."""
 
 import functools
+import inspect
 import os
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterable
 
 #: What these compute follows from their arguments, and from settings that are part of a trace's
@@ -41,3 +43,11 @@ def is_library_file(path: str) -> bool:
     return is_file_of(path, FRAMEWORKS) or os.path.dirname(path) == os.path.dirname(
         functools.__file__
     )
+
+
+def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
+    """Points at the user's own line, however deep in the library the warning arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and is_library(frame.f_globals.get("__name__")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

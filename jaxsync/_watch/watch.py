@@ -81,20 +81,19 @@ class Watch(Snapshot):
             for name, generator in global_generators().items()
         }
         self._trace, self._stack = staging_trace(), contextlib.ExitStack()
-        self._stack.callback(_resume, sys.getprofile())
+        self._stack.enter_context(unwatched())
         self._stack.callback(self._finish, _innermost.get())
         self._stack.callback(_innermost.reset, _innermost.set(self))
         self._stack.enter_context(in_clean_generation())
         # Or the finalizers of unrelated objects would pass for the code's own calls.
         self._stack.enter_context(collector_paused())
         self._stack.enter_context(reporting_reads(self.note_read))
-        sys.setprofile(self._on_event)
+        self._stack.enter_context(_profiling(self._on_event))
         return self
 
     def __exit__(self, *error: object) -> None:
         if sys.getprofile() != self._on_event:
-            self.gap = self.gap or "a profiler took over"
-        sys.setprofile(None)
+            self.gap = self.gap or "a profiler is running"
         self._stack.close()
 
     def _finish(self, outer: "Watch | None") -> None:
@@ -214,23 +213,29 @@ def is_watched() -> bool:
     return (watch := _innermost.get()) is not None and watch._trace is staging_trace()
 
 
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
+def unwatched() -> contextlib.AbstractContextManager[object]:
     """Saves the time of watching, around code that reads nothing of the user's."""
-    profiler = sys.getprofile()
-    sys.setprofile(None)
+    return _profiling(None) if callable(sys.getprofile()) else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _profiling(function: Any) -> Iterator[None]:
+    """A profiler written in C leaves no function in `sys.getprofile()`, and cannot be put back.
+
+    `cProfile` can be started again. Any other one stays, and `function` is not called.
+    """
+    before: Any = sys.getprofile()
+    if not (before is None or callable(before) or hasattr(before, "enable")):
+        yield
+        return
+    sys.setprofile(function)
     try:
         yield
     finally:
-        _resume(profiler)
-
-
-def _resume(profiler: Any) -> None:
-    """What `cProfile` leaves in `sys.getprofile()` is no function."""
-    if profiler is None or callable(profiler):
-        sys.setprofile(profiler)
-    else:
-        profiler.enable()
+        if hasattr(before, "enable"):
+            before.enable()
+        else:
+            sys.setprofile(before)
 
 
 def _home_of(function: Any) -> str:

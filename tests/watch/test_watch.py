@@ -2,6 +2,8 @@
 
 import collections
 import contextvars
+import cProfile
+import ctypes
 import dataclasses
 import datetime
 import enum
@@ -295,6 +297,22 @@ def test_a_tensors_attributes_and_writes_are_seen_and_an_outer_watch_sees_its_ow
     outer.undo()
     x.gain = 2
     assert x.tolist() == [1, 1] and inner.reason_to_rerun() == "`x['gain']` has changed"
+
+
+def test_cprofile_goes_on_after_a_watch_and_another_c_profiler_is_a_gap():
+    with cProfile.Profile() as profile:
+        assert reason_after(lambda: FACTOR) is None
+        closure()
+    assert closure.__code__ in [entry.code for entry in profile.getstats()]
+
+    kinds = ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p
+    function, state = ctypes.PYFUNCTYPE(*kinds)(lambda *_: 0), object()
+    ctypes.pythonapi.PyEval_SetProfile(function, ctypes.py_object(state))
+    try:
+        reason, left = reason_after(lambda: FACTOR), sys.getprofile()
+    finally:
+        sys.setprofile(None)
+    assert (reason, left) == ("a profiler is running", state)
 
 
 def test_a_draw_by_another_thread_is_not_the_codes_own():
