@@ -1,4 +1,10 @@
-"""What each operator does to a selection by mask. Any operator without a rule is refused."""
+"""What each operator does to a selection by mask. Any operator without a rule is refused.
+
+Take `(x[m] - 1).softmax(1).mean()`, where `x` has 4 rows and `m` selects two. `x[m]` keeps all 4
+rows, with a filler in the other two. The subtraction is elementwise, and the softmax mixes entries
+only within a row, so both run on the 4 rows and hand the mask on. The mean reduces the selected
+axis: it sums with zeros in the filler's place, and divides by the number of entries selected.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -159,8 +165,7 @@ class _SelectionCall:
         kwargs: Kwargs,
         selections: list[Selection],
     ) -> None:
-        self.recorder = recorder
-        self.op, self.args, self.kwargs, self.selections = op, args, kwargs, selections
+        self.recorder, self.op, self.args, self.selections = recorder, op, args, selections
         self.name, self.given = op.overloadpacket.__name__, bind(op, args, kwargs)
         self.x = selections[0]
         self.rank = self.x.meta.dim()
@@ -191,29 +196,21 @@ class _SelectionCall:
         return NotImplemented if axis is None else self._selected(self._on_padded(), axis)
 
     def _on_padded(self, /, **changed: object) -> Any:
-        args, kwargs = map_nested(Selection, lambda x: x.padded, (self.args, self.kwargs))
-        if not changed:
-            return self.op(*args, **kwargs)
-        named, schema = bind(self.op, args, kwargs) | changed, self.op._schema.arguments
-        return self.op(
-            *(named[arg.name] for arg in schema if not arg.kwarg_only),
-            **{arg.name: named[arg.name] for arg in schema if arg.kwarg_only},
-        )
+        return self.op(**map_nested(Selection, lambda x: x.padded, self.given | changed))
 
     def _selected(self, results: Any, axis: int) -> Any:
         wrap: Callable[..., Selection] = Selection if is_view(self.op) else with_filler
         return map_nested(Traced, lambda padded: wrap(padded, self.x.mask, axis), results)
 
     def _plain_tensors(self) -> list[Traced]:
-        tensors = find_nested(Traced, (self.args, self.kwargs))
-        return [tensor for tensor in tensors if not isinstance(tensor, Selection)]
+        return [x for x in find_nested(Traced, self.given) if not isinstance(x, Selection)]
 
     def _dims(self) -> set[int]:
         dims = self.given.get("dim", self.given.get("dims"))
         dims = [dims] if isinstance(dims, int) else dims or range(self.rank)
         return {dim % self.rank for dim in dims}
 
-    def _elementwise(self) -> Any:
+    def _elementwise(self, **changed: object) -> Any:
         from_end = self.x.axis - self.rank
         plain = [] if self.name == "isin" and self.args[0] is self.x else self._plain_tensors()
         if any(x.axis - x.dim() != from_end for x in self.selections) or any(
@@ -223,7 +220,7 @@ class _SelectionCall:
         if self.name in ("type_as", "isin") and self.args[0] is not self.x:
             return self._on_padded() if self.name == "type_as" else NotImplemented
         divisor = self.given.get("other") if self.name in DIVISIONS else None
-        changed = {"other": divisor.filled(1)} if isinstance(divisor, Selection) else {}
+        changed |= {"other": divisor.filled(1)} if isinstance(divisor, Selection) else {}
         results = self._on_padded(**changed)
         return self._selected(results, next(find_nested(Traced, results)).dim() + from_end)
 
@@ -309,13 +306,7 @@ class _SelectionCall:
         elif "ctc" in name:
             return NotImplemented
         else:
-            args, kwargs = list(self.args), dict(self.kwargs)
-            position = [arg.name for arg in self.op._schema.arguments].index("reduction")
-            args += list(given.values())[len(args) : position + 1]
-            args[position] = NONE
-            losses = _SelectionCall(
-                self.recorder, self.op, tuple(args), kwargs, self.selections
-            )._elementwise()
+            losses = self._elementwise(reduction=NONE)
         if given["reduction"] == NONE:
             return losses
         return _reduce_losses(losses, is_mean=given["reduction"] == MEAN)
