@@ -95,6 +95,8 @@ def test_a_warm_step_makes_no_round_trip_through_the_host(count, backend, monkey
     with jax.transfer_guard("disallow"), jax.transfer_guard_device_to_host("disallow_explicit"):
         result = trainer.step(batch)
     assert result.loss < first
+    with jax.transfer_guard("disallow"):  # a batch from the host is sent, but not by accident
+        trainer.step(rows(count))
     # The guard cannot see a CPU array being read, but it would have to be sent back. What is
     # sent are at most the places of the rows, and single numbers.
     from_host = [x for x in jax.tree.leaves(sent) if not isinstance(x, jax.Array)]

@@ -108,7 +108,7 @@ class Batch(NamedTuple):
                 else:
                     # A copy even for one device, since the caller may write to its array again.
                     arrays.append(_concatenate([copy[None] for copy in copies], 0).copy())
-        return devices.shard(arrays)
+        return list(map(devices.shard, arrays))
 
     def with_settings(self, settings: Sequence[object]) -> "Batch":
         """Adds an argument that holds no rows, given as one tree for each device."""

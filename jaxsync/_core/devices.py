@@ -131,9 +131,27 @@ class Devices:
 
         return jax.tree.map(copy, tree)
 
-    def shard(self, tree: Any) -> Any:
-        """One slice of each array's first axis on each local device."""
-        return tree if is_staging() else jax.device_put(tree, self._shardings[1])
+    def constant(self, numbers: np.ndarray) -> jax.Array:
+        """`replicate` for a few numbers, which are not sent again while they stay the same."""
+        if is_transformed():
+            return self.replicate(numbers)
+        dtype = jax.dtypes.canonicalize_dtype(numbers.dtype)
+        return _sent(self, dtype, numbers.shape, numbers.astype(dtype).tobytes())
+
+    def shard(self, array: Any) -> Any:
+        """One slice of the array's first axis on each local device."""
+        if is_staging():
+            return array
+        if not isinstance(array, np.ndarray):
+            return jax.device_put(array, self._shardings[1])
+        # In a third of the time that `device_put` takes, but JAX does not count it as explicit.
+        with jax.transfer_guard_host_to_device("allow"):
+            return jax.make_array_from_callback(array.shape, self._shardings[1], array.__getitem__)
+
+
+@functools.lru_cache(64)
+def _sent(devices: Devices, dtype: np.dtype, shape: tuple[int, ...], data: bytes) -> jax.Array:
+    return devices.replicate(np.frombuffer(data, dtype).reshape(shape))
 
 
 def is_transformed() -> bool:

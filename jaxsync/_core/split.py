@@ -61,19 +61,17 @@ class Split(NamedTuple):
         A share is its parts in turn. Padding repeats real rows, so whatever is finite on them is
         finite on it.
         """
-        counts = self.counts[:, positions].T[..., None]
-        starts = np.where(counts > 0, _starts(self.counts[:, positions]).T[..., None], 0)
-        sources = (starts + np.arange(self.size) % np.maximum(counts, 1)).reshape(
-            len(positions), -1
-        )
-        if isinstance(array, np.ndarray):
-            # Always a copy: the step is asynchronous, and a loader may reuse its buffer.
-            return np.moveaxis(array.take(sources, axis), axis, 0)
-        if len(self.counts) == 1 and (counts == self.size).all():
-            stacked = array.reshape(*array.shape[:axis], *sources.shape, *array.shape[axis + 1 :])
+        # NumPy's arrays are always copied: the step is asynchronous, and a loader may reuse them.
+        is_numpy, shape = isinstance(array, np.ndarray), array.shape
+        if len(self.counts) == 1 and shape[axis] == len(positions) * self.size:
+            stacked = array.reshape(*shape[:axis], len(positions), self.size, *shape[axis + 1 :])
+            stacked = stacked.copy() if is_numpy else stacked
         else:
-            stacked = jnp.take(array, jax.device_put(sources), axis, mode="clip")
-        return jnp.moveaxis(stacked, axis, 0)
+            counts = self.counts[:, positions].T[..., None]
+            starts = np.where(counts > 0, _starts(self.counts[:, positions]).T[..., None], 0)
+            rows = (starts + np.arange(self.size) % np.maximum(counts, 1)).reshape(len(counts), -1)
+            stacked = array.take(rows if is_numpy else jax.device_put(rows), axis, mode="clip")  # type: ignore[arg-type]
+        return (np if is_numpy else jnp).moveaxis(stacked, axis, 0) if axis else stacked
 
 
 def _starts(counts: np.ndarray) -> np.ndarray:

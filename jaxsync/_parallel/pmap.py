@@ -109,15 +109,10 @@ def cpu_compiler_options() -> dict[str, str | bool]:
     return options
 
 
-@jax.tree_util.register_static
-class _Token:
-    pass
-
-
-_token_of_context = jax.jit(lambda: _Token())
+_empty = jax.jit(lambda: None)
 
 
 def tracing_context() -> object:
     """The same object while JAX would reuse a trace: with the same x64, precision or autocast."""
     with in_no_generation():
-        return _token_of_context.eval_shape()
+        return _empty.trace().jaxpr

@@ -119,7 +119,6 @@ class Programs:
         self._kept_calls = KeptCalls()
         self._compilations: Compilations = collections.defaultdict(list)
         self._serial_numbers = itertools.count()
-        self._last_sent: tuple[object, object, Any] = None, None, ()
         #: For each compiled size, how often each smaller one used it since it was last filled.
         self._underfilled = collections.defaultdict[int, dict[int, int]](dict)
         #: Each kind of call with a size that it was padded to: here, and in a run that is resumed.
@@ -185,13 +184,10 @@ class Programs:
         nothing sent but the batch.
         """
         split, devices = launch.split, launch.devices
-        places = np.stack([split.counts, split.starts])
-        serial = np.uint32(0 if is_salted else next(self._serial_numbers))
-        key, (sent_key, sent_numbers, sent) = (devices, places.tolist(), serial), self._last_sent
-        if key != sent_key or launch.numbers is not sent_numbers:
-            sent = _replicated(devices, (launch.numbers, places, serial))
-            self._last_sent = (key, launch.numbers, sent) if is_salted else self._last_sent
-        operands = donated, ((shared, *sent), launch.batch.place(split, devices))
+        places = devices.constant(np.array([split.counts, split.starts]))
+        serial = devices.constant(np.array(0 if is_salted else next(self._serial_numbers), "u4"))
+        numbers = launch.numbers if self._is_outermost else _replicated(devices, launch.numbers)
+        operands = donated, ((shared, numbers, places, serial), launch.batch.place(split, devices))
         with collector_paused(), _undone_on_error(launch.trace):
             (replicated, stored), per_device = self._execute(launch, operands, what)
         if stored:

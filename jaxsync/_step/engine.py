@@ -36,7 +36,6 @@ class Engine:
         self._checked: Skeleton | None = None
         self._has_warned = False
         self._workspace_is_for: Hashable = None
-        self._placed: dict[int | str, tuple[ArrayLike, jax.Array]] = {}
 
     @property
     def steps(self) -> int:
@@ -105,20 +104,13 @@ class Engine:
 
     def _inputs_after(self, staged: Staged, state: TrainState | None = None) -> PhaseInputs:
         phase, ema = len(staged.optimizers), self.store.update.options.ema
-        hyperparameters = self._sent(phase, self.store.phases[phase].optimizer.hyperparameters())
-        return PhaseInputs(
-            state, staged, hyperparameters, ema and self._sent("ema", ema(self.steps))
-        )
+        hyperparameters = self._sent(self.store.phases[phase].optimizer.hyperparameters())
+        return PhaseInputs(state, staged, hyperparameters, ema and self._sent(ema(self.steps)))
 
-    def _sent(self, key: int | str, numbers: ArrayLike | None) -> jax.Array | None:
-        """The host's numbers are sent to the devices only when they have changed."""
-        if numbers is None:
-            return None
+    def _sent(self, numbers: ArrayLike | None) -> jax.Array | None:
         if isinstance(numbers, jax.Array):
             return self._devices.replicate(numbers.astype(float))
-        if key not in self._placed or not np.array_equal(self._placed[key][0], numbers):
-            self._placed[key] = numbers, self._devices.replicate(np.asarray(numbers))
-        return self._placed[key][1]
+        return None if numbers is None else self._devices.constant(np.asarray(numbers))
 
     def _faulty_operation(self, launch: Launch, phase: int) -> str | None:
         """In the last step, which was skipped, and so has left the weights as it found them."""
