@@ -16,6 +16,7 @@ from jaxsync._core import (
     is_stand_in,
     narrow,
     next_key,
+    on_own_devices,
     publish,
     reachable,
     redirect,
@@ -23,6 +24,7 @@ from jaxsync._core import (
 )
 from jaxsync._core import extend as extend_class
 from jaxsync._deep import padded_length
+from jaxsync._fit import stored_weights
 from jaxsync._gpu import (
     cuda_build_error,
     keeps_current_gpu,
@@ -108,6 +110,7 @@ __all__ = [
     "leave_gpu_memory_for_torch",
     "narrow",
     "next_key",
+    "on_own_devices",
     "padded_length",
     "publish",
     "reachable",
@@ -115,6 +118,7 @@ __all__ = [
     "require_matching_cuda_builds",
     "row_wise",
     "spare",
+    "stored_weights",
     "unwatched",
     "warn_user",
     "with_memory_check",

@@ -3,6 +3,7 @@
 A resumed script builds those objects afresh, and gets the changed values back by their paths.
 """
 
+from jaxsync._changes.mentions import Mentions, last_name
 from jaxsync._changes.plain import (
     SCALARS,
     Stored,
@@ -13,5 +14,5 @@ from jaxsync._changes.plain import (
     generator_states,
     set_generator_states,
 )
-from jaxsync._changes.reach import generators_in, is_third_party, slots_in
+from jaxsync._changes.reach import Slot, generators_in, is_third_party, slots_in
 from jaxsync._changes.values import Change, Changes, ResumeWarning, Values, lost_in, merged

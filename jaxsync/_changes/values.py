@@ -249,7 +249,8 @@ def _revived(stored: Stored, slot: Slot, named: Mapping[str, object]) -> object:
         return slot.value if progress == value else refuse(slot.value)
     if form == "copy" and value == _description(slot.value):
         return copy.copy(slot.value)
-    if form == "object" and value == getattr(slot.value, "__name__", None):
+    is_named = callable(slot.value) and getattr(slot.value, "__name__", None) != "<lambda>"
+    if form == "object" and is_named and value == getattr(slot.value, "__name__", None):
         return slot.value  # the script has set it
     return decode(stored, slot.value, lambda x: named[x[1]] if x[0] == "named" else refuse(x))
 
@@ -331,7 +332,7 @@ def _are_buckets(value: object) -> bool:
 def _description(value: object) -> str:
     if isinstance(value, list | tuple | dict):
         return f"a {type(value).__name__} of {len(value)}"
-    return getattr(value, "__name__", None) or f"a {type(value).__name__}"
+    return (callable(value) and getattr(value, "__name__", None)) or f"a {type(value).__name__}"
 
 
 def _variable_class(name: str, base: type = nnx.Variable) -> type | None:

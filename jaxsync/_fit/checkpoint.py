@@ -9,21 +9,35 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from flax import nnx
+
 from jaxsync import _storage as storage
 from jaxsync._core import require_int
 from jaxsync._fit.old_formats import upgraded
 from jaxsync._fit.position import Position
 from jaxsync._fit.run import Restored, Run
-from jaxsync._fit.saved_state import SavedState, export_state, load_state, mismatches
+from jaxsync._fit.saved_state import (
+    SavedState,
+    export_state,
+    load_state,
+    load_weights,
+    mismatches,
+    restart,
+    weight_mismatches,
+    weights_in,
+)
 from jaxsync._hosts import signals_held
+from jaxsync._model import ModelState
 from jaxsync._storage import CheckpointError, Manifest
 
 _LOSS = re.compile(r"(?<![a-z])loss(es)?(?![a-z])", re.IGNORECASE)
+_WHOLE_STATE = "model, optimizer and frozen paths, or pass `weights_only=True` to start a new run"
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Where and how often `fit` saves. It always saves at the end of an epoch.
+    """Where and how often `fit` saves. It always saves at the end of an epoch, which in a run
+    that is counted in steps comes every `validate_every` steps.
 
     Attributes:
         directory: On a local or mounted file system, and shared by all hosts.
@@ -136,7 +150,9 @@ def wait_for_save(run: Run, blocking: bool = True) -> None:
                 raise job.error
 
 
-def restore(directory: str | os.PathLike[str], run: Run) -> None:
+def restore(
+    directory: str | os.PathLike[str], run: Run, weights_only: bool = False, by_hand: bool = True
+) -> None:
     directory, hosts = storage.as_directory(directory), run.hosts
     hosts.together(lambda: wait_for_save(run), "to save")
 
@@ -151,11 +167,14 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
         raise CheckpointError(
             f"The hosts see different checkpoints in {str(directory)!r}. Share it."
         )
+    if weights_only:
+        return _start_from(path, state.arrays, run)
     position = Position.from_json(content["position"], hosts.index)
     python = content["python"][hosts.index % len(content["python"])]
-    with signals_held(), run.python.restoring(python):
+    with signals_held(), run.python.restoring(python, by_hand):
         problems = mismatches(run.engine.store, manifest.types, state.extras)
-        hosts.together(lambda: _refuse_mismatches(path, problems), "to restore")
+        hosts.together(lambda: _refuse_mismatches(path, problems, _WHOLE_STATE), "to restore")
+        run.position.taken_back = run.steps - state.counters["steps"]
         load_state(run.engine.store, state)
         run.engine.pending.clear()
         for programs, padding in zip(run.engine.losses, content.get("padding", []), strict=False):
@@ -163,6 +182,41 @@ def restore(directory: str | os.PathLike[str], run: Run) -> None:
         if not run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
             run.position, run.restored = position, Restored(path, state.counters["steps"])
             run.saved_in, run.owes_save = path.parent, False
+
+
+def stored_weights(
+    directory: str | os.PathLike[str], model: nnx.Module, ema: bool = False
+) -> dict[str, Any] | None:
+    """The weights and buffers of a trainer's checkpoint, by their paths, to be loaded into `model`.
+
+    `directory` is a checkpoint, or holds some, of which the newest is read. None if it is neither.
+    With `ema`, the moving averages take the place of the weights.
+    """
+    storage.wait_for_jobs()
+    directory = Path(directory).absolute()
+    path = [directory, *storage.checkpoints_in(directory)][-1]
+    if not ((path / storage.FILE_NAME).exists() and any(path.glob("arrays*"))):
+        return None  # transformers has folders named `checkpoint-500` too
+    arrays = storage.read_arrays(path, storage.read_manifest(path))
+    if ema and not any(name.startswith("ema.") for name in arrays):
+        raise CheckpointError(f"{str(path)!r} has no average, since its trainer had no `ema`.")
+    return weights_in(arrays, ModelState.of(model).skeleton, ema)
+
+
+def _start_from(path: Path, arrays: Mapping[str, Any], run: Run) -> None:
+    """Makes this a new run, with the weights in `arrays`. A callback changes only the weights."""
+    store = run.engine.store
+    store.take_edits()
+    weights = weights_in(arrays, store.skeleton)
+    problems = weight_mismatches(store, weights)
+    run.hosts.together(lambda: _refuse_mismatches(path, problems, "model"), "to restore")
+    with signals_held():
+        load_weights(store, weights)
+        if not run.is_fitting:
+            restart(store)
+            run.engine.pending.clear()
+            run.position, run.restored = Position(), Restored(path, 0)
+            run.saved_in, run.owes_save = None, False
 
 
 def _prune(directory: Path, checkpoints: Checkpoints) -> None:
@@ -197,10 +251,10 @@ def _best(checkpoints: Checkpoints, saved: Mapping[Path, Mapping[str, float]]) -
     return min(scores, key=scores.__getitem__, default=None)
 
 
-def _refuse_mismatches(path: Path, problems: list[str]) -> None:
+def _refuse_mismatches(path: Path, problems: list[str], what: str) -> None:
     if problems:
         more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise CheckpointError(
             f"The checkpoint {str(path)!r} does not fit this trainer: {'; '.join(problems[:5])}"
-            f"{more}. Build the trainer with the model, optimizer and frozen paths that were saved."
+            f"{more}. Build the trainer with the same {what}."
         )

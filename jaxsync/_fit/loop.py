@@ -1,30 +1,32 @@
 """The loop over epochs: progress, validation, callbacks, saving and resuming."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxsync import _storage as storage
+from jaxsync._core import as_caller
 from jaxsync._fit import checkpoint, resuming
 from jaxsync._fit.checkpoint import ByFit, Checkpoints
+from jaxsync._fit.goal import Goal
 from jaxsync._fit.history import EpochFigures, History, as_figures, scalars_in
 from jaxsync._fit.position import EarlyStop
 from jaxsync._fit.progress import ProgressBar
 from jaxsync._fit.run import Run
 from jaxsync._fit.scalar_log import ScalarLog, Writer
-from jaxsync._gpu import on_callers_gpu
 from jaxsync._hosts import EXIT_STATUS, HostBatch, Notice, Preemption, signals_held
 from jaxsync._loaders import Reader, length_of, seek
 from jaxsync._step import Averages, StepResult
 
 
-@dataclass
-class Recipe:
+class Recipe(NamedTuple):
     """The arguments of one call of `fit`."""
 
+    goal: Goal
     loader: Iterable[object]
     val_loader: Iterable[object] | None
+    validate_ema: bool
     #: What the callbacks get, and what evaluates.
     trainer: Any
     on_step: Callable[[Any, StepResult], object] | None
@@ -34,13 +36,11 @@ class Recipe:
     progress: bool
 
 
-def fit(run: Run, recipe: Recipe, epochs: int) -> History:
-    """With checkpoints `epochs` is the length of the whole run, and without, how many more."""
-    checkpoints = recipe.checkpoints
-    if checkpoints and not resuming.resume(checkpoints, run, epochs, recipe.on_epoch):
+def fit(run: Run, recipe: Recipe) -> History:
+    goal = recipe.goal
+    if goal.after is None and not resuming.resume(recipe.checkpoints, run, goal, recipe.on_epoch):
         return run.position.history.since(0)
-    first = 0 if checkpoints else run.position.history.epochs
-    return _Loop(run, recipe, first, epochs).until_done() if epochs else History()
+    return _Loop(run, recipe).until_done() if goal.count else History()
 
 
 class _Preempted(BaseException):
@@ -48,16 +48,17 @@ class _Preempted(BaseException):
 
 
 class _Loop:
-    def __init__(self, run: Run, recipe: Recipe, first: int, epochs: int) -> None:
-        self._run, self._recipe, self._first, self._epochs = run, recipe, first, epochs
+    def __init__(self, run: Run, recipe: Recipe) -> None:
+        self._run, self._recipe, self._goal = run, recipe, recipe.goal
+        #: Whether a later call goes on in the middle of an epoch.
+        self._can_pause = recipe.goal.after is None
         self._hosts, self._engine, self._position = run.hosts, run.engine, run.position
         self._checkpoints = recipe.checkpoints
         self._preemption = Preemption(can_save=recipe.checkpoints is not None)
         #: The run is saved, and SIGTERM ends it.
         self._is_ending = False
-        is_first = run.hosts.index == 0
-        self._log = ScalarLog(recipe.writer) if recipe.writer is not None and is_first else None
-        self._shows_progress = recipe.progress and is_first
+        has_log = recipe.writer is not None and run.hosts.index == 0
+        self._log = ScalarLog(recipe.writer) if has_log else None  # type: ignore[arg-type]
         if recipe.checkpoints:
             self._directory = storage.as_directory(recipe.checkpoints.directory)
 
@@ -90,21 +91,20 @@ class _Loop:
         stack.callback(checkpoint.wait_for_save, self._run)
         if self._log:
             stack.callback(self._log.flush)
-        batches, position = length_of(self._recipe.loader), self._position
-        done = (position.history.epochs - self._first) * (batches or 0) + position.batches
-        self._bar = stack.enter_context(
-            ProgressBar(self._epochs, batches, done, self._shows_progress)
-        )
+        total, done = self._goal.count, self._goal.progress(run)
+        if self._goal.unit == "epochs":
+            batches = length_of(recipe.loader) or 0
+            total, done = total * batches, done * batches + self._position.batches
+        is_visible = recipe.progress and self._hosts.index == 0
+        self._bar = stack.enter_context(ProgressBar(total or None, done, is_visible))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Reader]:
         """A reader at the batch that comes next. Its last place stays in the position."""
-        recipe, position = self._recipe, self._position
+        recipe, position, saves = self._recipe, self._position, self._checkpoints is not None
         kept, mark = position.reader, position.own_bookmark()
-        # An earlier `fit` without checkpoints was a run of its own, unless it was cut short.
-        resumes = self._checkpoints and (position.batches or not position.was_without_checkpoints)
-        others = self._run.python.named()
-        reader = Reader(recipe.loader, recipe.val_loader, others, self._checkpoints is not None)
+        resumes = self._can_pause and (position.batches or not position.was_run_of_its_own)
+        reader = Reader(recipe.loader, recipe.val_loader, self._run.python.named(), saves)
         if kept and kept.loader is not recipe.loader:
             kept = None
         if kept and resumes:
@@ -113,46 +113,65 @@ class _Loop:
             reader.unused = kept.unused + kept.waiting
         with reader.opened():
             if reader is kept:
-                reader.go_on()
-            elif resumes and mark:
-                on_callers_gpu(seek, reader, mark)
+                if saves:
+                    reader.go_on()
+            elif resumes and mark and (saves or mark.source is None):
+                as_caller(seek, reader, mark, position.batches > 0)
             else:
-                position.batches, position.averages = 0, Averages()
-                reader.begin(position.history.epochs)
-            self._run.python.catch_up(resumes=self._checkpoints is not None)
+                if self._goal.unit == "epochs":
+                    position.batches, position.averages = 0, Averages()
+                reader.begin(position.passes)
+            self._run.python.catch_up(resumes=self._can_pause)
             position.reader, position.early_stop = reader, None
-            self._run.saved_in = self._run.saved_in if self._checkpoints else None
-            position.was_without_checkpoints = self._checkpoints is None
+            self._run.saved_in = self._run.saved_in if saves else None
+            position.was_run_of_its_own = not self._can_pause
             try:
                 yield reader
             finally:
                 with signals_held():
-                    position.bookmark = reader.bookmark(position.history.epochs)
-                    position.reader = reader if reader.is_worth_keeping() else None
+                    position.bookmark = reader.bookmark(position.passes)
+                    is_kept = reader.is_worth_keeping(always=self._can_pause and not saves)
+                    position.reader = reader if is_kept else None
 
     def _run_epochs(self) -> History:
-        position = self._position
-        while position.history.epochs < self._first + self._epochs:
-            is_complete, stops = self._train()
-            if not is_complete and self._checkpoints:
+        while not self._goal.is_reached(self._run):
+            stops = self._train()
+            if self._can_pause and not self._is_epoch_complete():
                 return self._pause()
-            self._reader.finish()
-            if self._close_epoch(self._figures()) or stops:
+            if self._close_epoch() or stops:
                 break
-        return position.history.since(self._first)
+        return self._position.history.since(self._goal.after or 0)
 
-    def _train(self) -> tuple[bool, bool]:
-        """Runs the rest of an epoch. Returns whether it is complete, and whether to stop."""
-        batches = self._hosts.batches(self._reader.batches())
-        self._upcoming, stops = next(batches, None), False
-        if not (self._upcoming or self._position.batches):
-            raise ValueError("`loader` has no batches. If it is an iterator, it may be used up.")
-        self._act_on(self._agreed_notice())
-        while self._upcoming and not stops:
-            stops = self._step(self._upcoming, batches)
+    def _train(self) -> bool:
+        """Runs the rest of an epoch, unless `on_step` asks to stop. Returns whether it did."""
+        batches, stops = self._open(may_be_empty=self._position.batches > 0), False
+        while not (stops or self._is_epoch_complete()):
+            if self._upcoming:
+                stops = self._step(self._upcoming, batches)
+                continue
+            with signals_held():
+                self._reader.finish()
+                self._position.passes += 1
+                self._reader.begin(self._position.passes)
+            batches = self._open(may_be_empty=False)
         with signals_held():
             self._engine.pending.settle()
-        return not self._upcoming, stops
+        return stops
+
+    def _open(self, may_be_empty: bool) -> Iterator[HostBatch]:
+        """Reads the upcoming batch of the pass, and returns those after it."""
+        batches = self._hosts.batches(self._reader.batches())
+        self._upcoming = next(batches, None)
+        if not (self._upcoming or may_be_empty):
+            raise ValueError(
+                f"`loader` has no batches for step {self._run.steps + 1}. If it is an iterator, it "
+                "may be used up."
+            )
+        self._act_on(self._agreed_notice())
+        return batches
+
+    def _is_epoch_complete(self) -> bool:
+        return self._goal.ends_epoch(self._run, ends_pass=not self._upcoming)
 
     def _step(self, batch: HostBatch, batches: Iterator[HostBatch]) -> bool:
         """One step and all that follows it. Returns whether `on_step` asked to stop."""
@@ -181,23 +200,25 @@ class _Loop:
         answers = self._hosts.gather((_is_true(answer), self._preemption.poll()))
         stops, notice = any(asks for asks, _ in answers), max(notice for _, notice in answers)
         every = self._checkpoints and self._checkpoints.every_steps
+        # Counted in steps, an epoch often ends at such a step, and brings a save of its own.
+        is_saved_next = stops or (self._goal.unit == "steps" and self._is_epoch_complete())
         if notice:
             self._act_on(notice)
-        elif every and engine.steps % every == 0 and not stops:
+        elif every and engine.steps % every == 0 and not is_saved_next:
             self._start_save({})
         return stops
 
     def _report(self, result: StepResult) -> object:
         averages = self._position.averages
-        self._bar.step(self._epoch_number(), averages.values() if averages.totals else {})
+        self._bar.step(self._label(), averages.values() if averages.totals else {})
         if self._log:
             self._log.add_step(result, self._engine.learning_rates())
         if not self._recipe.on_step:
             return None
         self._engine.store.refresh_model()
-        return on_callers_gpu(self._recipe.on_step, self._recipe.trainer, result)
+        return as_caller(self._recipe.on_step, self._recipe.trainer, result)
 
-    def _figures(self) -> EpochFigures:
+    def _figures(self, is_pause: bool) -> EpochFigures:
         """The epoch's averages so far, and a validation's."""
         figures, val_loader = dict(self._position.averages.values()), self._recipe.val_loader
         if val_loader is None:
@@ -209,56 +230,66 @@ class _Loop:
 
         # A loss that counts its calls, or draws numbers, is not to notice a validation that the
         # uninterrupted run would not have made.
-        undo = self._run.python.undoing() if self._checkpoints else lambda: None
+        undo = self._run.python.undoing() if self._can_pause else lambda: None
         self._hosts.before_batch = leave_if_preempted
         try:
-            validation = on_callers_gpu(self._recipe.trainer.evaluate, val_loader)
-            figures |= {f"val_{name}": x for name, x in validation.items()}
+            for ema in (False, True)[: 1 + self._recipe.validate_ema]:
+                evaluate = functools.partial(self._recipe.trainer.evaluate, ema=ema)
+                found = as_caller(evaluate, val_loader).items()
+                figures |= {f"val_{'ema_' * ema}{name}": x for name, x in found}
         except _Preempted:
             undo()
             self._act_on(Notice.SAVE_AND_END)
         finally:
             self._hosts.before_batch = None
-        if self._upcoming:
+        if is_pause:
             undo()
         return figures
 
     def _pause(self) -> History:
         """`on_step` has stopped the run. The epoch stays unfinished, for the next call to go on."""
-        figures = self._figures()
-        self._bar.end_epoch(self._epoch_number(), figures)
+        figures = self._figures(is_pause=True)
+        self._bar.end_epoch(self._label(), figures)
         self._start_save({n: x for n, x in scalars_in(figures).items() if n.startswith("val_")})
         history = self._position.history.since(0)
         history.append(figures)
         return history
 
-    def _close_epoch(self, figures: EpochFigures) -> bool:
-        """Records the figures, and saves. Returns whether `on_epoch` asked to stop."""
-        position, number = self._position, self._epoch_number()
-        unfinished = position.history, position.batches, position.averages
+    def _close_epoch(self) -> bool:
+        """Validates, records the figures, and saves. Returns whether `on_epoch` asked to stop."""
+        position, reader, label = self._position, self._reader, self._label()
+        if ends_pass := not (self._upcoming and self._can_pause):
+            reader.finish()
+        states, figures = reader.others_states(), self._figures(is_pause=False)
+        unfinished = position.history, position.batches, position.averages, position.passes
         averaged, is_closed = set(position.averages.values()), False
         try:
             with signals_held():  # `on_epoch` sees a finished epoch, and may save it
+                reader.begin_break(states, has_callback=self._recipe.on_epoch is not None)
                 position.history = position.history.since(0)
                 position.history.append(figures)
                 position.batches, position.averages = 0, Averages()
+                position.passes += ends_pass
             figures, stopper = self._call_on_epoch(figures)
             with signals_held():
                 position.history.update_last(figures)
                 if stopper and self._checkpoints:
-                    position.early_stop = EarlyStop(stopper, self._epochs)
-                self._reader.begin(position.history.epochs)
+                    position.early_stop = EarlyStop(stopper, self._goal.count, self._goal.unit)
+                reader.end_break()
+                if ends_pass:
+                    reader.begin(position.passes)
                 is_closed, self._run.owes_save = True, self._checkpoints is not None
         finally:
             if not is_closed:  # so the next call ends this epoch, callback and all
-                position.history, position.batches, position.averages = unfinished
-        self._bar.end_epoch(number, figures)
+                position.history, position.batches, position.averages, position.passes = unfinished
+                reader.cancel_break()
+        self._bar.end_epoch(label, figures)
         if self._log:
             self._log.add_epoch(figures, averaged, self._engine.steps)
-        is_last = bool(stopper) or number == self._epochs
+        is_last = bool(stopper) or self._goal.is_reached(self._run)
         try:
             if self._checkpoints and not is_last:  # so that a resumed run can check its next batch
-                on_callers_gpu(self._reader.read_ahead)
+                as_caller(self._reader.read_ahead)
         finally:
             self._start_save(scalars_in(figures))
         self._check_monitor(is_last)
@@ -272,8 +303,7 @@ class _Loop:
         stopper = None
         self._engine.store.refresh_model()
         if on_epoch := self._recipe.on_epoch:
-            with self._reader.watching_callback():
-                answer = on_callers_gpu(on_epoch, self._recipe.trainer, handed := dict(figures))
+            answer = as_caller(on_epoch, self._recipe.trainer, handed := dict(figures))
             added = as_figures(handed | (dict(answer) if isinstance(answer, Mapping) else {}))
             added = {name: x for name, x in added.items() if x is not figures.get(name)}
             stopper = resuming.name_of(on_epoch) if _is_true(answer) else None
@@ -288,8 +318,10 @@ class _Loop:
         if monitor and not may_come and monitor not in (names := history.scalar_names()):
             raise checkpoint.unknown_monitor(monitor, names)
 
-    def _epoch_number(self) -> int:
-        return self._position.history.epochs - self._first + 1
+    def _label(self) -> str:
+        """Such as `epoch 2/10` while the second is under way, or `step 500/2000`."""
+        unit, number = self._goal.unit, self._goal.progress(self._run)
+        return f"{unit[:-1]} {number + (unit == 'epochs')}/{self._goal.count}"
 
     def _start_save(self, figures: Mapping[str, float]) -> None:
         if self._checkpoints:

@@ -10,13 +10,13 @@ from jaxsync._fit.history import Figure, scalars_in
 
 
 class ProgressBar:
-    def __init__(self, epochs: int, batches: int | None, done: int, visible: bool) -> None:
-        self._epochs, self._visible = epochs, visible
+    def __init__(self, steps: int | None, done: int, visible: bool) -> None:
+        self._visible = visible
         # Jupyter redraws a line after a carriage return, as a terminal does: no widgets needed.
         self._stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
         self._redraws = "ipykernel" in sys.modules or self._stream.isatty()
         self._bar = tqdm(
-            total=None if batches is None else epochs * batches,
+            total=steps,
             initial=done,
             unit="step",
             file=self._stream,
@@ -31,20 +31,18 @@ class ProgressBar:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def step(self, epoch: int, figures: Mapping[str, Figure]) -> None:
-        self._describe(epoch, figures)
+    def step(self, label: str, figures: Mapping[str, Figure]) -> None:
+        self._describe(label, figures)
         self._bar.update()
 
-    def end_epoch(self, epoch: int, figures: Mapping[str, Figure]) -> None:
-        self._describe(epoch, figures)
+    def end_epoch(self, label: str, figures: Mapping[str, Figure]) -> None:
+        self._describe(label, figures)
         if self._visible and not self._redraws:
-            print(
-                f"epoch {epoch}/{self._epochs}: {_listed(figures)}", file=self._stream, flush=True
-            )
+            print(f"{label}: {_listed(figures)}", file=self._stream, flush=True)
 
-    def _describe(self, epoch: int, figures: Mapping[str, Figure]) -> None:
+    def _describe(self, label: str, figures: Mapping[str, Figure]) -> None:
         if not self._bar.disable:
-            self._bar.set_description(f"epoch {epoch}/{self._epochs}", refresh=False)
+            self._bar.set_description(label, refresh=False)
             self._bar.set_postfix_str(_listed(figures), refresh=False)
 
 

@@ -5,33 +5,40 @@ A resumed script builds them afresh, and does not call the callbacks of earlier 
 """
 
 import contextlib
+import io
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from flax import nnx
 
 from jaxsync._changes import (
+    SCALARS,
     Change,
     Changes,
+    Mentions,
     ResumeWarning,
+    Slot,
     Stored,
     Values,
     generator_states,
     generators_in,
     is_third_party,
+    last_name,
     lost_in,
     merged,
     set_generator_states,
     slots_in,
 )
-from jaxsync._core import is_torch_module, is_torch_optimizer, package_of, warn_user
+from jaxsync._core import is_library, is_torch_module, is_torch_optimizer, package_of, warn_user
 from jaxsync._hosts import signals_held
 from jaxsync._step import StateStore
-from jaxsync._watch import global_generators
+from jaxsync._storage import CheckpointError
+from jaxsync._watch import global_generators, is_immutable
 
-#: `"values"` and `"generators"`, each by path.
-Saved: TypeAlias = dict[str, dict[str, Any]]
+#: `"values"` and `"generators"`, each by path; and the paths that the run `"needs"` to go on.
+Saved: TypeAlias = dict[str, Any]
 
 _CALLBACKS = "on_epoch", "on_step"
 #: An installed package's object is opened if it has one of these, as a config does, or is callable.
@@ -58,6 +65,12 @@ class PythonState:
         #: Outside `fit`, the values and generators of a checkpoint that need the callbacks.
         self._set_aside: Saved = {"values": {}, "generators": {}}
         self._was_restored = False
+        #: Whether the program has called `restore` itself, and so can act on a warning.
+        self._was_by_hand = True
+        #: The changed paths without which the run would be another.
+        self._needed: set[str] = set()
+        #: Those that a restore could not put back: what they were, and what they held instead.
+        self._missing: dict[str, tuple[Stored, object]] = {}
         self._look_again()
 
     @contextlib.contextmanager
@@ -97,20 +110,19 @@ class PythonState:
                 )
                 inside = {p: x for p, x in own.changes_since(model).items() if p != "copy"}
                 stored[path] = ["model", own.store(inside), False]
-        # A callback that counts steps may be there to pause each job, unless it steers the run.
-        # The config that a layer copies in its first call is no sign of that.
-        copies = [path for path, (form, *_) in stored.items() if form in ("copy", "same")]
-        is_steered = not all(path.startswith((*_CALLBACKS, *copies)) for path in stored)
-        left_out = {path for path in stored if path.startswith("on_step") and not is_steered}
-        left_out |= {path for path in lost_in(stored) if path.startswith(_CALLBACKS)}
+        # A callback that counts steps and cannot steer the run is there to pause each job.
+        if "on_step" in now.slots and not self._can_on_step_steer(now.slots):
+            stored = {path: x for path, x in stored.items() if not path.startswith("on_step")}
+        self._needed |= _needed_among(stored.keys() & now.slots.keys(), now.slots)
         generators = {p: x for p, x in generators_in(now.slots).items() if "." in p}
         return {
-            "values": {path: x for path, x in stored.items() if path not in left_out},
+            "values": stored,
+            "needs": sorted(self._needed & stored.keys()),
             "generators": self._set_aside["generators"] | generator_states(generators),
         }
 
     @contextlib.contextmanager
-    def restoring(self, saved: Saved) -> Iterator[None]:
+    def restoring(self, saved: Saved, by_hand: bool) -> Iterator[None]:
         """Puts a checkpoint's values in place of the present ones, unless the block raises.
 
         The model's come first, since freezing a layer changes what the optimizer has. And only
@@ -130,22 +142,45 @@ class PythonState:
         if not self._callbacks:
             failed += self._restore({p: x for p, x in now.items() if not p.startswith("model")})
             set_generator_states(generators_in(self._start.slots), saved["generators"])
-            self._set_aside, self._was_restored = later, True
+            self._set_aside, self._was_restored, self._was_by_hand = later, True, by_hand
+            self._needed = set(saved.get("needs", ()))
+            # What this trainer's own run has set is still there.
+            missing = self._needed.intersection(failed) - self._changes.keys()
+            self._missing = {p: (wanted[p], _held(self._start, p)) for p in missing}
         self._note_changes(with_modes=True)
         self._look_again()
-        _warn_of(failed, saved["values"])
+        _warn_of([p for p in failed if by_hand or p not in self._missing], saved["values"])
+
+    def require_missing(self) -> None:
+        """Refuses to train on, unless the program has set what a restore could not put back."""
+        for path, (what, stand_in) in list(self._missing.items()):
+            if _held(self._values(), path) is stand_in:
+                raise CheckpointError(
+                    f"{_loss_of(path, what)} Call `restore`, assign it, and then go on."
+                )
+            self._changes[path] = Change.ALTERED | Change.ASSIGNED
+            del self._missing[path]
 
     def catch_up(self, resumes: bool) -> None:
         """Restores what had to wait for the callbacks, once the loader is in its place."""
-        later, self._set_aside = self._set_aside, {"values": {}, "generators": {}}
+        self.require_missing()
         if self._was_restored:
+            later = self._set_aside
             values = later["values"].items()
             wanted = {path: x for path, x in values if resumes or not path.startswith(_CALLBACKS)}
-            _warn_of(self._restore(wanted), wanted)
+            failed = self._restore(wanted)
+            # A callback that is another one now has no use for the values of the old.
+            lost = self._needed.intersection(failed, lost_in(wanted), self._start.slots)
+            if lost and not self._was_by_hand:
+                raise CheckpointError(
+                    f"{_loss_of(min(lost), wanted[min(lost)])} Keep that state in numbers, arrays "
+                    "and lists. To go on without it, call `restore` before `fit`."
+                )
+            _warn_of([p for p in failed if p in lost or not p.startswith(_CALLBACKS)], wanted)
             set_generator_states(
                 generators_in(self._start.slots), later["generators"] if resumes else {}
             )
-        self._was_restored = False
+        self._set_aside, self._was_restored = {"values": {}, "generators": {}}, False
 
     def undoing(self) -> Callable[[], None]:
         """A function that takes back all that changes from now on."""
@@ -176,8 +211,9 @@ class PythonState:
     def _note_changes(self, with_modes: bool = False) -> Values:
         now = self._values()
         changes = now.changes_since(self._start)
+        mentions = Mentions.under(_CALLBACKS, now.slots)
         for path, change in list(changes.items()):
-            is_log = path.startswith(_CALLBACKS) and change & Change.GROWN
+            is_log = path.startswith(_CALLBACKS) and change & Change.GROWN and mentions.is_log(path)
             # A script that saves after `eval()` does not mean the next one to start so.
             if is_log or (path.endswith(_MODES) and not (self._callbacks or with_modes)):
                 del changes[path]
@@ -185,6 +221,15 @@ class PythonState:
         self._originals |= self._start.store(new)
         self._changes = merged(self._changes, changes)
         return now
+
+    def _can_on_step_steer(self, slots: Mapping[str, Slot]) -> bool:
+        """Whether its code names the model, the optimizer, a loader or what the loss reads."""
+        theirs = {path: slot for path, slot in slots.items() if not path.startswith(_CALLBACKS)}
+        objects = [*self._loaders, *(slot.value for slot in theirs.values())]
+        shared = {id(value) for value in objects if not is_immutable(value)}
+        names = {s.key for s in slots.values() if id(s.value) in shared or _is_torchs(s.value)}
+        names |= {s.key for p, s in theirs.items() if p.endswith(">") and type(s.value) in SCALARS}
+        return bool(Mentions.under(("on_step",), slots).named & {"model", "restore", *names})
 
     def _values(self) -> Values:
         self._store.take_edits()
@@ -213,10 +258,38 @@ def _gives_rows(value: object) -> bool:
     return (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")) and not is_plain
 
 
+def _is_torchs(value: object, homes: str | tuple[str, ...] = ("torch.optim", "torch.nn")) -> bool:
+    return any(str(base.__module__).startswith(homes) for base in type(value).__mro__)
+
+
+def _needed_among(paths: set[str], slots: Mapping[str, Slot]) -> set[str]:
+    """What the loss or a loop of the user's has set, it sets again. A callback will not."""
+    callbacks, loss = (Mentions.under(roots, slots) for roots in (_CALLBACKS, ("model", "loss_fn")))
+
+    def is_needed(path: str, value: object) -> bool:
+        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            return last_name(path) in callbacks.read | loss.read
+        if not path.startswith(_CALLBACKS):
+            return last_name(path) in callbacks.named and not callbacks.is_log(path)
+        # A callback's file or time stamp has no say in the run.
+        is_state = isinstance(value, list | tuple | dict | deque) or not is_library(
+            type(value).__module__
+        )
+        return (is_state or hasattr(value, "shape") or callable(value)) and last_name(
+            path
+        ) in callbacks.read
+
+    return {path for path in paths if is_needed(path, slots[path].value)}
+
+
+def _held(values: Values, path: str) -> object:
+    return values.slots[path].value if path in values.slots else None
+
+
 def _is_saved_apart(value: object) -> bool:
     """Or not at all, as the objects of most libraries are."""
     kind = type(value)
-    if any(str(base.__module__).startswith("torch.optim") for base in kind.__mro__):
+    if _is_torchs(value, "torch.optim"):
         return True
     if callable(value) or isinstance(value, nnx.Pytree) or not hasattr(value, "__dict__"):
         return False
@@ -230,20 +303,18 @@ def _for_callbacks(saved: Saved) -> Saved:
     return {
         kind: {
             p: x
-            for p, x in entries.items()
+            for p, x in saved[kind].items()
             if p.startswith(_CALLBACKS) or "'named', 'on_" in str(x)
         }
-        for kind, entries in saved.items()
+        for kind in ("values", "generators")
     }
 
 
 def _warn_of(failed: list[str], saved: Mapping[str, Stored]) -> None:
-    for path in (path for path in failed if path in saved and not path.startswith(_CALLBACKS)):
-        form, value, _ = saved[path]
-        what = f" to {value}" if form in ("object", "copy") else ""
-        warn_user(
-            f"The saved run had set `{path.removeprefix('model.')}`{what}, which cannot be put "
-            "back. Set it before the run goes on.",
-            ResumeWarning,
-        )
-        return
+    if path := next((path for path in failed if path in saved), None):
+        warn_user(f"{_loss_of(path, saved[path])} Set it before the run goes on.", ResumeWarning)
+
+
+def _loss_of(path: str, stored: Stored) -> str:
+    what = f" to {stored[1]}" if stored[0] in ("object", "copy") else ""
+    return f"The saved run had set `{path.removeprefix('model.')}`{what}, which cannot be put back."

@@ -1,4 +1,4 @@
-"""Decides where `fit` with checkpoints goes on from."""
+"""Decides where `fit` goes on from, and whether it has anything to do."""
 
 import functools
 import logging
@@ -8,6 +8,7 @@ from pathlib import Path
 from jaxsync import _storage as storage
 from jaxsync._fit import checkpoint
 from jaxsync._fit.checkpoint import Checkpoints
+from jaxsync._fit.goal import Goal
 from jaxsync._fit.history import scalars_in
 from jaxsync._fit.run import Run
 
@@ -15,62 +16,67 @@ _log = logging.getLogger("jaxsync")
 
 
 def resume(
-    checkpoints: Checkpoints, run: Run, epochs: int, on_epoch: Callable[..., object] | None
+    checkpoints: Checkpoints | None, run: Run, goal: Goal, on_epoch: Callable[..., object] | None
 ) -> bool:
     """Restores the newest checkpoint, if that undoes nothing that the program has done.
 
     Returns whether there is more to train.
     """
+    if checkpoints is None:
+        if is_over := goal.is_reached(run):
+            _say(run, f"There is nothing left to train. {_how_to_go_on(run, goal)}")
+        return not is_over
     directory = storage.as_directory(checkpoints.directory)
     is_wanted = run.hosts.together(
         lambda: run.hosts.index == 0 and _is_newest_wanted(directory, run), "to find a checkpoint"
     )
     if run.hosts.gather(is_wanted)[0]:
-        checkpoint.restore(directory, run)
+        checkpoint.restore(directory, run, by_hand=False)
     elif run.restored and not _is_in(directory, run.restored.path):
         run.position.started_from = run.restored.steps
-    stays = any(run.hosts.gather(_stays_stopped(run, epochs, on_epoch)))
-    if is_over := stays or run.position.history.epochs >= epochs:
-        _end_without_training(checkpoints, run, 0 if stays else epochs)
+    is_reached = goal.is_reached(run)
+    is_over = is_reached or any(run.hosts.gather(_stays_stopped(run, goal, on_epoch)))
+    saved_in, owes_save = run.hosts.gather((run.saved_in, run.owes_save))[0]
+    if is_over and owes_save:  # the last save failed
+        figures = scalars_in({name: values[-1] for name, values in run.position.history.items()})
+        checkpoint.save(directory, run, checkpoint.ByFit(checkpoints, figures))
+    elif is_reached and goal.count:
+        reason = _how_to_go_on(run, goal)
+        if not (saved_in and saved_in.resolve() == directory.resolve()):
+            raise ValueError(f"`fit` would neither train nor save to {str(directory)!r}. {reason}")
+        _say(run, f"There is nothing left to train. {reason}")
     run.restored = None
     run.directories.add(directory)
     return not is_over
 
 
-def _stays_stopped(run: Run, epochs: int, on_epoch: Callable[..., object] | None) -> bool:
+def _stays_stopped(run: Run, goal: Goal, on_epoch: Callable[..., object] | None) -> bool:
     """Whether the same call was ended by its `on_epoch` before."""
-    if (stop := run.position.early_stop) is None or run.position.history.epochs >= epochs:
+    if (stop := run.position.early_stop) is None:
         return False
-    stays = on_epoch is not None and name_of(on_epoch) == stop.callback and epochs <= stop.epochs
-    if run.hosts.index == 0:
-        _log.warning(
-            "`on_epoch` stopped this run after epoch %d. %s",
-            run.position.history.epochs,
-            f"To train on, ask for more than {stop.epochs} epochs, or leave that callback out."
-            if stays
-            else "It goes on, since `fit` now has more epochs or another callback.",
-        )
+    is_no_longer = goal.unit == stop.unit and goal.count <= stop.length
+    stays = on_epoch is not None and name_of(on_epoch) == stop.callback and is_no_longer
+    outcome = (
+        f"To train on, ask for more than {stop.length} {stop.unit}, or leave that callback out."
+        if stays
+        else f"It goes on, since `fit` now has more {goal.unit} or another callback."
+    )
+    _say(run, f"`on_epoch` stopped this run after {goal.unit[:-1]} {goal.progress(run)}. {outcome}")
     return stays
 
 
-def _end_without_training(checkpoints: Checkpoints, run: Run, epochs: int) -> None:
-    """Makes up for a save that failed, or says why nothing is left to do.
-
-    `epochs` is what `fit` was asked for, or 0 if the reason has been given.
-    """
-    directory, history = storage.as_directory(checkpoints.directory), run.position.history
-    saved_in, owes_save = run.hosts.gather((run.saved_in, run.owes_save))[0]
-    reason = (
-        f"This run already has {history.epochs} epochs, and with `checkpoints`, `epochs` counts "
-        f"those too. For {epochs} more, pass `epochs={history.epochs + epochs}`."
+def _how_to_go_on(run: Run, goal: Goal) -> str:
+    unit, done = goal.unit, goal.progress(run)
+    return (
+        f"This run already has {done} {unit}, and `{unit}` counts those too. For {goal.count} "
+        f"more, pass `{unit}={done + goal.count}`. To begin a new run from a checkpoint's "
+        "weights, call `restore(path, weights_only=True)`."
     )
-    if owes_save:
-        figures = scalars_in({name: values[-1] for name, values in history.items()})
-        checkpoint.save(directory, run, checkpoint.ByFit(checkpoints, figures))
-    elif epochs and not (saved_in and saved_in.resolve() == directory.resolve()):
-        raise ValueError(f"`fit` would neither train nor save to {str(directory)!r}. {reason}")
-    elif epochs and run.hosts.index == 0:
-        _log.warning("There is nothing left to train. %s", reason)
+
+
+def _say(run: Run, message: str) -> None:
+    if run.hosts.index == 0:
+        _log.warning("%s", message)
 
 
 def name_of(callback: Callable[..., object]) -> str:

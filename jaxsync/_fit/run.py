@@ -45,6 +45,10 @@ class Run:
     def __post_init__(self) -> None:
         expect_preemption()
 
+    @property
+    def steps(self) -> int:
+        return self.engine.steps + self.position.taken_back
+
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
         try:

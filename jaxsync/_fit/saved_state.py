@@ -4,16 +4,18 @@
 the optimizer's state, or with phases `optimizer[<phase>].<name>`. Random keys are raw data.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
+from flax import nnx
 
 from jaxsync._core import Array
-from jaxsync._model import dotted
+from jaxsync._model import Skeleton, dotted
 from jaxsync._optimizers import ArrayTypes, Json, StateArray, stored_form
 from jaxsync._parallel import ShardedArray
-from jaxsync._step import Counters, Phase, StateStore
+from jaxsync._step import Counters, Phase, StateStore, is_averaged
 
 T = TypeVar("T")
 
@@ -48,7 +50,7 @@ def mismatches(store: StateStore, stored: ArrayTypes, extras: Mapping[str, Json]
     """Why such a state cannot be loaded, one phrase for each reason."""
     store.take_edits()
     model, averages = _model_arrays(store)
-    own = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in (model | averages).items()}
+    own: dict[str, Any] = model | averages
     for number, phase in enumerate(store.phases):
         try:
             expected = phase.optimizer.expected_state(
@@ -57,15 +59,47 @@ def mismatches(store: StateStore, stored: ArrayTypes, extras: Mapping[str, Json]
         except ValueError as problem:
             return [f"{'' if phase.name is None else f'in the phase {phase.name!r}, '}{problem}"]
         own |= {f"{_prefix(phase)}.{name}": like for name, like in expected.items()}
-    problems = [f"it lacks `{name}`" for name in own if name not in stored]
-    for name, array in stored.items():
-        if name not in own:
-            if averages and f"model.{name.removeprefix('ema.')}" in model:
-                continue  # the average of a buffer, which earlier releases kept
-            problems.append(f"the trainer has no `{name}`")
-        elif (there := _described(array)) != (here := _described(own[name])):
-            problems.append(f"`{name}` is {there} there and {here} here")
-    return problems
+    # Earlier releases also kept the averages of buffers.
+    obsolete = {f"ema.{name.removeprefix('model.')}" for name in model if averages} - own.keys()
+    return _differences({name: x for name, x in stored.items() if name not in obsolete}, own)
+
+
+def weights_in(arrays: Mapping[str, Any], skeleton: Skeleton, ema: bool = False) -> dict[str, Any]:
+    """A checkpoint's weights and buffers by path. Random state is neither."""
+    slots = dict(zip(_names(skeleton), skeleton.slots, strict=True))
+    weights = {}
+    for name in (name.removeprefix("model.") for name in arrays if name.startswith("model.")):
+        array, slot = arrays[f"model.{name}"], slots.get(name)
+        is_random = array.dtype == "uint32" and name.rpartition(".")[2] in ("key", "count")
+        if not (slot.is_a(nnx.RngState) if slot else is_random):
+            takes_average = ema and (slot is None or is_averaged(slot))
+            weights[name] = arrays.get(f"ema.{name}", array) if takes_average else array
+    return weights
+
+
+def weight_mismatches(store: StateStore, weights: Mapping[str, Array]) -> list[str]:
+    slots = zip(_names(store.skeleton), store.skeleton.slots, strict=True)
+    return _differences(weights, {n: s.plain for n, s in slots if not s.is_a(nnx.RngState)})
+
+
+def load_weights(store: StateStore, weights: Mapping[str, Array]) -> None:
+    """As an edit of the model, which the optimizer follows like any other."""
+    names = enumerate(_names(store.skeleton))
+    store.live.state.write(
+        store.live.module, {i: jnp.array(weights[n]) for i, n in names if n in weights}
+    )
+    store.live.expect_edits()
+    store.take_edits()
+
+
+def restart(store: StateStore) -> None:
+    """Goes back to step 0 with the present weights, and no average or state of the optimizer."""
+    fitted = []
+    for number, phase in enumerate(store.phases):
+        extras = phase.optimizer.extras(store.fitted(number))
+        phase.optimizer.load_extras(store.live.module, extras)
+        fitted.append(phase.optimizer.load_state(store.fitted(number), {}, extras))
+    store.load(store.arrays.model, fitted, {}, Counters(store.counters().seed, 0, 0, 0))
 
 
 def load_state(store: StateStore, state: SavedState) -> None:
@@ -84,6 +118,16 @@ def load_state(store: StateStore, state: SavedState) -> None:
     store.load(model, fitted, by_slot, Counters(**state.counters))
 
 
+def _differences(stored: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    problems = [f"it lacks `{name}`" for name in own if name not in stored]
+    for name, array in stored.items():
+        if name not in own:
+            problems.append(f"the trainer has no `{name}`")
+        elif (there := _described(array)) != (here := _described(own[name])):
+            problems.append(f"`{name}` is {there} there and {here} here")
+    return problems
+
+
 def _described(array: jax.ShapeDtypeStruct) -> str:
     return f"{array.dtype.name}{list(array.shape)}"
 
@@ -94,16 +138,16 @@ def _exported(array: StateArray) -> StateArray:
 
 
 def _model_arrays(store: StateStore) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-    names = _unique(dotted(slot.path) for slot in store.skeleton.slots)
+    names = _names(store.skeleton)
     return (
         {f"model.{name}": array for name, array in zip(names, store.arrays.model, strict=True)},
         {f"ema.{names[slot]}": array for slot, array in store.arrays.averages.items()},
     )
 
 
-def _unique(names: Iterable[str]) -> list[str]:
+def _names(skeleton: Skeleton) -> list[str]:
     unique: dict[str, None] = {}
-    for name in names:
+    for name in (dotted(slot.path) for slot in skeleton.slots):
         while name in unique:  # a variable that holds several arrays
             name += "+"
         unique[name] = None

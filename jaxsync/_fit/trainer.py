@@ -15,18 +15,19 @@ from jaxsync._core import (
     collector_paused,
     eagerly,
     in_parallel_call,
+    on_own_devices,
     require_int,
 )
 from jaxsync._fit.checkpoint import Checkpoints, restore, save
+from jaxsync._fit.goal import Goal
 from jaxsync._fit.history import EpochFigures, History
 from jaxsync._fit.loop import Recipe, fit
 from jaxsync._fit.python_state import PythonState
 from jaxsync._fit.run import Run
 from jaxsync._fit.scalar_log import Writer, require_writer
-from jaxsync._gpu import keeps_current_gpu
 from jaxsync._grad import LossFn
 from jaxsync._hosts import Hosts
-from jaxsync._loaders import require_loader
+from jaxsync._loaders import has_persistent_workers, length_of, require_loader
 from jaxsync._model import Freezing, check_compute_dtype
 from jaxsync._step import (
     Engine,
@@ -42,7 +43,7 @@ from jaxsync._step import (
 )
 
 
-@keeps_current_gpu
+@on_own_devices
 class Trainer:
     """Trains a model on every device, with the result that one device gives on the whole batch.
 
@@ -117,16 +118,15 @@ class Trainer:
         if clip_grad_norm is not None:
             clip_grad_norm = require_between(clip_grad_norm, "clip_grad_norm", math.inf)
         options = StepOptions(remat, clip_grad_norm, ema_rates(ema), shard_optimizer)
-        phases = read_phases(optimizer, loss_fn, scheduler, clip_grad_norm)
+        module = as_model(model)
+        phases = read_phases(module, optimizer, loss_fn, scheduler, clip_grad_norm)
         freezing = Freezing(freeze, freeze_batch_norm)
         chosen = Devices.choose(devices, "devices")
         hosts = Hosts(chosen)
 
         self._programs = TrainerPrograms(phases, freezing, compute_dtype is not None)
         with collector_paused():
-            self._store = StateStore(
-                as_model(model), phases, freezing, options, hosts, chosen, seed
-            )
+            self._store = StateStore(module, phases, freezing, options, hosts, chosen, seed)
         engine = Engine(self._store, self._programs.losses, hosts, micro_batches, max_skipped_steps)
         self._run = Run(engine, hosts, PythonState(self._store, loss_fn, optimizer))
         self._inference = Inference(self._store, hosts)
@@ -201,6 +201,7 @@ class Trainer:
 
         It returns without waiting for the devices. On several hosts, each passes its own rows.
         """
+        self._run.python.require_missing()
         for shared in self._run.hosts.batches([batch]):
             result = self._run.engine.step(shared)
             self._store.refresh_model()
@@ -210,21 +211,32 @@ class Trainer:
     def fit(
         self,
         loader: Iterable[object],
-        epochs: int = 1,
+        epochs: int | None = None,
         *,
+        steps: int | None = None,
+        validate_every: int | None = None,
         val_loader: Iterable[object] | None = None,
+        validate_ema: bool = False,
         progress: bool = True,
         on_step: Callable[["Trainer", StepResult], object] | None = None,
         on_epoch: Callable[["Trainer", EpochFigures], object] | None = None,
         checkpoints: Checkpoints | str | os.PathLike[str] | None = None,
         writer: Writer | None = None,
     ) -> History:
-        """Steps through `loader` once for each epoch, and returns each epoch's averages.
+        """Trains for a number of epochs or of steps, and returns each epoch's averages.
 
         Args:
             loader: A torch DataLoader, or any iterable of batches.
-            epochs: How many more to train. With `checkpoints`, how many the whole run has.
+            epochs: How many more to train, 1 by default. With `checkpoints`, how many the whole
+                run has.
+            steps: In place of `epochs`, the step at which the whole run ends. `loader` may be
+                endless, or is gone through as often as it takes.
+            validate_every: With `steps`, an epoch ends every so many steps, and at the last. By
+                default it ends with the loader, or if that has no length, at each of
+                `Checkpoints.every_steps`.
             val_loader: Evaluated after each epoch.
+            validate_ema: Also evaluates the moving average, as `"val_ema_loss"` and so on. A
+                `monitor` with such a name turns it on.
             progress: Whether to show progress.
             on_step: Called with the trainer and each step's result. Return True to stop.
             on_epoch: Called with the trainer and a dict of each epoch's figures. What it adds to
@@ -237,21 +249,29 @@ class Trainer:
         """
         if not isinstance(checkpoints, Checkpoints | None):
             checkpoints = Checkpoints(checkpoints)
-        require_loader(loader, "loader", require_int(epochs, "epochs", least=0))
+        goal, length = Goal.of(epochs, steps, validate_every), length_of(loader)
+        if goal.unit == "epochs" and not checkpoints:
+            goal = goal._replace(after=self.epochs)
+        elif goal.unit == "steps" and checkpoints and not (goal.epoch_length or length):
+            goal = goal._replace(epoch_length=checkpoints.every_steps)
+        validate_ema |= str(checkpoints and checkpoints.monitor).startswith("val_ema_")
+        if validate_ema and not (self._store.update.options.ema and val_loader is not None):
+            raise ValueError(
+                "To validate the average, give `Trainer` an `ema`, and `fit` a `val_loader`."
+            )
+        require_loader(loader, "loader", goal.count if goal.unit == "epochs" else 1)
         if val_loader is not None:
-            require_loader(val_loader, "val_loader", epochs)
+            each = 1 if goal.unit == "epochs" else goal.epoch_length or length or goal.count or 1
+            require_loader(val_loader, "val_loader", -(-goal.count // each) * (1 + validate_ema))
+        if goal.epoch_length and val_loader is loader and has_persistent_workers(loader):
+            raise ValueError(
+                "`val_loader` is `loader`, whose persistent workers serve one iteration at a time. "
+                "Give validation a DataLoader of its own."
+            )
         require_writer(writer)
-        recipe = Recipe(
-            loader,
-            val_loader,
-            self,
-            on_step,
-            on_epoch,
-            checkpoints,
-            writer,
-            progress,
-        )
-        return fit(self._run, recipe, epochs)
+        loaders = loader, val_loader, bool(validate_ema)
+        recipe = Recipe(goal, *loaders, self, on_step, on_epoch, checkpoints, writer, progress)
+        return fit(self._run, recipe)
 
     def evaluate(self, loader: Iterable[object], *, ema: bool = False) -> dict[str, float]:
         """The loss and each metric over every row of `loader`, as `eval()` leaves the model.
@@ -282,12 +302,14 @@ class Trainer:
         """Adds a checkpoint of the whole training state to `directory`, beside any earlier ones."""
         save(directory, self._run)
 
-    def restore(self, directory: str | os.PathLike[str]) -> None:
+    def restore(self, directory: str | os.PathLike[str], *, weights_only: bool = False) -> None:
         """Continues from the newest complete checkpoint in `directory`, on any number of devices.
 
         `directory` may also be one checkpoint in it. If anything is wrong, nothing is changed.
+        With `weights_only`, a new run starts at step 0 from its weights and buffers, whatever its
+        optimizer was.
         """
-        restore(directory, self._run)
+        restore(directory, self._run, weights_only)
 
     def _settled(self) -> StateStore:
         """Reports the last steps of a loop over `step`, which no later step would report."""

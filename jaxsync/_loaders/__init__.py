@@ -6,3 +6,4 @@ from jaxsync._loaders.bookmark import Bookmark
 from jaxsync._loaders.reader import Reader
 from jaxsync._loaders.seeking import seek
 from jaxsync._loaders.sources import length_of, require_loader
+from jaxsync._loaders.workers import has_persistent_workers

@@ -16,7 +16,7 @@ END = -1
 
 @dataclass
 class Epoch:
-    """The state with which an epoch began."""
+    """The state with which a pass over the loader began."""
 
     number: int
     generators: States = field(default_factory=dict)
@@ -27,6 +27,9 @@ class Epoch:
     first: int | None = None
     #: What a loader that saves itself said last in this epoch, before the next batch was read.
     own_state: Stored | None = None
+    #: What validation and `on_epoch` changed in its middle, by the number of batches done: the
+    #: states of generators, and the loader's values.
+    breaks: dict[str, tuple[States, dict[str, Stored]]] = field(default_factory=dict)
 
 
 @dataclass

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxsync._changes import (
     SCALARS,
@@ -26,12 +26,20 @@ from jaxsync._core import is_array
 from jaxsync._loaders.bookmark import END, Bookmark, Epoch, States
 from jaxsync._loaders.sources import epoch_listeners, is_dataloader, length_of, own_state, reopened
 from jaxsync._loaders.workers import Workers, has_persistent_workers
-from jaxsync._watch import is_same
+from jaxsync._watch import is_immutable, is_same
 
 #: How many epochs a bookmark remembers, unless it is known that all must be read again.
 MAX_EPOCHS = 100
 #: How many values of data, such as images, it holds. Indices do not count.
 MAX_DATA = 2**16
+
+
+class _Break(NamedTuple):
+    """How things stood before a validation and its `on_epoch`."""
+
+    mark: Bookmark
+    states: States
+    values: Values | None
 
 
 class Reader:
@@ -66,6 +74,7 @@ class Reader:
         self._iterator: Iterator[object] | None = None
         self._has_ended = self._is_finished = False
         self._is_intact = True
+        self._break: _Break | None = None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -171,31 +180,39 @@ class Reader:
         self._note_changes()
         self._is_finished = True
 
-    @contextlib.contextmanager
-    def watching_callback(self) -> Iterator[None]:
-        before, mark = self.values(), self.mark
-        yield
-        edits = self.values().changes_since(before)
-        # An iterator always counts as changed, and a list outside the loader that grows is a log.
-        always = before.changes_since(before)
-        edits = {
-            path: change
-            for path, change in edits.items()
-            if path not in always and (_is_own(path) or change & ~Change.ASSIGNED != Change.GROWN)
-        }
-        mark.by_callbacks = merged(mark.by_callbacks, edits)
+    def others_states(self) -> States:
+        """Of the generators that validation and callbacks may draw from."""
+        validating = generators_in(slots_in({"val_loader": self.val_loader}))
+        shared = set(map(id, [*validating.values(), *self.others.values()]))
+        return generator_states({p: x for p, x in self.generators().items() if id(x) in shared})
+
+    def begin_break(self, states: States, has_callback: bool) -> None:
+        """Before `on_epoch`. `states` are the `others_states` from before the validation."""
+        # In the middle of a pass, a thread of the loader's own may be changing it.
+        shared = {id(value) for value in self.others.values() if not is_immutable(value)}
+        is_shared = any(id(slot.value) in shared for slot in self._start.slots.values())
+        may_edit = has_callback and (self._is_finished or is_shared)
+        self._break = _Break(self.mark, states, self.values() if may_edit else None)
+
+    def end_break(self) -> None:
+        self._note_break()
+        self._break = None
+
+    def cancel_break(self) -> None:
+        self.mark, self._break = self._break.mark if self._break else self.mark, None
 
     def bookmark(self, number: int) -> Bookmark:
         """The place in the epoch under way, or the start of the next if `number` is that one."""
+        self._note_break()
         if number != self.mark.epochs[-1].number:
             return self._with_values(self._bookmark_at_start(number), self.values())
         self._note_changes()
         return replace(self._with_values(self.mark, self._start), upcoming=self.upcoming())
 
-    def is_worth_keeping(self) -> bool:
-        """Whether this reader holds state that its bookmark does not."""
+    def is_worth_keeping(self, always: bool) -> bool:
+        """Whether this reader can go on, and holds state that its bookmark does not."""
         lost = lost_in(self._start.store(self.mark.by_callbacks, self.others))
-        return self._is_intact and bool(self.mark.hidden or lost)
+        return self._is_intact and bool(always or self.mark.hidden or lost)
 
     def go_on(self) -> None:
         """Continues where an earlier `fit` left this reader."""
@@ -221,6 +238,33 @@ class Reader:
             p: x for p, x in values.items() if type(x) in SCALARS
         }
 
+    def _note_break(self) -> None:
+        """Enters in the bookmark what the break under way has changed so far."""
+        if self._break is None:
+            return
+        (mark, states, before), edits, stored = self._break, Changes(), {}
+        if before:
+            # An iterator always counts as changed. A list outside the loader that grows is a log.
+            now, always = self.values(), before.changes_since(before)
+            edits = {
+                path: change
+                for path, change in now.changes_since(before).items()
+                if path not in always
+                and (_is_own(path) or change & ~Change.ASSIGNED != Change.GROWN)
+            }
+            stored = {} if self._is_finished else now.store(edits, self.others)
+        self.mark = replace(mark, by_callbacks=merged(mark.by_callbacks, edits))
+        if self._is_finished:  # the next epoch notes all that it begins with
+            return
+        *earlier, epoch = mark.epochs
+        drawn = {p: x for p, x in self.others_states().items() if not are_equal(x, states.get(p))}
+        # A host that has run out of batches has several breaks at one count.
+        old_drawn, old_stored = epoch.breaks.get(count := str(mark.batches), ({}, {}))
+        breaks = epoch.breaks | {count: (old_drawn | drawn, old_stored | stored)}
+        validating = {p: x.states() for p, x in self.workers.items() if not p.startswith("loader")}
+        epoch = replace(epoch, breaks=breaks, workers=epoch.workers | validating)
+        self.mark.epochs, self.mark.after_step = [*earlier, epoch], self._states(self._shared)
+
     def _note_changes(self) -> None:
         if self._iterator is None or self._is_finished:
             return
@@ -229,7 +273,11 @@ class Reader:
         changes = {path: change for path, change in found if _matters(now, path, change)}
         mark.by_loader = merged(mark.by_loader, changes)
         kept = _without_caches(mark.by_loader)
-        new = {path: kept[path] for path in changes.keys() & kept.keys() if not mark.hidden}
+        new = {
+            path: kept[path]
+            for path in changes.keys() & kept.keys() - mark.by_callbacks.keys()
+            if not mark.hidden
+        }
         sizes = {
             p: _data_in(now.slots[p].value)
             for p in new.keys() & now.slots.keys()
@@ -281,7 +329,7 @@ def _shortened(epoch: Epoch, following: Epoch, by_callbacks: Changes) -> Epoch:
     later = following.generators
     drawn = {path: x for path, x in epoch.generators.items() if not are_equal(x, later.get(path))}
     values = {path: x for path, x in epoch.values.items() if path in by_callbacks}
-    return Epoch(epoch.number, drawn, values, first=epoch.first)
+    return Epoch(epoch.number, drawn, values, first=epoch.first, breaks=epoch.breaks)
 
 
 def _without_caches(changes: Changes) -> Changes:

@@ -24,16 +24,20 @@ from jaxsync._watch import global_generators
 _log = logging.getLogger("jaxsync")
 
 
-def seek(reader: Reader, mark: Bookmark) -> None:
-    """Warns if the rows from there on will not be those of the saved run."""
+def seek(reader: Reader, mark: Bookmark, is_in_epoch: bool = True) -> None:
+    """Warns if the rows from there on will not be those of the saved run.
+
+    Between two epochs of a run, it may go on with another loader, from that one's first batch.
+    """
     loader, epoch, problems = reader.loader, mark.epochs[-1], []
     is_same_kind = mark.kind == type(loader).__name__
     if is_same_kind:
         problems += [f"a callback changed `{p}`, which is not saved" for p in lost_in(epoch.values)]
     if mark.kind and not (is_same_kind and length_of(loader) in mark.lengths):
-        problems += ["the epoch was begun with another loader"] if mark.batches else []
+        batches = mark.batches * is_in_epoch
+        problems += ["the epoch was begun with another loader"] if batches else []
         states = {name: x for name, x in epoch.generators.items() if name in global_generators()}
-        mark = Bookmark([Epoch(epoch.number, states)], batches=mark.batches)
+        mark = Bookmark([Epoch(epoch.number, states)], batches=batches)
     search = _Search(reader, mark)
     is_found = search.run()
     problems += search.problems + ([] if is_found else ["the loader gives other batches now"])
@@ -94,6 +98,9 @@ class _Search:
             return False
         edits = {path: x for path, x in epoch.values.items() if path in self._mark.by_callbacks}
         self._put_back(replace(epoch, values=edits, workers={}), sets_workers=False)
+        for count in epoch.breaks:
+            if self._is_between_epochs or int(count) < self._mark.batches:
+                self._redo_break(count)
         try:
             self._reader.open_epoch(epoch.own_state)
         except Exception as error:  # Grain, for one, refuses the state if a `repr` differs
@@ -129,7 +136,7 @@ class _Search:
             return False
         for _ in range(self._mark.batches):
             self._reader.read_ahead()
-            self._reader.count_step()
+            self._drop()
         return self._arrive() and is_same
 
     def _begin(self, epoch: Epoch, sets_workers: bool) -> bool:
@@ -146,18 +153,33 @@ class _Search:
             reader.set_states(mark.before_read)
         if mark.upcoming is not None or mark.after_step:
             reader.read_ahead()
+        self._redo_break(mark.batches)
         reader.set_states(mark.after_step)
         return mark.upcoming in (None, reader.upcoming())
 
     def _read_to_end(self) -> bool:
         while self._reader.read_ahead():
-            self._reader.count_step()
+            self._drop()
         deque(self._reader.val_loader or (), maxlen=0)
         return True
 
+    def _drop(self) -> None:
+        """Passes over the batch that has been read."""
+        self._redo_break(self._reader.mark.batches)
+        self._reader.count_step()
+
+    def _redo_break(self, count: int | str) -> None:
+        """What a validation and `on_epoch` did after that many batches, if there were any."""
+        states, values = self._breaks.get(str(count), ({}, {}))
+        if states:
+            self._reader.set_states(states)
+        if values:
+            failed = self._reader.values().restore(values, self._reader.others)
+            self.problems += [f"a callback changed `{path}`, which is not saved" for path in failed]
+
     def _put_back(self, epoch: Epoch, sets_workers: bool) -> None:
         """Reading earlier epochs brings the loader's own workers along, so they are set once."""
-        reader = self._reader
+        reader, self._breaks = self._reader, epoch.breaks
         reader.forget()
         failed = reader.values().restore(epoch.values, reader.others)
         self.problems = [f"`{path}` holds other data" for path in failed]

@@ -11,15 +11,15 @@ from jaxsync._changes import Stored, decode, encode
 _INNER = ("batch_sampler", "sampler", "dataset", "datasets")
 
 
-def require_loader(loader: object, name: str, epochs: int = 1) -> None:
+def require_loader(loader: object, name: str, passes: int = 1) -> None:
     if isinstance(loader, Mapping) or hasattr(loader, "shape") or not _is_iterable(loader):
         raise TypeError(
             f"`{name}` must be an iterable of batches, but is a {type(loader).__name__}. "
             "For a single batch, pass `[batch]`."
         )
-    if epochs > 1 and isinstance(loader, Iterator):
+    if passes > 1 and isinstance(loader, Iterator):
         raise ValueError(
-            f"`{name}` is an iterator, which one epoch uses up, and there are {epochs}. "
+            f"`{name}` is an iterator, which one pass uses up, and {passes} are needed. "
             "Pass a DataLoader, a list, or another object that can be iterated again."
         )
 

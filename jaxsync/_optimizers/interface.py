@@ -135,7 +135,8 @@ class Optimizer(Protocol):
 
     def load_state(
         self, fitted: Fitted, arrays: Mapping[str, Array], extras: Mapping[str, Json]
-    ) -> Fitted: ...
+    ) -> Fitted:
+        """Without `arrays`, the state is that before a first step."""
 
 
 def stored_form(array: StateArray) -> Array:

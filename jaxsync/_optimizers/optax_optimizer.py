@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from flax.traverse_util import unflatten_dict
 
 from jaxsync._core import Array, detached_copies, first_copy
 from jaxsync._model import dotted, key_data, like_keys
@@ -29,29 +30,44 @@ from jaxsync._optimizers.optax_states import arrays_by_path, named_states
 
 
 class OptaxOptimizer:
+    """`container` is the class of a Linen model's `params`, and None for an `nnx.State`."""
+
     around_loss = ()
 
     def __init__(
-        self, transformation: optax.GradientTransformation, clip_grad_norm: float | None
+        self,
+        transformation: optax.GradientTransformation,
+        clip_grad_norm: float | None,
+        container: type | None,
     ) -> None:
         self._probe = functools.lru_cache(8)(
             functools.partial(probe, transformation, clip_grad_norm)
         )
-        self._has_stepped = False
+        self._container, self._has_stepped = container, False
 
     def fit(
         self, model: nnx.Module, variables: Sequence[ModelVariable], old: Fitted | None
     ) -> Fitted:
+        rule, trained, initial = self._probed(variables)
+        # Some states hold a copy of the weights, which may be replaced until the first step.
+        if old is None or not self._has_stepped:
+            return Fitted(rule, trained, list(initial()))
+        return _carry_over(old, rule, trained, functools.cache(initial))
+
+    def _probed(
+        self, variables: Sequence[ModelVariable]
+    ) -> tuple[OptaxRule, list[ModelVariable], Callable[[], Arrays]]:
+        """A rule, the variables in its order, and a function that gives its initial state."""
         by_path = {variable.path: variable for variable in variables if variable.is_trainable}
         tree = nnx.from_flat_state((path, found.variable) for path, found in by_path.items())
         trained = [by_path[path] for path in arrays_by_path(tree)]
+        if self._container:
+            raw = {path: found.variable.get_raw_value() for path, found in by_path.items()}
+            tree = self._container(unflatten_dict(raw))
         params = [array for variable in trained for array in variable.arrays]
         types = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in params)
         rule, initial_state = self._probe(jax.tree.structure(tree), types)
-        # Some states hold a copy of the weights, which may be replaced until the first step.
-        if old is None or not self._has_stepped:
-            return Fitted(rule, trained, list(initial_state(params)))
-        return _carry_over(old, rule, trained, functools.cache(lambda: initial_state(params)))
+        return rule, trained, functools.partial(initial_state, params)
 
     def attach(self, present: Callable[[], Fitted]) -> Sequence[nnx.Variable]:
         return ()
@@ -96,6 +112,10 @@ class OptaxOptimizer:
     def load_state(
         self, fitted: Fitted, arrays: Mapping[str, Array], extras: Mapping[str, Json]
     ) -> Fitted:
+        if not arrays:  # the run starts again
+            self._has_stepped = False
+            rule, trained, initial = self._probed(fitted.trained)
+            return Fitted(rule, trained, list(initial()))
         rule = _with_saved_cohorts(fitted, extras)
         state: list[StateArray] = [arrays[name] for name in rule.state_names]
         own = len(rule.own_types)

@@ -54,8 +54,21 @@ class OptaxRule:
     skips_unused = False
 
     @functools.cached_property
+    def _nnx_trees(self) -> list[PyTreeDef]:
+        """Of the parameters and the state, in the form that `optax_states` reads."""
+        params, state = (
+            tree.unflatten(range(tree.num_leaves)) for tree in (self.params_tree, self.state_tree)
+        )
+        return [jax.tree.structure(states.as_nnx(tree, params)) for tree in (params, state)]
+
+    @functools.cached_property
+    def _paths(self) -> list[Path | None]:
+        params = self._nnx_trees[0].unflatten(range(self.params_tree.num_leaves))
+        return [role.parameter for role in states.roles(params)]
+
+    @functools.cached_property
     def _abstract_state(self) -> optax.OptState:
-        return self.state_tree.unflatten(self.own_types)
+        return self._read(self.own_types)
 
     @functools.cached_property
     def roles(self) -> list[states.StateRole]:
@@ -85,7 +98,7 @@ class OptaxRule:
             update: object = digest((self.update, self.params_tree, self.state_tree))
         except Exception:
             update = (
-                _trial(self, self._abstract_state)[0],
+                _trial(self, self.tree(self.own_types))[0],
                 repr((self.params_tree, self.state_tree)),
             )
         return update, self.keywords, self.own_types, self.cohorts, self.can_be_sharded
@@ -111,12 +124,11 @@ class OptaxRule:
             return new_params, like_types(jax.tree.leaves(new_state), self.own_types)
 
         new_params, new_state = step(state)
-        paths = [role.parameter for role in states.roles(self.params_tree.unflatten(params))]
         for number, cohort in enumerate(self.cohorts):
             # The whole tree again, so that norms across it stay whole. XLA drops what is not used.
             counts = dict(zip(self.bias_counts, self.cohort_counts(state, number), strict=True))
             its_params, its_state = step([counts.get(i, array) for i, array in enumerate(state)])
-            for i in (i for i, path in enumerate(paths) if path in cohort):
+            for i in (i for i, path in enumerate(self._paths) if path in cohort):
                 new_params[i] = its_params[i]
             for i in (i for i, role in enumerate(self.roles) if role.parameter in cohort):
                 new_state[i] = its_state[i]
@@ -125,10 +137,9 @@ class OptaxRule:
 
     def has_updated(self, before: Sequence[object], after: Sequence[object]) -> list[Flag]:
         """For each parameter, whether a step between these states did more than accumulate."""
-        paths = states.roles(self.params_tree.unflatten(range(self.params_tree.num_leaves)))
-        flags: list[Flag] = [True] * len(paths)
+        flags: list[Flag] = [True] * len(self._paths)
         for old, new in zip(
-            *(states.accumulators(self.tree(s)) for s in (before, after)), strict=True
+            *(states.accumulators(self._read(s)) for s in (before, after)), strict=True
         ):
             if isinstance(new, optax.ApplyEvery):
                 sums, emitted = new.grad_acc, new.count == 0
@@ -136,16 +147,19 @@ class OptaxRule:
                 sums, emitted = new.acc_grads, new.gradient_step != old.gradient_step
             held = {role.parameter for role in states.roles(sums)}  # None if they are flattened
             flags = [
-                flag & emitted if held & {role.parameter, None} else flag
-                for flag, role in zip(flags, paths, strict=True)
+                flag & emitted if held & {path, None} else flag
+                for flag, path in zip(flags, self._paths, strict=True)
             ]
         return flags
 
     def evaluation_weights(self, params: Arrays, state: Arrays) -> Arrays:
         if self.can_be_sharded:
             return params
-        tree = self.params_tree.unflatten(params)
-        return jax.tree.leaves(states.evaluation_weights(tree, self.tree(state)))
+        tree = self._nnx_trees[0].unflatten(params)
+        return jax.tree.leaves(states.evaluation_weights(tree, self._read(state)))
+
+    def _read(self, state: Sequence[object]) -> optax.OptState:
+        return self._nnx_trees[1].unflatten(state[: self.state_tree.num_leaves])
 
     def _step(
         self, params: Arrays, grads: Gradients, state: optax.OptState, objective: Objective
@@ -258,8 +272,8 @@ def _trial_step(rule: OptaxRule, params: Arrays, state: optax.OptState) -> tuple
         raise ValueError("its updates do not have the shapes of the parameters")
     if jax.tree.structure(after) != rule.state_tree:
         raise ValueError("its state changes its structure in the first update")
-    weights = jax.tree.leaves(states.evaluation_weights(rule.params_tree.unflatten(params), after))
-    return jax.tree.leaves(after), [w for w, p in zip(weights, params, strict=True) if w is not p]
+    weights = rule.evaluation_weights(params, after := jax.tree.leaves(after))
+    return after, [w for w, p in zip(weights, params, strict=True) if w is not p]
 
 
 def _keywords(objective: Objective, tree: PyTreeDef) -> dict[str, object]:

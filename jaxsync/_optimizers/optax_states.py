@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from flax.traverse_util import flatten_dict
 
 from jaxsync._model import Path
 
@@ -37,6 +38,27 @@ def with_slow_weights(lookahead: optax.GradientTransformation) -> optax.Gradient
         return updates.fast, LookaheadWeights(optax.apply_updates(state.slow, updates.slow), inner)
 
     return optax.GradientTransformation(init, update)
+
+
+def as_nnx(tree: Any, params: optax.Params) -> Any:
+    """Each part of `tree` that mirrors Linen's `params` becomes an `nnx.State` of variables.
+
+    That is how the functions below tell the parameters' own moments from the rest of a state.
+    """
+
+    def is_mirror(node: Any) -> bool:
+        # `optax.partition` has a dict too, whose labels may be named after the layers.
+        is_like = type(node) is type(params) and node.keys() == params.keys()  # type: ignore[union-attr]
+        return is_like and not any(isinstance(x, optax.MaskedState) for x in node.values())
+
+    def converted(node: Any) -> Any:
+        if not is_mirror(node):
+            return node
+        return nnx.from_flat_state((path, nnx.Param(x)) for path, x in flatten_dict(node).items())
+
+    return (
+        tree if isinstance(params, nnx.State) else jax.tree.map(converted, tree, is_leaf=is_mirror)
+    )
 
 
 def nodes_in(state: optax.OptState, kind: type[Node]) -> Iterator[Node]:

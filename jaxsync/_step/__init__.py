@@ -1,6 +1,6 @@
 """One training step: the compiled update, its state on the devices, and its result."""
 
-from jaxsync._step.averaging import ema_rates, require_between
+from jaxsync._step.averaging import ema_rates, is_averaged, require_between
 from jaxsync._step.engine import Engine
 from jaxsync._step.inference import Inference
 from jaxsync._step.linen_model import LinenModel, LinenScope, _Definition, as_model

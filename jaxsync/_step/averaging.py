@@ -49,7 +49,7 @@ def initial_averages(skeleton: Skeleton, model: Arrays, kept: Averaged) -> Avera
     return {
         i: kept.get(i, model[i]).astype(at_least_float32(model[i].dtype))
         for i, slot in enumerate(skeleton.slots)
-        if _is_averaged(slot)
+        if is_averaged(slot)
     }
 
 
@@ -74,11 +74,11 @@ def moved_averages(
     return moved
 
 
-def _is_averaged(slot: Slot) -> bool:
+def is_averaged(slot: Slot) -> bool:
     """Not the other buffers: an average of masks is no mask, nor of unit vectors a unit vector."""
     name = re.findall(r"\w+", dotted(slot.path))[-1]
     # Flax keeps the power iteration of a spectral norm among its batch statistics.
     is_statistic = slot.is_a(nnx.BatchStat) and name not in ("u", "sigma")
     is_parameter = slot.is_a(nnx.Param) or hasattr(slot.kind, "is_frozen_parameter")
-    is_averaged = is_parameter or is_statistic or name in ("running_mean", "running_var")
-    return is_averaged and jnp.issubdtype(slot.plain.dtype, jnp.inexact)
+    is_kept = is_parameter or is_statistic or name in ("running_mean", "running_var")
+    return is_kept and jnp.issubdtype(slot.plain.dtype, jnp.inexact)

@@ -39,8 +39,11 @@ def as_model(model: object) -> nnx.Module:
 class _Definition:
     """Makes a Linen module hashable, as a graph definition must be, whatever its fields hold."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    #: The class of its `params`, which the masks that were written for them have too.
+    container: type = dict
+
+    def __init__(self, module: nn.Module, container: type) -> None:
+        self.module, self.container = module, container
 
     def __deepcopy__(self, memo: object) -> "_Definition":
         return self
@@ -75,7 +78,8 @@ class LinenModel(nnx.Module):
                 "A Linen module's variables must be what `init` returns, with `'params'` among "
                 "their keys. For parameters alone, pass `{'params': params}`."
             )
-        self._definition, self.deterministic = _Definition(module), False
+        container = nn.FrozenDict if isinstance(variables.get("params"), nn.FrozenDict) else dict
+        self._definition, self.deterministic = _Definition(module, container), False
         defaults = {"params": jax.random.key(0), "dropout": jax.random.key(1)}
         self._rngs = nnx.Rngs(**{**defaults, **(keys or {})})
         for (collection, *path), value in flatten_dict(nn.FrozenDict(variables).unfreeze()).items():

@@ -9,6 +9,7 @@ from jaxsync._core import bridge, is_torch_optimizer
 from jaxsync._grad import LossFn
 from jaxsync._model import Path, attributes, dotted
 from jaxsync._optimizers import OptaxOptimizer, Optimizer
+from jaxsync._step.linen_model import LinenModel
 
 
 class Phase(NamedTuple):
@@ -41,7 +42,11 @@ def figure_name(phase: str | None, name: str) -> str:
 
 
 def read_phases(
-    optimizer: object, loss_fn: object, scheduler: object, clip_grad_norm: float | None
+    model: nnx.Module,
+    optimizer: object,
+    loss_fn: object,
+    scheduler: object,
+    clip_grad_norm: float | None,
 ) -> list[Phase]:
     optimizers, losses = _by_phase(optimizer), _by_phase(loss_fn)
     if not optimizers or optimizers.keys() != losses.keys():
@@ -54,8 +59,9 @@ def read_phases(
     if len(set(torch_ones)) < len(torch_ones):
         raise ValueError("Two phases have the same torch optimizer. Give each its own.")
     schedulers = _schedulers(scheduler, optimizers)
+    container = model._definition.container if isinstance(model, LinenModel) else None
     return [
-        Phase(name, _adapt(one, schedulers[name], name, clip_grad_norm), losses[name])
+        Phase(name, _adapt(one, schedulers[name], name, clip_grad_norm, container), losses[name])
         for name, one in optimizers.items()
     ]
 
@@ -97,13 +103,17 @@ def _schedulers(
 
 
 def _adapt(
-    optimizer: object, schedulers: Sequence[object], name: str | None, clip_grad_norm: float | None
+    optimizer: object,
+    schedulers: Sequence[object],
+    name: str | None,
+    clip_grad_norm: float | None,
+    container: type | None,
 ) -> Optimizer:
     if is_torch_optimizer(optimizer):
         owner = f"`{name}`, which its phase trains" if name else "the model"
         return bridge().TorchOptimizer(optimizer, schedulers, owner)
     if hasattr(optimizer, "init") and hasattr(optimizer, "update"):
-        return OptaxOptimizer(optimizer, clip_grad_norm)
+        return OptaxOptimizer(optimizer, clip_grad_norm, container)
     raise TypeError(
         f"`optimizer{'' if name is None else [name]}` must be an Optax transformation, such as "
         "`optax.adamw(1e-3)`, or an optimizer from `torch.optim`, but is "

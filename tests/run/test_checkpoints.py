@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 import resource
@@ -294,3 +295,39 @@ def test_a_broken_install_is_not_blamed_on_the_checkpoint(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "jaxsync._storage.orbax", None)
     with pytest.raises(ImportError):
         trainer.restore(tmp_path)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_the_weights_alone_start_a_new_run(backend, has_trained, tmp_path):
+    def build(model):
+        is_torch = isinstance(model, torch.nn.Module)
+        lookahead = optax.lookahead(optax.adam(0.1), 2, 0.5)  # which keeps a copy of the weights
+        optimizer = torch.optim.Adam(model.parameters(), 0.1) if is_torch else lookahead
+        return Trainer(model, optimizer, cross_entropy, ema=0.5, devices=[0])
+
+    (net, model), loader = twins(backend), [rows(6), rows(6, 1)]
+    first = Trainer(model, sgd(), cross_entropy, freeze="w1", devices=[0])
+    first.fit(loader, checkpoints=tmp_path)
+    trainer = build(net if backend == "torch" else model)
+    trainer.fit(loader, int(has_trained))
+    trainer.restore(tmp_path, weights_only=True)
+    assert (trainer.steps, trainer.epochs) == (0, 0)
+    assert_identical(trainer.model, first.model)
+    fresh = build(copy.deepcopy(net) if backend == "torch" else first.model)
+    assert trainer.fit(loader) == fresh.fit(loader)
+    assert_identical(trainer.ema_model, fresh.ema_model)
+
+
+def test_a_script_that_starts_from_the_weights_alone_resumes_its_own_run(tmp_path):
+    def run(steps):
+        trainer, taken = Trainer(Net(), sgd(), squared_error, devices=[0]), []
+        trainer.restore(FORMAT_1, weights_only=True)
+        trainer.fit(
+            batches(4), steps=steps, checkpoints=tmp_path, on_step=lambda _, r: taken.append(r.step)
+        )
+        return taken
+
+    assert [run(1), run(2)] == [[1], [2]]
+    with pytest.raises(CheckpointError, match=r"norm.bias` is float32\[5\] there.*same model\."):
+        new_trainer([0], width=6).restore(FORMAT_1, weights_only=True)

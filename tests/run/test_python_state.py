@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import datetime
 import enum
 import itertools
 import random
@@ -19,7 +20,7 @@ from flax import nnx
 from loader_kinds import Endless, Level, Wrapping, level_trainer, seed_everything
 from twins import assert_close, rows, twins
 
-from jaxsync import ResumeWarning, Trainer
+from jaxsync import CheckpointError, ResumeWarning, Trainer
 
 Stage = enum.Enum("Stage", "EARLY LATE")
 
@@ -210,17 +211,92 @@ def test_a_teacher_that_is_a_copy_of_the_model_comes_back(backend, tmp_path):
     assert_close(run("cut", 3)["loss"], run("whole", 3)["loss"], 1e-6)
 
 
-def test_an_object_that_the_loss_reads_and_nothing_can_build_is_named(tmp_path):
+def test_a_run_does_not_go_on_without_an_object_that_nothing_can_build(tmp_path):
     def build():
+        def fit(epochs):
+            return trainer.fit([np.ones(4)], epochs, checkpoints=tmp_path, on_epoch=on_epoch)
+
         state = types.SimpleNamespace(teacher=None)
         loss_fn = lambda model, rows: (model.w - rows - bool(state.teacher)) ** 2  # noqa: E731
-        on_epoch = lambda trainer, _: setattr(state, "teacher", Scale(2))  # noqa: E731
-        return Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0]), on_epoch
+        on_epoch = lambda t, _: t.epochs == 1 and setattr(state, "teacher", Scale(2))  # noqa: E731
+        return (trainer := Trainer(Level(), optax.sgd(0.5), loss_fn, devices=[0])), fit, state
 
-    trainer, on_epoch = build()
-    trainer.fit([np.ones(4)], checkpoints=tmp_path, on_epoch=on_epoch)
-    with pytest.warns(ResumeWarning, match=r"`loss_fn.<state>.teacher` to a Scale"):
-        build()[0].restore(tmp_path)
+    build()[1](1)
+    trainer, fit, state = build()
+    message = r"`loss_fn.<state>.teacher` to a Scale"
+    with pytest.raises(CheckpointError, match=f"{message}.*assign it"):
+        fit(2)
+    with pytest.warns(ResumeWarning, match=message):
+        trainer.restore(tmp_path)
+    with pytest.raises(CheckpointError, match=message):
+        trainer.step(np.ones(4))
+    state.teacher = Scale(2)
+    assert fit(2)["loss"] == [1, 1]
+    with pytest.raises(CheckpointError, match=message):  # the next job needs it too
+        build()[1](3)
+
+
+class Patience:
+    def __init__(self):
+        self.losses, self.best, self.log = [], None, {"epochs": []}
+
+    def __call__(self, trainer, figures):
+        self.log["epochs"].append(trainer.epochs)
+        self.losses.append({"loss": figures["loss"]})
+        if self.best is None:
+            self.best = np.full(2, figures["loss"])
+        return self.is_over()
+
+    def is_over(self):
+        return len(self.losses) == 3
+
+    def report(self):
+        return self.log
+
+
+def test_what_a_callback_reads_comes_back_and_what_it_only_adds_to_does_not(tmp_path):
+    for epochs in (2, 9):
+        history = level_trainer().fit(
+            [np.ones(4)], epochs, checkpoints=tmp_path, on_epoch=(stop := Patience())
+        )
+    assert [entry["loss"] for entry in stop.losses] == history["loss"] and history.epochs == 3
+    assert (stop.best.tolist(), stop.report()) == ([1, 1], {"epochs": [3]})
+
+
+@pytest.mark.parametrize("target", ["model", "config"])
+def test_a_count_of_steps_comes_back_before_it_has_changed_anything(tmp_path, target):
+    def run(epochs):
+        def edit_model(trainer, _):
+            trainer.model.scale = 1.0 if next(calls) < 2 else 0.0
+
+        def edit_config(*_):
+            nonlocal scale
+            scale = 1.0 if next(calls) < 2 else 0.0
+
+        scale, calls = 1.0, itertools.count(1)
+        loss_fn = lambda model, rows: (model.w * 0 + rows) * model.scale * scale  # noqa: E731
+        on_step = edit_model if target == "model" else edit_config
+        trainer = Trainer(Level(), optax.sgd(0.1), loss_fn, devices=[0])
+        return trainer.fit([np.ones(4)], epochs, checkpoints=tmp_path, on_step=on_step)["loss"]
+
+    assert [run(1), run(3)] == [[1], [1, 1, 0]]
+
+
+def test_a_callbacks_own_state_that_cannot_be_saved_stops_a_resume(tmp_path):
+    def fit(trainer, epochs):
+        def on_epoch(*_):
+            state.stamp = state.stamp or datetime.datetime.now()
+            return next(answers)
+
+        answers, state = (epoch == 2 for epoch in range(9)), types.SimpleNamespace(stamp=None)
+        trainer.fit([np.ones(4)], epochs, checkpoints=tmp_path, on_epoch=on_epoch)
+
+    fit(level_trainer(), 1)
+    with pytest.raises(CheckpointError, match=r"`on_epoch.<answers>`.*call `restore` before"):
+        fit(trainer := level_trainer(), 2)
+    trainer.restore(tmp_path)
+    with pytest.warns(ResumeWarning, match="<answers>"):
+        fit(trainer, 2)
 
 
 class Scale:

@@ -1,12 +1,16 @@
 """A Linen module under a trainer, against `module.apply` on the whole batch."""
 
+import json
+
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, traverse_util
+from stored_linen_run import LINEN_FIXTURE, after_a_step, linen_trainer
 from twins import assert_close, rows
 
 from jaxsync import Trainer
@@ -112,3 +116,60 @@ def test_freezing_and_bfloat16_reach_linen_layers():
 def test_a_module_without_its_variables_is_named(model, message):
     with pytest.raises(TypeError, match=message):
         Trainer(model, optax.sgd(0.1), lambda model, x: model(x))
+
+
+def labelled(params):
+    return traverse_util.path_aware_map(lambda path, _: path[0], params)
+
+
+def without_biases(params):
+    flat = traverse_util.flatten_dict(params)
+    return traverse_util.unflatten_dict({path: path[-1] == "kernel" for path in flat})
+
+
+PUBLISHED = {
+    "mask": lambda params: optax.adamw(0.1, weight_decay=1.0, mask=without_biases),
+    "labels": lambda params: optax.multi_transform(
+        {"layers_0": optax.adam(0.1), "layers_1": optax.sgd(0.1), "norm": optax.set_to_zero()},
+        labelled(params),
+    ),
+    "frozen prefix": lambda params: optax.chain(
+        optax.masked(optax.trace(0.5), nn.FrozenDict({name: name != "norm" for name in params})),
+        optax.scale(-0.1),
+    ),
+}
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_optimizer_sees_linens_own_params(name):
+    module, variables = initialized(Net([5, 2]))
+    variables = jax.tree.map(np.float64, variables)
+    variables = nn.FrozenDict(variables) if "frozen" in name else variables
+    optimizer = PUBLISHED[name](params := variables["params"])
+    trainer = Trainer(module.bind(variables), optimizer, lambda m, x: m(x) ** 2, devices=[0, 1])
+
+    @jax.jit
+    def plain_step(params, state):
+        def loss(params):
+            y, _ = module.apply({**variables, "params": params}, X, True, mutable=True)
+            return (y**2).mean()
+
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = optimizer.init(params)
+    for _ in range(2):
+        trainer.step(X)
+        params, state = plain_step(params, state)
+        trainer.model.train()  # an edit, through which the state is carried over
+        trainer.model.note = trainer.steps
+    assert_trees_close(trainer.model.variables["params"], flax.core.unfreeze(params))
+    assert_trees_close(trainer.optimizer_state, state)
+
+
+def test_a_stored_run_with_its_optimizer_goes_on():
+    trainer = linen_trainer()
+    trainer.restore(LINEN_FIXTURE)
+    expected = json.loads((LINEN_FIXTURE / "expected.json").read_text())
+    assert_close(after_a_step(trainer), expected, 1e-5)

@@ -10,7 +10,14 @@ from flax import nnx
 from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import to_torch
 from torch_bridge._state import Node, Replica
-from torch_bridge._weights.flax_layout import COUNTER, Rename, TorchEntry, find_entries, unwrapped
+from torch_bridge._weights.flax_layout import (
+    COUNTER,
+    Rename,
+    TorchEntry,
+    find_entries,
+    require_model,
+    unwrapped,
+)
 
 
 @keeps_current_gpu
@@ -24,16 +31,7 @@ def state_dict(model: nnx.Module, *, rename: Rename | None = None) -> dict[str, 
     model = unwrapped(model)
     if isinstance(model, Node) and rename is None:
         return Replica.with_values(model).root.state_dict()
-    if not isinstance(model, nnx.Module):
-        raise TypeError(
-            f"`state_dict` takes a Flax NNX module, but got a {type(model).__name__}. "
-            "A trainer's is `trainer.model`."
-        )
-    return _export_flax_model(model, rename=rename)
-
-
-def _export_flax_model(model: nnx.Module, rename: Rename | None = None) -> dict[str, torch.Tensor]:
-    """The state dict of the PyTorch model that has the same layers at the same paths."""
+    require_model(model)
     tensors: dict[Hashable, torch.Tensor] = {}
     state = OrderedDict()
     for key, entry in find_entries(model, rename).items():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -40,7 +41,7 @@ class AxisOrder(NamedTuple):
 class StateEntry(NamedTuple):
     """The variable of a Flax layer behind one key of a state dict, and how torch lays it out."""
 
-    #: None for the batch counter, which Flax's batch norm does not keep.
+    #: None for what is not loaded, such as the batch counter that Flax's batch norm lacks.
     variable: nnx.Variable | None
     layout: AxisOrder = AxisOrder(())
 
@@ -69,14 +70,22 @@ class TorchEntry(NamedTuple):
 Entry = StateEntry | TorchEntry
 
 
-def find_entries(model: nnx.Module, rename: Rename | None = None) -> dict[str, Entry]:
-    """The model's variables by their PyTorch keys. A shared one has a key for each of its paths."""
+def require_model(model: object) -> None:
     if not isinstance(model, nnx.Module):
         raise TypeError(
-            f"`model` must be a flax.nnx.Module, but is a {type(model).__name__}. For a torch "
-            "module, pass `torch_bridge.convert(module)`; for a trainer, `trainer.model`."
+            f"`model` must be a flax.nnx.Module, but is a {type(model).__name__}. A trainer's is "
+            "`trainer.model`."
         )
-    found = list(_walk(model, "", ()))
+
+
+def find_entries(
+    model: nnx.Module, rename: Rename | None, is_raw: bool = False
+) -> dict[str, Entry]:
+    """The model's variables by their PyTorch keys. A shared one has a key for each of its paths.
+
+    With `is_raw`, they have their own paths and layouts, as in a trainer's checkpoint.
+    """
+    found = list(_walk(model, "", (), is_raw))
     own_keys = [key for key, _ in found]
     entries: dict[str, Entry] = {}
     for key, (own_key, entry) in zip(_renamed(own_keys, rename), found, strict=True):
@@ -92,38 +101,45 @@ def _holder(entry: Entry) -> object:
     return entry.variable if isinstance(entry, StateEntry) else entry.value
 
 
-def _walk(node: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Entry]]:
+def _walk(
+    node: object, path: str, parents: tuple[int, ...], is_raw: bool
+) -> Iterator[tuple[str, Entry]]:
     # Flax's own traversals visit a shared variable under only one of its paths.
     if id(node) in parents:
         return
     parents = (*parents, id(node))
-    if isinstance(node, Node):
+    if isinstance(node, Node) and not is_raw:
         for key, value in (twin := Twin(node)).root.state_dict(keep_vars=True).items():
             yield join(path, key), TorchEntry(twin, key, value)
     elif _is_wrapper(node):
-        yield from _walk(vars(node)["module"], path, parents)
+        yield from _walk(vars(node)["module"], path, parents, is_raw)
     else:
         for name, child in _children(node):
-            child_path = join(path, _torch_name(node, name))
-            if not isinstance(child, nnx.Variable):
-                yield from _walk(child, child_path, parents)
+            child_path = join(path, name if is_raw else _torch_name(node, name))
+            if is_raw and isinstance(child, jax.Array | np.ndarray | nnx.Cache | nnx.Intermediate):
+                yield child_path, StateEntry(None)
+            elif not isinstance(child, nnx.Variable):
+                yield from _walk(child, child_path, parents, is_raw)
             elif not isinstance(child, _NOT_WEIGHTS) and hasattr(child.get_value(), "shape"):
-                layout = _kernel_layout(node, child_path) if name == "kernel" else None
+                layout = (
+                    _kernel_layout(node, child_path) if name == "kernel" and not is_raw else None
+                )
                 yield child_path, StateEntry(child, layout or AxisOrder(tuple(range(child.ndim))))
-        if isinstance(node, nnx.BatchNorm) and COUNTER not in vars(node):
+        if isinstance(node, nnx.BatchNorm) and COUNTER not in vars(node) and not is_raw:
             yield join(path, COUNTER), StateEntry(None)
 
 
 def unwrapped(model: nnx.Module) -> nnx.Module:
     """The model inside any number of `jaxsync` wrappers."""
-    while not isinstance(model, Node) and _is_wrapper(model):
+    while _is_wrapper(model):
         model = model.module  # type: ignore[attr-defined]
     return model
 
 
 def _is_wrapper(model: object) -> bool:
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    return "jaxsync" in packages and isinstance(getattr(model, "module", None), nnx.Module)
+    is_ours = "jaxsync" in packages and not isinstance(model, Node)
+    return is_ours and isinstance(getattr(model, "module", None), nnx.Module)
 
 
 def _children(node: object) -> list[tuple[str, Any]]:

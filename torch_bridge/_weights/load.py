@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from flax import nnx
 
-from jaxsync.extend import keeps_current_gpu
+import jaxsync
+from jaxsync.extend import keeps_current_gpu, stored_weights
 from torch_bridge._base import jax_dtype, leaves_in, to_numpy, to_torch
-from torch_bridge._module import Twin
+from torch_bridge._module import Twin, convert
 from torch_bridge._weights.checkpoint_files import CheckpointError, Skipped
 from torch_bridge._weights.checkpoint_folders import read_checkpoint
 from torch_bridge._weights.checkpoint_keys import (
@@ -29,6 +30,7 @@ from torch_bridge._weights.checkpoint_keys import (
     rename_hint,
 )
 from torch_bridge._weights.checkpoint_transformers import key_translator
+from torch_bridge._weights.export import state_dict
 from torch_bridge._weights.flax_layout import (
     COUNTER,
     Entry,
@@ -36,6 +38,8 @@ from torch_bridge._weights.flax_layout import (
     StateEntry,
     TorchEntry,
     find_entries,
+    require_model,
+    unwrapped,
 )
 
 
@@ -48,30 +52,45 @@ class IncompatibleKeys(NamedTuple):
 
 @keeps_current_gpu
 def load_state_dict(
-    model: nnx.Module,
+    model: nnx.Module | torch.nn.Module,
     source: Mapping[str, Any] | str | os.PathLike[str],
     strict: bool = True,
     *,
     rename: Rename | None = None,
+    ema: bool = False,
 ) -> IncompatibleKeys:
-    """Copies PyTorch weights into `model`, in place. No code in a file is ever run.
+    """Copies PyTorch's weights, or a trainer's, into `model`. No code in a file is ever run.
 
     A converted module loads as its source would, with its hooks and its extra state.
 
     Args:
-        model: A converted model, a Flax NNX model written by hand, or a wrapper around either.
-            Its variables keep their dtypes and devices.
+        model: A converted model, a Flax NNX model written by hand, a wrapper around either, or a
+            torch module. Its variables keep their dtypes and devices.
         source: A mapping, or the path of a `torch.save` or safetensors file, a shard index or a
             Hugging Face folder. The weights may be nested in it, under prefixes such as `module.`.
+            Or a checkpoint of `jaxsync.Trainer`, or a run's directory, whose newest is taken.
         strict: Whether missing and unexpected keys are an error.
         rename: From the model's names to PyTorch's: a mapping of paths, such as
             `{"head": "classifier.1"}`, or a function of each key.
+        ema: Whether to take the moving average of a trainer's checkpoint in place of its weights.
 
     Raises:
         CheckpointError: The file is bad, or does not fit. The model is then left as it was.
     """
-    entries = find_entries(model, rename)
-    checkpoint, origin = _read(source)
+    if isinstance(model, torch.nn.Module) and not isinstance(model, nnx.Module):
+        if isinstance(source, Mapping):
+            raise TypeError(
+                "`model` is a torch module, which loads a mapping by its own `load_state_dict`. "
+                "Pass a path, or `torch_bridge.convert(model)`."
+            )
+        with jax.enable_x64(True):  # so that no value is rounded on the way
+            keys = load_state_dict(copy := convert(model), source, strict, rename=rename, ema=ema)
+            model.load_state_dict(state_dict(copy))
+        return keys
+    require_model(model)
+    stored = _read_run(source, model, ema)
+    entries = find_entries(model, rename, is_raw=stored is not None)
+    checkpoint, origin = _read(source) if stored is None else (stored, str(source))
     shapes = {key: entry.shape for key, entry in entries.items() if _is_kept(entry)}
     layers = (key.removesuffix("running_mean") for key in entries if key.endswith("running_mean"))
     unkept = {*entries, *(layer + COUNTER for layer in layers)} - shapes.keys()
@@ -127,7 +146,11 @@ class _Loading:
                     (entry.variable, jax.device_put(entry.layout.to_flax(value), place))
                 )
         # One key is enough for tied weights. Old checkpoints have no batch counters.
-        missing = [key for key, entry in flax.items() if id(entry.variable) not in self._given]
+        missing = [
+            key
+            for key, entry in flax.items()
+            if entry.variable is not None and id(entry.variable) not in self._given
+        ]
         for twin in self._twins.values():
             missing += self._load_in_torch(twin, unexpected)
         missing = [key for key in missing if key.rpartition(".")[2] != COUNTER]
@@ -225,6 +248,20 @@ def _in_torch(key: str, value: object) -> object:
     if key.endswith("_extra_state") or isinstance(value, torch.Tensor):
         return value
     return to_torch(_numeric(value, key))
+
+
+def _read_run(source: object, model: nnx.Module, ema: bool) -> dict[str, Any] | None:
+    """None if `source` is not a trainer's checkpoint."""
+    is_path, model = isinstance(source, str | os.PathLike), unwrapped(model)
+    try:
+        stored = stored_weights(Path(source).expanduser(), model, ema) if is_path else None  # type: ignore[arg-type]
+    except jaxsync.CheckpointError as error:
+        raise CheckpointError(str(error)) from error
+    if stored is None and ema:
+        raise ValueError(
+            "`ema=True` is for a checkpoint of `jaxsync.Trainer`, and `source` is none."
+        )
+    return stored
 
 
 def _read(source: object) -> tuple[object, str]:
