@@ -57,6 +57,7 @@ PRIVATE_NAMES = """
     torch._ops.OpOverloadPacket torch._assert_async torch._pack_padded_sequence
     torch.Tensor._backward_hooks torch.Tensor._make_wrapper_subclass
     torch.Tensor._post_accumulate_grad_hooks torch.Tensor._version
+    torch.distributed.ProcessGroupGloo._Options
     torch.autograd.forward_ad._current_level torch.nn._reduction
     torch.nn.Module._get_backward_hooks torch.nn.Module._get_backward_pre_hooks
     torch.nn.modules.batchnorm._BatchNorm torch.nn.modules.dropout._DropoutNd

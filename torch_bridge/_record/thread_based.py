@@ -7,6 +7,7 @@ is the one that their authors trained with. Those take it, without the pipes.
 """
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +16,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
-from jaxsync.extend import warn_user
+from jaxsync.extend import flatten, warn_user
 from torch_bridge._graph import Args, Kwargs, find_nested, map_nested
 from torch_bridge._record.on_cpu import OnCpu
 from torch_bridge._record.patches import patched, recording_lock
 from torch_bridge.ops import device_sum
+
+_add_up: contextvars.ContextVar[Callable[[Tensor], Tensor] | None] = contextvars.ContextVar(
+    "add_up", default=None
+)
+
+
+@contextlib.contextmanager
+def summing_with(add_up: Callable[[Tensor], Tensor] | None) -> Iterator[None]:
+    """Has the second branch add its sums to those of ranks or devices with batches of their own."""
+    token = _add_up.set(add_up)
+    try:
+        yield
+    finally:
+        _add_up.reset(token)
 
 
 def is_thread_based(module: object) -> bool:
@@ -61,7 +77,9 @@ class BranchChoices:
         """
         if not layer.training or not self._takes_second_branch(layer, args, kwargs):
             return forward(*args, **kwargs)
-        with recording_lock, _as_master(layer, replicas):
+        # The lock must not be held while others are awaited, and then no one shares the layer.
+        lock = contextlib.nullcontext() if _add_up.get() else recording_lock
+        with lock, _as_master(layer, replicas):
             return forward(*args, **kwargs)
 
     def _takes_second_branch(self, layer: _BatchNorm, args: Args, kwargs: Kwargs) -> bool:
@@ -121,27 +139,62 @@ class _MasterWithoutPipes:
 
     def run_master(self, message: object) -> object:
         """Every replica has a message of the same sizes."""
-        return self._layer._data_parallel_master(list(enumerate([message] * self._replicas)))[0][1]
+
+        def reduce_add(_: object, device: object, count: int, *sums: Tensor) -> tuple[Tensor, ...]:
+            return sums if self._replicas == 1 else tuple(map(device_sum, sums[:count]))
+
+        with contextlib.ExitStack() as stack:
+            if add_up := _add_up.get():
+                message = _summed(message, add_up)
+                stack.enter_context(recording_lock)
+                stack.enter_context(_CountAboveOne())
+            stack.enter_context(
+                patched("torch.nn.parallel._functions.ReduceAddCoalesced.apply", reduce_add)
+            )
+            stack.enter_context(
+                patched(
+                    "torch.nn.parallel._functions.Broadcast.apply",
+                    lambda _, devices, *tensors: tensors * self._replicas,
+                )
+            )
+            return self._layer._data_parallel_master(list(enumerate([message] * self._replicas)))[
+                0
+            ][1]
+
+
+def _summed(message: object, add_up: Callable[[Tensor], Tensor]) -> object:
+    """The message of all peers together. Its count, which was an int, becomes a tensor."""
+    leaves, _, structure = flatten(message, "message")
+    like = next(x for x in leaves if torch.is_tensor(x))
+    parts = [x if torch.is_tensor(x) else like.new_full((), x, dtype=torch.float64) for x in leaves]
+    totals = add_up(torch.cat([x.double().ravel() for x in parts])).split(
+        [x.numel() for x in parts]
+    )
+    return structure.unflatten(
+        a.view(b.shape).to(b.dtype) for a, b in zip(totals, parts, strict=True)
+    )
+
+
+class _CountAboveOne(TorchFunctionMode):
+    """Answers the master's `assert count > 1`, for which a captured count has no value."""
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_check = (
+            function is Tensor.gt and args[0].dim() == 0 and type(args[1]) is int and args[1] == 1
+        )
+        return is_check or function(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
 def _as_master(layer: nn.Module, replicas: int = 1) -> Iterator[None]:
-    def reduce_add(_: object, device: object, count: int, *sums: Tensor) -> tuple[Tensor, ...]:
-        return sums if replicas == 1 else tuple(map(device_sum, sums[:count]))
-
     master = _MasterWithoutPipes(layer, replicas)
     state = {"_is_parallel": True, "_parallel_id": 0, "_sync_master": master}
     before = {name: vars(layer).get(name) for name in state}
     vars(layer).update(state)
     try:
-        with (
-            patched("torch.nn.parallel._functions.ReduceAddCoalesced.apply", reduce_add),
-            patched(
-                "torch.nn.parallel._functions.Broadcast.apply",
-                lambda _, devices, *tensors: tensors * replicas,
-            ),
-        ):
-            yield
+        yield
     finally:
         vars(layer).update(before)
 

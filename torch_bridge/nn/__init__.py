@@ -11,6 +11,7 @@ from torch_bridge.nn._data_parallel import (
     DataParallelWithCallback,
     data_parallel,
 )
+from torch_bridge.nn._distributed import DistributedDataParallel
 from torch_bridge.nn._explain import explain
 from torch_bridge.nn._layers import (
     SyncBatchNorm,
@@ -26,6 +27,7 @@ from torch_bridge.nn._parallelize import parallelize
 __all__ = [
     "DataParallel",
     "DataParallelWithCallback",
+    "DistributedDataParallel",
     "SyncBatchNorm",
     "SynchronizedBatchNorm1d",
     "SynchronizedBatchNorm2d",

@@ -22,13 +22,15 @@ from torch_bridge.nn._capture import Arguments
 from torch_bridge.nn._execute import (
     DeviceLike,
     DeviceSplit,
+    Peers,
     device_id,
     device_ids_of,
     jax_devices,
     require_jax_on_gpus,
+    require_one_rank,
     shares_gpus,
 )
-from torch_bridge.nn._explain import TORCH, Visit
+from torch_bridge.nn._explain import Visit
 from torch_bridge.nn._modules import buffers_restored_on_error
 from torch_bridge.nn._replicas import first_difference, has_hooks, run_side_by_side, shallow_copy
 from torch_bridge.nn._routing import Router, router_for
@@ -166,8 +168,8 @@ class DataParallel(TorchDataParallel):
     ) -> list[Any]:
         """The output of each copy. If the whole batch's cannot be cut into rows, that one alone.
 
-        Copies that differ, or whose inputs are not the shares of one batch, run in torch, with
-        batch norm synchronized.
+        Copies that differ, or whose inputs are not the shares of one batch, each run on a device
+        of their own, with batch norm synchronized.
         """
         kwargs = Shares(({} for _ in inputs), {}) if kwargs is None else kwargs
         if not len(replicas) == len(inputs) == len(kwargs) > 0:
@@ -179,9 +181,7 @@ class DataParallel(TorchDataParallel):
         difference = first_difference(replicas[0], [r for r in replicas if r is not replicas[0]])
         is_one_batch = all(isinstance(x, Shares) and x.is_intact() for x in (inputs, kwargs))
         if len(shares) > 1 and (difference or not is_one_batch):
-            reason = "`scatter` gives each copy a batch of its own"
-            reason = f"the copies differ in `{difference}`" if difference else reason
-            return self._side_by_side(replicas, list(zip(shares, kwargs, strict=True)), reason)
+            return self._side_by_side(replicas, list(zip(shares, kwargs, strict=True)))
         whole = (inputs.whole, kwargs.whole) if is_one_batch else (shares[0], kwargs[0])  # type: ignore[attr-defined]
         is_changed = replicas[0] is not self.module and first_difference(self.module, replicas[:1])
         output = self._on_whole_batch(replicas[0] if is_changed else self.module, whole)
@@ -242,7 +242,7 @@ class DataParallel(TorchDataParallel):
         copy = shallow_copy(self.module)
         if forward:  # the module's hooks are running around it
             vars(copy).update(_forward_pre_hooks={}, _forward_hooks={})
-        outputs = self._side_by_side([copy] * count, shares, "an argument differs by replica")
+        outputs = self._side_by_side([copy] * count, shares)
         return joined(outputs, self.dim, self._ids()[0])
 
     def _on_whole_batch(
@@ -266,15 +266,19 @@ class DataParallel(TorchDataParallel):
         require_jax_on_gpus()
         return gpu, on_gpu(arguments, gpu, also_from_cpu=True)
 
-    def _side_by_side(
-        self, replicas: Sequence[nn.Module], inputs: list[Arguments], reason: str
-    ) -> list[object]:
-        self._router.refuse_if_strict(self.module, "", reason)
+    def _side_by_side(self, replicas: Sequence[nn.Module], inputs: list[Arguments]) -> list[object]:
         gpus, moved = zip(*map(self._gpu_and_arguments, replicas, inputs), strict=True)
+        devices, visits = jax_devices(self._ids()), [Counter[Visit]() for _ in replicas]
+        require_one_rank(self.module)
+
+        def run(copy: nn.Module, peers: Peers) -> object:
+            index = peers.axis.own
+            split = DeviceSplit((devices[index % len(devices)],), self.dim, 0, peers)
+            return self._router.run(copy, moved[index], split, visits=visits[index])
+
         with buffers_restored_on_error(self.module):
-            outputs = run_side_by_side(self.module, replicas, moved, gpus, self._router.choices)
-        visit = Visit("", type(self.module).__name__, TORCH, reason)
-        self._router.record(self.module, Counter({visit: len(inputs)}), len(inputs))
+            outputs = run_side_by_side(self.module, replicas, gpus, run)
+        self._router.record(self.module, sum(visits, Counter()), min(len(inputs), len(devices)))
         return outputs
 
     def _overrides(self, method: str) -> bool:

@@ -13,10 +13,11 @@ from torch import nn
 
 from jaxsync.extend import LRU, Snapshot, fingerprint, padded_length
 from torch_bridge._base import CaptureError, UnsupportedOpError
-from torch_bridge._record import BranchChoices, autocast_state, torch_settings
+from torch_bridge._record import BranchChoices, autocast_state, summing_with, torch_settings
 from torch_bridge.nn._capture import Ancestors, LiveTrial, NotCapturable, Signature, Subclassed
-from torch_bridge.nn._execute import DeviceSplit, Replay, SharedWeights
+from torch_bridge.nn._execute import DeviceSplit, Peers, Replay, SharedWeights
 from torch_bridge.nn._explain import KEEPS_CHANGING, History
+from torch_bridge.ops import device_sum
 
 #: Signatures that are kept, and for each the graphs for other values of the code's globals.
 MAX_CAPTURES, MAX_VARIANTS = 32, 4
@@ -24,6 +25,10 @@ MAX_CAPTURES, MAX_VARIANTS = 32, 4
 FREE_COMPILATIONS = 4
 #: Any other must have come up this often among the recent calls, and the bar rises.
 LEAST_SIGHTINGS, MOST_SIGHTINGS, RECENT_CALLS = 4, 128, 256
+
+#: The ballots of a peer without a graph. That of one with a graph is its digest.
+_DECLINED, _CHANGING = -1, -2
+_NOT_ON_ALL = "another rank or device cannot run its batch norm in JAX in the same way"
 
 
 class CallContext(NamedTuple):
@@ -131,7 +136,9 @@ class Part:
     ) -> tuple[Replay | Declined, Signature]:
         given = signature.add(signature.root), signature.add(arguments.plain)
         budget = self._budgets[mode := _mode(signature)]
-        key = given, arguments.key, mode, torch_settings(), context.split.devices, context.split.dim
+        devices, dim, _, peers = context.split
+        sharing = peers and (type(peers), peers.axis)
+        key = given, arguments.key, mode, torch_settings(), devices, dim, sharing
         variants = self._variants.get(key) or deque(maxlen=MAX_VARIANTS)
         for outcome, watch, outside, ancestors in variants:
             whole = signature.copy() if outside else signature
@@ -178,7 +185,7 @@ class Part:
         self, trial: LiveTrial, arguments: Subclassed, context: CallContext
     ) -> Replay | Declined:
         try:
-            with jax.enable_x64(True):
+            with jax.enable_x64(True), summing_with(device_sum if context.split.peers else None):
                 captured = trial.run()
                 arguments.check(trial)
                 return Replay(trial, captured, context.split, self._path)
@@ -189,6 +196,18 @@ class Part:
             if isinstance(error, CaptureError | UnsupportedOpError):
                 return Declined(_reason(error))
             return Declined("", fault=error)
+
+
+def agreed(peers: Peers, path: str, outcome: Replay | Declined, step: int) -> Replay | Declined:
+    """Peers meet in batch norm only if they run it the same way, so one refusal holds for all."""
+    place = f"`{path}`" if path else "the top module"
+    if isinstance(outcome, Declined):
+        peers.vote(place, _DECLINED if outcome.changing is None else _CHANGING)
+        return outcome
+    ballots = set(peers.vote(place, outcome.digest))
+    if _CHANGING in ballots:
+        return Declined(KEEPS_CHANGING, step + 1)
+    return outcome if len(ballots) == 1 else Declined(_NOT_ON_ALL)
 
 
 def is_in_backward() -> bool:

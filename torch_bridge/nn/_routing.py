@@ -31,7 +31,13 @@ from torch_bridge.nn._capture import (
     call_as_trained,
     is_compiled,
 )
-from torch_bridge.nn._execute import DeviceSplit, Executable, saved_tensors_hooks
+from torch_bridge.nn._execute import (
+    DeviceSplit,
+    Executable,
+    Peers,
+    saved_tensors_hooks,
+    with_ranks,
+)
 from torch_bridge.nn._explain import (
     HOW_TO_PAD,
     JAX,
@@ -50,7 +56,7 @@ from torch_bridge.nn._modules import (
     routable_submodules,
     runs_itself,
 )
-from torch_bridge.nn._part import CallContext, Declined, Part, is_in_backward
+from torch_bridge.nn._part import CallContext, Declined, Part, agreed, is_in_backward
 
 #: The attribute in which a module that was given to `parallelize` holds its router.
 ROUTER = "_parallel_router"
@@ -154,7 +160,7 @@ class Router:
         self.strict, self.history, self.choices = strict, History(), BranchChoices()
         #: Those that were given to `parallelize`.
         self.device_ids = list(device_ids)
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[tuple[str, int], Part] = {}
         self._steps = itertools.count()
         #: The kinds of calls in which an argument has proved to have an entry for each replica.
         self.by_replica: set[tuple[bool, ...]] = set()
@@ -164,9 +170,9 @@ class Router:
     def __reduce__(self) -> tuple[object, ...]:
         return Router, (self.strict, self.device_ids)
 
-    def part_at(self, path: str) -> Part:
-        known = self._parts.get(path)
-        return known or self._parts.setdefault(path, Part(path, self.choices, self.history))
+    def part_at(self, path: str, peer: int) -> Part:
+        known = self._parts.get((path, peer))
+        return known or self._parts.setdefault((path, peer), Part(path, self.choices, self.history))
 
     def run(
         self,
@@ -174,25 +180,38 @@ class Router:
         arguments: Arguments,
         split: DeviceSplit,
         method: Callable[..., object] | None = None,
+        visits: Counter[Visit] | None = None,
     ) -> object:
-        """Calls the module, or else `method`: one of its own, or a stand-in for its `forward`."""
+        """Calls the module, or else `method`: one of its own, or a stand-in for its `forward`.
+
+        If the module is one of several copies, the caller collects its `visits` and records them.
+        """
         self.history.begin(module)
+        if not split.peers:  # a wrapper within one that has peers shares them
+            outer = (scope := _scope.get()) and scope.call.split
+            split = outer._replace(dim=split.dim) if outer and outer.peers else with_ranks(split, module)
         call = _Call(self, module, split)
         if reason := _transformation_in_force(module):
             if not is_wrapper(module):
                 self.refuse_if_strict(module, "", reason)
+                if split.peers and split.peers.share_statistics_in(module):
+                    raise NotCapturable(f"Batch norm cannot be synchronized, since {reason}.")
             call.visits[Visit("", type(module).__name__, TORCH, reason)] += 1
             function = method.__wrapped__ if isinstance(method, StandInForward) else method
             result = (function or module)(*arguments[0], **arguments[1])
         else:
             result = call.run(arguments, method)
-        self.record(module, call.visits, len(split.devices))
+        if visits is None:
+            self.record(module, call.visits, len(split.peers.axis.members if split.peers else split.devices))
+        else:
+            visits += call.visits
         return result
 
-    def next_step(self) -> int:
-        step = next(self._steps)
+    def next_step(self, peers: Peers | None) -> int:
+        """Each copy's call is a step of its own."""
+        step, idle = next(self._steps), _IDLE_CALLS * (len(peers.axis.members) if peers else 1)
         for executable, last in list(self.last_use.items()):
-            if step - last > _IDLE_CALLS and self.last_use.pop(executable, None) is not None:
+            if step - last > idle and self.last_use.pop(executable, None) is not None:
                 executable.release()
         return step
 
@@ -228,8 +247,8 @@ class _Call:
     """One call of a wrapper."""
 
     def __init__(self, router: Router, module: nn.Module, split: DeviceSplit) -> None:
-        self._router, self._module, self._split = router, module, split
-        self._step = router.next_step()
+        self._router, self._module, self.split = router, module, split
+        self._step = router.next_step(split.peers)
         self.paths = {id(module): ""}
         self.visits: Counter[Visit] = Counter()
         self._outer_hooks = saved_tensors_hooks()
@@ -253,24 +272,34 @@ class _Call:
             call_as_trained, module, forward, arguments, self._router.choices
         )
         visit = functools.partial(Visit, path, type(module).__name__)
-        if path and not has_weights(module):
+        peers = self.split.peers
+        is_shared = peers is not None and peers.share_statistics_in(module)
+        if path and not (is_shared or has_weights(module)):
             self.visits[visit(TORCH, NO_WEIGHTS)] += 1
             with _entered(None):
                 return in_torch()
         if path:
             self._route_recomputation(scope)
         elif self.visits:  # a method such as `generate` calls the module again
-            self._step = self._router.next_step()
+            self._step = self._router.next_step(peers)
         is_checkpointed = saved_tensors_hooks() is not None
-        context = CallContext(self._split, self._step, scope.changing_parent, is_checkpointed)
-        part = self._router.part_at(path)
+        context = CallContext(self.split, self._step, scope.changing_parent, is_checkpointed)
+        part = self._router.part_at(path, peers.axis.own if peers else 0)
         with _entered(None):
             outcome, signature = part.prepare(module, given := Subclassed(arguments), context)
+            if peers and is_shared:
+                outcome = agreed(peers, path, outcome, self._step)
+            elif not isinstance(outcome, Declined) and outcome.executable.axes:
+                outcome = Declined("it calls batch norm without a layer of its own")
             if not isinstance(outcome, Declined):
                 self._router.last_use[outcome.executable] = self._step
                 try:
-                    result = given.restored(outcome(signature, part.shared))
+                    result = given.restored(outcome(signature, part.shared, peers))
                 except NotCapturable as refusal:
+                    if outcome.executable.axes:  # the peers have gone on
+                        raise RuntimeError(
+                            f"`{path or type(module).__name__}` failed: {refusal}."
+                        ) from None
                     reason = str(refusal)
                 else:
                     self.visits[visit(JAX, repetition(outcome.executable.repeated_share))] += 1
@@ -287,8 +316,11 @@ class _Call:
                     raise outcome.fault
         self.visits[visit(TORCH, outcome.reason)] += 1
         self._route_submodules()
-        with _entered(_Scope(self, scope.changing_parent or outcome.changing)):
+        synchronized = peers.synchronizing(module, path) if peers else contextlib.nullcontext()
+        with _entered(_Scope(self, scope.changing_parent or outcome.changing)), synchronized:
             result = in_torch()
+        if peers and is_shared and not path:  # a peer may wait in a layer that this one skipped
+            peers.vote("the end of `forward`", 0)
         # Glue around parts in JAX is allowed. If the input is at fault, torch has said so by now.
         if holds_weights_itself(module) or not (path or self._has_used_jax()):
             self._router.refuse_if_strict(module, path, outcome.reason)

@@ -10,5 +10,8 @@ from torch_bridge.nn._execute.devices import (
     shares_gpus,
 )
 from torch_bridge.nn._execute.executable import Executable
+from torch_bridge.nn._execute.peers import Peers
+from torch_bridge.nn._execute.ranks import Ranks, rank_group, require_one_rank, with_ranks
 from torch_bridge.nn._execute.replay import DeviceSplit, Replay
+from torch_bridge.nn._execute.threads import Threads, in_threads
 from torch_bridge.nn._execute.transfers import SharedWeights

@@ -14,6 +14,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from jaxsync.extend import keeps_current_gpu
 from torch_bridge.nn._capture import NotCapturable
 from torch_bridge.nn._execute.executable import Differentiable, Executable, Residuals
+from torch_bridge.nn._execute.peers import Peers
 from torch_bridge.nn._execute.stages import Stage, bits, union
 from torch_bridge.nn._execute.transfers import Output, SharedWeights
 
@@ -50,6 +51,7 @@ class ForwardPass:
     Args:
         live: The names of the parameters that the backward pass may read in place, by position.
             It gets a copy of all other tensors, which the caller is then free to change.
+        peers: Those that share its batch statistics, if it has any.
     """
 
     @keeps_current_gpu
@@ -60,7 +62,9 @@ class ForwardPass:
         live: dict[int, str],
         outputs: Sequence[Output],
         views: SharedWeights,
+        peers: Peers | None,
     ) -> None:
+        self._peers = peers
         self._executable, self._live, self._inputs = executable, live, list(tensors)
         count, transfers = executable.weights, executable.transfers
         if executable.stages.stages:
@@ -72,7 +76,7 @@ class ForwardPass:
         is_free = None if saved_tensors_hooks() else lambda: ticket() is None
         with jax.enable_x64(True):
             operands = transfers.send([*tensors[:count], *self._inputs[count:]], count, views)
-            computed, failed, self._ticket.residuals = executable.forward(operands, is_free)
+            computed, failed, self._ticket.residuals = executable.forward(operands, is_free, peers)
             flag = Output(executable.checked_on or tensors[0].device)
             #: The outputs, of which autograd knows nothing yet.
             *self.results, has_failed = transfers.fetch([*computed, failed], [*outputs, flag])
@@ -89,8 +93,11 @@ class ForwardPass:
             with torch.enable_grad():
                 inputs = [*self._inputs, *(_Handle.apply(results[cut]) for cut in stages.cuts)]
                 inputs = [x if i in sources else x.detach() for i, x in enumerate(inputs)]
-                node = _Node(self._executable, stage, self._live)
-                attached = _Staged.apply(node, [results[i] for i in stage.outputs], ticket, *inputs)
+                node, own = (
+                    _Node(self._executable, stage, self._live),
+                    [results[i] for i in stage.outputs],
+                )
+                attached = _apply(_Staged, self._peers, node, own, ticket, *inputs)
             for index, result in zip(stage.outputs, attached, strict=True):
                 results[index] = result
         return results
@@ -100,6 +107,32 @@ class _Node(NamedTuple):
     executable: Executable
     stage: Stage
     live: dict[int, str]
+
+
+def _apply(function: Any, peers: Peers | None, *args: object) -> tuple[Tensor, ...]:
+    return peers.apply(function, peers, *args) if peers else function.apply(None, *args)
+
+
+def _remember(ctx: Any, peers: Peers | None, results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    ctx.set_materialize_grads(False)
+    ctx.peers, ctx.types = peers, [(x.shape, x.dtype, x.device) for x in results]
+    return tuple(results)
+
+
+def _given(ctx: Any, gradients: Gradients) -> dict[int, Tensor]:
+    """The results' gradients. One that only a peer's loss needs still reaches shared statistics."""
+    is_needed = [gradient is not None for gradient in gradients]
+    if ctx.peers:
+        is_needed = ctx.peers.sum_tensors(
+            ctx.peers.axis, "", torch.tensor(is_needed).int()
+        ).tolist()
+    return {
+        i: torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
+        for i, (gradient, (shape, dtype, device)) in enumerate(
+            zip(gradients, ctx.types, strict=True)
+        )
+        if is_needed[i]
+    }
 
 
 def _one_by_one(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
@@ -142,14 +175,18 @@ class _Staged(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, node: _Node, results: list[Tensor], ticket: Tensor, *inputs: Tensor
+        ctx: Any,
+        peers: Peers | None,
+        node: _Node,
+        results: list[Tensor],
+        ticket: Tensor,
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.node = node
         # Not saved: autograd would refuse any change, also to one that this gradient does not need.
         ctx.parameters = {i: (inputs[i], inputs[i]._version) for i in node.live}
         ctx.save_for_backward(ticket, *(x for i, x in enumerate(inputs) if i not in node.live))
-        ctx.set_materialize_grads(False)
-        return tuple(results)
+        return _remember(ctx, peers, results)
 
     @staticmethod
     @_one_by_one
@@ -159,9 +196,9 @@ class _Staged(torch.autograd.Function):
         ticket, *saved = ctx.saved_tensors
         count, remaining = len(saved) + len(live), iter(saved)
         inputs = [ctx.parameters[i][0] if i in live else next(remaining) for i in range(count)]
-        given = {i: g for i, g in zip(stage.outputs, gradients, strict=True) if g is not None}
+        given = {stage.outputs[i]: gradient for i, gradient in _given(ctx, gradients).items()}
         if not given:
-            return (None,) * (3 + count)
+            return (None,) * (4 + count)
         active, reached = tuple(given), executable.reached_from(tuple(given))
         # A hook on saved tensors may have kept only a copy of the ticket.
         kept = None if torch.is_grad_enabled() else _tickets.get(int(ticket))
@@ -171,12 +208,13 @@ class _Staged(torch.autograd.Function):
         places = [Output(inputs[i].device) for i in reached]
         if kept is None:
             pullback = executable.function(active).vjp(tuple(range(len(active))), tuple(reached))
-            found = _Recomputed.apply(pullback, places, *inputs, *given.values())
+            found = _apply(_Recomputed, ctx.peers, pullback, places, *inputs, *given.values())
         else:
             with jax.enable_x64(True):
-                found = executable.backward(active, kept.residuals, list(given.values()), places)
+                of_outputs = list(given.values())
+                found = executable.backward(active, kept.residuals, of_outputs, places, ctx.peers)
         by_input = dict(zip(reached, found, strict=True))
-        return None, None, None, *map(by_input.get, range(count))
+        return None, None, None, None, *map(by_input.get, range(count))
 
 
 def _require_unchanged(name: str, parameter: Tensor, version: int) -> None:
@@ -194,26 +232,29 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     @keeps_current_gpu
     def forward(
-        ctx: Any, function: Differentiable, places: list[Output], *inputs: Tensor
+        ctx: Any,
+        peers: Peers | None,
+        function: Differentiable,
+        places: list[Output],
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.function = function
         ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
         with jax.enable_x64(True):
-            return tuple(function(inputs, places))
+            return _remember(ctx, peers, function(inputs, places, peers))
 
     @staticmethod
     @_one_by_one
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         inputs = ctx.saved_tensors
-        given = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
+        given = _given(ctx, gradients)
         with jax.enable_x64(True):
             is_used = ctx.function.used_by(tuple(given))
-        wanted = tuple(i for i, used in enumerate(is_used) if used and ctx.needs_input_grad[2 + i])
+        wanted = tuple(i for i, used in enumerate(is_used) if used and ctx.needs_input_grad[3 + i])
         by_input = {}
         if wanted:
             pullback = ctx.function.vjp(tuple(given), wanted)
             places = [Output(inputs[i].device) for i in wanted]
-            found = _Recomputed.apply(pullback, places, *inputs, *given.values())
+            found = _apply(_Recomputed, ctx.peers, pullback, places, *inputs, *given.values())
             by_input = dict(zip(wanted, found, strict=True))
-        return None, None, *map(by_input.get, range(len(inputs)))
+        return None, None, None, *map(by_input.get, range(len(inputs)))

@@ -22,17 +22,12 @@ from torch_bridge._base import jax_dtype
 from torch_bridge._graph import LoweredGraph, Range, Value
 from torch_bridge.nn._execute.division import RowAxis, best_division
 from torch_bridge.nn._execute.packing import unpacked
-from torch_bridge.nn._execute.program import Arrays, RecyclingProgram
+from torch_bridge.nn._execute.peers import Axis, Peers
+from torch_bridge.nn._execute.program import Arrays, Program, RecyclingProgram
+from torch_bridge.nn._execute.segments import CHEAP, SegmentedProgram, axis_env
 from torch_bridge.nn._execute.stages import Stages, bits, union
-from torch_bridge.nn._execute.transfers import Operands, Output, Transfers, transfers_for
+from torch_bridge.nn._execute.transfers import Operands, Output, transfers_for
 
-#: The backward pass computes these again, inside the loops that read them. Keeping their results
-#: would double the residuals.
-_CHEAP = {
-    *("add", "sub", "mul", "div", "neg", "integer_pow", "convert_element_type", "stop_gradient"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n", "iota"),
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "pad"),
-}
 _executables: "weakref.WeakValueDictionary[Hashable, Executable]" = weakref.WeakValueDictionary()
 
 
@@ -51,6 +46,8 @@ class Blueprint(NamedTuple):
     devices: tuple[jax.Device, ...]
     #: Where the batch may have its rows, the likeliest first.
     row_axes: tuple[RowAxis, ...]
+    #: The peers that its batch norms add up over. With any, there is one device.
+    axes: tuple[Axis, ...]
 
 
 class Residuals(NamedTuple):
@@ -64,7 +61,7 @@ class Residuals(NamedTuple):
 def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
     """The executable, and whether it had to be compiled. Modules with equal graphs share one."""
     inputs, weights, outputs, checks, *settings = blueprint
-    graph = LoweredGraph(inputs, outputs, "batch", checks)
+    graph = LoweredGraph(inputs, outputs, None if blueprint.axes else "batch", checks)
     key = graph.signature(sites=False), weights, *settings
     if (known := _executables.get(key)) is not None:
         return known, False
@@ -77,7 +74,7 @@ class Executable:
 
     def __init__(self, blueprint: Blueprint, graph: LoweredGraph) -> None:
         self.stages, self.weights = blueprint.stages, blueprint.weights
-        self._stable = blueprint.stable
+        self._stable, self.axes = blueprint.stable, blueprint.axes
         #: How long each of its passes took to compile.
         self.seconds: list[float] = []
         self._is_real = not any(value.dtype.is_complex for value in graph.used)
@@ -90,12 +87,15 @@ class Executable:
             return results, checked.failed if checked else jnp.zeros((), bool)
 
         types = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in blueprint.inputs]
-        self._apply = best_division(
-            on_whole_batch, types, self.weights, blueprint.devices, blueprint.row_axes
-        )
         #: The share of the multiplications that every device does in full.
-        self.repeated_share = self._apply.repeated_share
-        position, axis = self._apply.rows
+        self.repeated_share = 0.0
+        self._apply: Callable[..., tuple[Arrays, jax.Array]] = on_whole_batch
+        position, axis = blueprint.row_axes[0]
+        if not self.axes:
+            self._apply = division = best_division(
+                on_whole_batch, types, self.weights, blueprint.devices, blueprint.row_axes
+            )
+            self.repeated_share, (position, axis) = division.repeated_share, division.rows
         self.transfers = transfers_for(blueprint.devices, axis, types[position].shape[axis])
         self._types, self._shardings = types, self.transfers.shardings(types, self.weights)
         #: How many of the inputs are tensors, and not cuts.
@@ -103,14 +103,24 @@ class Executable:
         #: For each residual, the input that it is, if it need not be computed.
         self._forwarded: list[int | None] = []
         self._linearization: Any = None
-        self._forward = RecyclingProgram(
-            self._linearize,
-            [self.transfers.types(types[: self.tensors], self.weights)],
-            self._residual_sharding,
-            blueprint.devices,
-        )
-        self._backward: dict[tuple[int, ...], RecyclingProgram] = {}
+        operands = self.transfers.types(types[: self.tensors], self.weights)
+        self._forward = self.compile(self._linearize, [operands], self._residual_sharding)
+        self._backward: dict[tuple[int, ...], Program] = {}
         self._functions: dict[tuple[int, ...], Differentiable] = {}
+
+    def compile(
+        self,
+        function: Callable[..., tuple[Arrays, Any]],
+        operands: Sequence[object],
+        sharding_of: Callable[[int, tuple[int, ...]], NamedSharding] | None,
+        with_spares: bool = False,
+    ) -> Program:
+        """Takes the arguments of `RecyclingProgram`."""
+        if self.axes:
+            whole = self.transfers.whole
+            return SegmentedProgram(function, operands, self.axes, whole, sharding_of is not None)
+        devices = self.transfers.devices
+        return RecyclingProgram(function, operands, sharding_of, devices, with_spares)
 
     def _linearize(self, operands: Operands) -> tuple[Arrays, tuple[Arrays, jax.Array]]:
         arrays = unpacked(operands)
@@ -158,13 +168,13 @@ class Executable:
         return bits(union(self.stages.sources[i] for i in active))
 
     def forward(
-        self, operands: Operands, is_released: Callable[[], bool] | None
+        self, operands: Operands, is_released: Callable[[], bool] | None, peers: Peers | None
     ) -> tuple[Arrays, jax.Array, Residuals]:
         """The outputs, whether a check failed, and the residuals that `backward` needs.
 
         Once `is_released` returns true, a later call may overwrite the residuals.
         """
-        computed, (outputs, failed), buffers = self._forward(operands)
+        computed, (outputs, failed), buffers = self._forward(operands, peers=peers)
         if is_released is not None:
             self._forward.lend(buffers, is_released)
         return outputs, failed, Residuals(computed, operands)
@@ -175,21 +185,21 @@ class Executable:
         residuals: Residuals,
         of_outputs: list[torch.Tensor],
         places: list[Output],
+        peers: Peers | None,
     ) -> list[torch.Tensor]:
         """The gradients of the inputs that are reached from the outputs in `active`."""
         cotangents = self.transfers.send(of_outputs)
         if (program := self._backward.get(active)) is None:
             start = time.perf_counter()
             shardings = [self._shardings[i] for i in self.reached_from(active)]
-            program = self._backward[active] = RecyclingProgram(
+            program = self._backward[active] = self.compile(
                 functools.partial(self._transpose, active),
                 [residuals, cotangents],
                 lambda position, _: shardings[position],
-                self.transfers.devices,
                 with_spares=True,
             )
             self.seconds.append(time.perf_counter() - start)
-        arrays, _, buffers = program(residuals, cotangents)
+        arrays, _, buffers = program(residuals, cotangents, peers=peers)
         gradients = self.transfers.fetch(arrays, places)
         lent = (x for i, x in enumerate(gradients) if program.is_recycled(i))
         storages = [StorageWeakRef(gradient.untyped_storage()) for gradient in lent]
@@ -209,35 +219,36 @@ class Executable:
             return [results[i] for i in active]
 
         if active not in self._functions:
-            self._functions[active] = Differentiable(outputs, self.transfers, self.weights)
+            self._functions[active] = Differentiable(outputs, self)
         return self._functions[active]
 
 
 class Differentiable:
     """A function of arrays whose derivatives are such functions too. They keep no residuals."""
 
-    def __init__(self, function: Callable[..., Arrays], transfers: Transfers, weights: int) -> None:
-        self._function, self._transfers, self._weights = function, transfers, weights
-        self._program: RecyclingProgram | None = None
+    def __init__(self, function: Callable[..., Arrays], executable: Executable) -> None:
+        self._function, self._executable = function, executable
+        self._program: Program | None = None
         self._derivatives: dict[Hashable, Differentiable] = {}
         self._used: dict[tuple[int, ...], list[bool]] = {}
 
-    def __call__(self, inputs: Sequence[torch.Tensor], places: list[Output]) -> list[torch.Tensor]:
-        function, operands = self._function, self._transfers.send(inputs, self._weights)
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], places: list[Output], peers: Peers | None
+    ) -> list[torch.Tensor]:
+        function, transfers = self._function, self._executable.transfers
+        operands = transfers.send(inputs, self._executable.weights)
         if self._program is None:
             self._types = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in inputs]
-            self._program = RecyclingProgram(
-                lambda given: (function(*unpacked(given)), None),
-                [operands],
-                None,
-                self._transfers.devices,
+            self._program = self._executable.compile(
+                lambda given: (function(*unpacked(given)), None), [operands], None
             )
-        return self._transfers.fetch(self._program(operands)[0], places)
+        return transfers.fetch(self._program(operands, peers=peers)[0], places)
 
     def used_by(self, active: tuple[int, ...]) -> list[bool]:
         """Which inputs those outputs depend on. Torch gives the others no gradient."""
         if active not in self._used:
-            jaxpr = jax.make_jaxpr(self._function)(*self._types).jaxpr
+            axes = axis_env(self._executable.axes)
+            jaxpr = jax.make_jaxpr(self._function, axis_env=axes)(*self._types).jaxpr
             is_wanted = [i in active for i in range(len(jaxpr.outvars))]
             self._used[active] = partial_eval.dce_jaxpr(jaxpr, is_wanted)[1]
         return self._used[active]
@@ -246,9 +257,7 @@ class Differentiable:
         """From the inputs and the cotangents of `active`, to the gradients of `wanted`."""
         if (active, wanted) not in self._derivatives:
             pullback = functools.partial(_pullback, self._function, active, wanted)
-            self._derivatives[active, wanted] = Differentiable(
-                pullback, self._transfers, self._weights
-            )
+            self._derivatives[active, wanted] = Differentiable(pullback, self._executable)
         return self._derivatives[active, wanted]
 
 
@@ -259,8 +268,8 @@ def _place_of_checks(checks: list[Range]) -> torch.device | None:
 
 def _is_worth_keeping(primitive: Primitive, *operands: object, **params: Any) -> bool:
     if primitive.name == "custom_jvp_call":
-        return any(eqn.primitive.name not in _CHEAP for eqn in params["call_jaxpr"].eqns)
-    return primitive.name not in _CHEAP
+        return any(eqn.primitive.name not in CHEAP for eqn in params["call_jaxpr"].eqns)
+    return primitive.name not in CHEAP
 
 
 def _pullback(

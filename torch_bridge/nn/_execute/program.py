@@ -3,6 +3,7 @@
 Only this file's own buffers are ever donated, and never a user's tensor.
 """
 
+import abc
 import functools
 import threading
 from collections import deque
@@ -14,6 +15,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxsync.extend import cpu_compiler_options, spare, with_memory_check, worth_recycling
+from torch_bridge.nn._execute.peers import Peers
 
 Arrays = list[jax.Array]
 Spec = jax.ShapeDtypeStruct
@@ -29,8 +31,47 @@ class _Loan(NamedTuple):
     is_over: Callable[[], bool]
 
 
-class RecyclingProgram:
-    """Compiles `function(*operands) -> (results, others)`, and recycles the memory of `results`.
+class Program(abc.ABC):
+    """A compiled `function(*operands) -> (results, others)` that recycles the memory of `results`.
+
+    Args:
+        recycled: The positions of the results that are written over earlier ones.
+        specs: Those of the buffers that each call is given.
+    """
+
+    def __init__(self, recycled: list[int], specs: list[Spec]) -> None:
+        self._recycled, self._specs = recycled, specs
+        self._loans: deque[_Loan] = deque(maxlen=_MAX_LOANS)
+
+    @abc.abstractmethod
+    def __call__(self, *operands: object, peers: Peers | None) -> tuple[Arrays, Any, Arrays]:
+        """What the function returns, and the buffers for `lend`."""
+
+    def lend(self, buffers: Arrays, is_over: Callable[[], bool]) -> None:
+        """Lets a later call overwrite the buffers, once `is_over` says that no one reads them."""
+        if buffers:
+            with _launch_lock:
+                self._loans.append(_Loan(buffers, is_over))
+
+    def is_recycled(self, position: int) -> bool:
+        return position in self._recycled
+
+    def release(self) -> None:
+        with _launch_lock:
+            self._loans.clear()
+
+    def _free_buffers(self) -> Arrays:
+        with _launch_lock:
+            for position, loan in enumerate(self._loans):
+                if loan.is_over():
+                    del self._loans[position]
+                    return loan.buffers
+        blanks = [np.empty(spec.shape, spec.dtype) for spec in self._specs]
+        return jax.device_put(blanks, [spec.sharding for spec in self._specs], may_alias=False)
+
+
+class RecyclingProgram(Program):
+    """Compiles the function as one program for all of `devices`.
 
     Args:
         operands: Arrays, or their specs with shardings.
@@ -49,14 +90,12 @@ class RecyclingProgram:
     ) -> None:
         traced, self._is_cpu = jax.jit(function), devices[0].platform == "cpu"
         results = traced.eval_shape(*operands)[0] if self._is_cpu and sharding_of else []
-        self._recycled = worth_recycling([x.size * x.dtype.itemsize for x in results])
-        self._specs = [
+        recycled = worth_recycling([x.size * x.dtype.itemsize for x in results])
+        specs = [
             Spec(results[i].shape, results[i].dtype, sharding=sharding_of(i, results[i].shape))  # type: ignore[misc]
-            for i in self._recycled
+            for i in recycled
         ]
-        spares = [x for x in self._specs if with_spares and _is_summed(x)]
-        self._specs += spares
-        self._loans: deque[_Loan] = deque(maxlen=_MAX_LOANS)
+        super().__init__(recycled, specs + [x for x in specs if with_spares and _is_summed(x)])
         compiled = (
             jax.jit(
                 functools.partial(_recycling, traced, self._recycled, self._specs),
@@ -69,34 +108,12 @@ class RecyclingProgram:
         )
         self._run = with_memory_check(compiled, devices)
 
-    def __call__(self, *operands: object) -> tuple[Arrays, Any, Arrays]:
-        """What the function returns, and the buffers for `lend`."""
+    def __call__(self, *operands: object, peers: Peers | None) -> tuple[Arrays, Any, Arrays]:
         with _launch_lock:
             results, others, spares = self._run(self._free_buffers(), *operands)
             if self._is_cpu:  # the operands are torch's memory, which it may write to after this
                 jax.block_until_ready((results, others))
         return results, others, [*(results[i] for i in self._recycled), *spares]
-
-    def lend(self, buffers: Arrays, is_over: Callable[[], bool]) -> None:
-        """Lets a later call overwrite the buffers, once `is_over` says that no one reads them."""
-        if buffers:
-            with _launch_lock:
-                self._loans.append(_Loan(buffers, is_over))
-
-    def is_recycled(self, position: int) -> bool:
-        return position in self._recycled
-
-    def release(self) -> None:
-        with _launch_lock:
-            self._loans.clear()
-
-    def _free_buffers(self) -> Arrays:
-        for position, loan in enumerate(self._loans):
-            if loan.is_over():
-                del self._loans[position]
-                return loan.buffers
-        blanks = [np.empty(spec.shape, spec.dtype) for spec in self._specs]
-        return jax.device_put(blanks, [spec.sharding for spec in self._specs], may_alias=False)
 
 
 def _is_summed(spec: Spec) -> bool:

@@ -1,5 +1,6 @@
 """A captured call: feeds its executable, and does with the results what `forward` did."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from torch_bridge.nn._capture import (
 from torch_bridge.nn._execute.autograd import ForwardPass
 from torch_bridge.nn._execute.division import likely_row_axes
 from torch_bridge.nn._execute.executable import Blueprint, executable_for
+from torch_bridge.nn._execute.peers import Peers, synchronize
 from torch_bridge.nn._execute.stages import GradientFlow, union
 from torch_bridge.nn._execute.transfers import Output, SharedWeights
 
@@ -32,6 +34,8 @@ class DeviceSplit(NamedTuple):
     dim: int
     #: 0 if the wrapper's arguments do not show it.
     rows: int
+    #: Those that share batch statistics with the one device, if each has a batch of its own.
+    peers: Peers | None = None
 
 
 class _Result(NamedTuple):
@@ -100,8 +104,17 @@ class Replay:
         }
         copied = union(1 << i for i in range(len(weights), len(inputs)) if i not in self._live)
         stable = copied | (union(stages.reads) & union(1 << i for i in self._live))
+        synchronized = synchronize(calls, split.peers, trial, path) if split.peers else []
+        sums = [
+            (x.place.module_path, x.inputs[0].dtype, flow.sources[x.inputs[0]] > 0)
+            for x in synchronized
+        ]
+        #: Equal among peers that make the same sums, in the forward and the backward pass.
+        self.digest = zlib.crc32(repr(sums and (sums, [x.outputs for x in stages.stages])).encode())
         blueprint = Blueprint(
-            [*inputs, *handles], len(weights), values, checks, stages, stable, split.devices, axes
+            *([*inputs, *handles], len(weights), values, checks, stages, stable, split.devices),
+            axes,
+            tuple(sorted({call.op.axis for call in synchronized})),
         )
         self.executable, self.is_new = executable_for(blueprint)
         del self._recorder
@@ -135,15 +148,15 @@ class Replay:
         known = {leaf.cell: describe(leaf) for leaf in leaves if isinstance(leaf, Traced)}
         return [known[leaf.cell] if isinstance(leaf, Traced) else leaf for leaf in leaves]
 
-    def __call__(self, signature: Signature, shared: SharedWeights) -> object:
+    def __call__(self, signature: Signature, shared: SharedWeights, peers: Peers | None) -> object:
         """Raises `NotCapturable`, with nothing changed, if this one call has to run in torch."""
-        tensors = signature.tensors
+        tensors, peers = signature.tensors, peers if self.executable.axes else None
         self._require_separate(tensors)
         generator = torch.get_rng_state() if self._draws else None
         given = [*tensors, *(draw.sample(draw.value.device) for draw in self._draws)]
         inputs = [given[position] for position in self._order]
         try:
-            forward = ForwardPass(self.executable, inputs, self._live, self._outputs, shared)
+            forward = ForwardPass(self.executable, inputs, self._live, self._outputs, shared, peers)
         except NotCapturable:
             if generator is not None:  # torch will draw again
                 torch.set_rng_state(generator)
