@@ -1,24 +1,27 @@
 """Times a PyTorch loop's whole step, with `torch.optim.SGD`, around `torch_bridge.nn.DataParallel`.
 
-ResNets are compared with `Trainer`, and RetinaNet, which only the wrapper can run, with PyTorch.
+It takes turns with PyTorch's own ways to run the model. RetinaNet has only the eager one.
 """
 
 import argparse
 import copy
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torchvision
 
 import jaxsync
-from benchmarks.support.steps import LEARNING_RATE, MOMENTUM, Step, jaxsync_step
-from benchmarks.support.timing import compare_two, describe_machine
-from benchmarks.support.workloads import CLASSES, ROWS
+from benchmarks.support.steps import LEARNING_RATE, MOMENTUM, STEPS, Step
+from benchmarks.support.timing import describe_machine, interleave, spread
+from benchmarks.support.workloads import CLASSES, ROWS, Work
 from torch_bridge.nn import DataParallel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IMAGES, PIXELS = 4, 256
+OURS, PEERS = "the wrapper", ("torch eager", "torch channels-last", "torch.compile")
+DEFAULT_ROWS = "resnet18", "resnet50", "mobilenet", "retinanet"
 
 
 def torch_loop(model: torch.nn.Module, loss_of: Callable[[Any], torch.Tensor]) -> Step:
@@ -34,15 +37,19 @@ def torch_loop(model: torch.nn.Module, loss_of: Callable[[Any], torch.Tensor]) -
     return step
 
 
-def resnet(row: str) -> dict[str, Step]:
+def classifier_loop(model: torch.nn.Module, work: Work) -> Step:
+    def loss_of(model: torch.nn.Module) -> torch.Tensor:
+        logits = work.logits(model(work.inputs))
+        return torch.nn.functional.cross_entropy(logits, work.labels.to(DEVICE))
+
+    return torch_loop(model, loss_of)
+
+
+def classifier(row: str, peers: Sequence[str]) -> dict[str, Step]:
     work = ROWS[row]()
     print(f"\n{work.title}", flush=True)
-
-    def loss_of(model: torch.nn.Module) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(model(work.inputs), work.labels.to(DEVICE))
-
-    model = DataParallel(copy.deepcopy(work.net))
-    return {"The wrapper": torch_loop(model, loss_of), "Trainer": jaxsync_step(work)}
+    ours = classifier_loop(DataParallel(copy.deepcopy(work.net), strict=True), work)
+    return {OURS: ours} | {name: STEPS[name](work) for name in peers}
 
 
 def retinanet() -> dict[str, Step]:
@@ -60,31 +67,32 @@ def retinanet() -> dict[str, Step]:
         return torch.stack(list(model(images, targets).values())).sum()
 
     model = DataParallel(copy.deepcopy(net))
-    return {"The wrapper": torch_loop(model, loss_of), "PyTorch": torch_loop(net, loss_of)}
-
-
-COMPARISONS: dict[str, Callable[[], dict[str, Step]]] = {
-    "resnet18": lambda: resnet("resnet18"),
-    "resnet50": lambda: resnet("resnet50"),
-    "retinanet": retinanet,
-}
+    return {OURS: torch_loop(model, loss_of), "torch eager": torch_loop(net, loss_of)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(COMPARISONS)} (default: all)")
+    rows = [*(row for row in ROWS if row != "bert"), "retinanet"]
+    parser.add_argument("rows", nargs="*", default=DEFAULT_ROWS, help=f"of {', '.join(rows)}")
+    parser.add_argument("--quick", action="store_true", help="without `torch.compile`")
     parser.add_argument("--rounds", type=int, default=8, help="turns of 2 timed steps (default: 8)")
     args = parser.parse_args()
-    if unknown := [row for row in args.rows if row not in COMPARISONS]:
-        parser.error(f"no row {unknown[0]!r}; choose from {', '.join(COMPARISONS)}")
+    if unknown := [row for row in args.rows if row not in rows]:
+        parser.error(f"no row {unknown[0]!r}; choose from {', '.join(rows)}")
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, but is {args.rounds}")
 
     jaxsync.use_cpu_devices(2)
     print(describe_machine())
-    for row in args.rows or COMPARISONS:
+    for row in args.rows:
         torch.manual_seed(0)
-        compare_two(COMPARISONS[row](), args.rounds, repeats=2)
+        peers = PEERS[: 2 if args.quick else None]
+        runs = retinanet() if row == "retinanet" else classifier(row, peers)
+        times = interleave(runs, args.rounds, repeats=2)
+        for name, seconds in times.items():
+            print(f"{name}: {spread(seconds)} ms")
+        ours, *others = map(statistics.median, times.values())
+        print(f"The wrapper takes {ours / min(others):.2f} times the best PyTorch's time")
 
 
 if __name__ == "__main__":
