@@ -76,10 +76,10 @@ class ForwardPass:
         is_free = None if saved_tensors_hooks() else lambda: ticket() is None
         with jax.enable_x64(True):
             operands = transfers.send([*tensors[:count], *self._inputs[count:]], count, views)
-            computed, failed, self._ticket.residuals = executable.forward(operands, is_free, peers)
-            flag = Output(executable.checked_on or tensors[0].device)
             #: The outputs, of which autograd knows nothing yet.
-            *self.results, has_failed = transfers.fetch([*computed, failed], [*outputs, flag])
+            self.results, has_failed, self._ticket.residuals = executable.forward(
+                operands, outputs, is_free, peers
+            )
         if executable.checked_on and has_failed.is_cuda:
             torch._assert_async(~has_failed, "An index or a value is out of range.")
         elif executable.checked_on and has_failed:

@@ -12,13 +12,14 @@ import jax
 from flax import nnx
 
 import jaxsync.extend
+from torch_bridge.nn._execute.packing import Bundles
 from torch_bridge.nn._execute.program import Arrays
 
 #: Each try is a trace.
 _MOST_TRIES = 6
 _SMALL_SHARE = 0.1
 
-Function = Callable[[Arrays], tuple[Arrays, jax.Array]]
+Function = Callable[[Sequence[jax.Array]], tuple[Arrays, jax.Array]]
 
 
 class RowAxis(NamedTuple):
@@ -50,57 +51,69 @@ def likely_row_axes(
 
 
 class _Weights(nnx.Module):
-    def __init__(self, arrays: Sequence[jax.Array]) -> None:
-        self.variables = nnx.List([nnx.Param(array) for array in arrays])
+    def __init__(self, arrays: Sequence[jax.Array], bundles: Bundles) -> None:
+        self.bundles = bundles
+        self.variables = nnx.List([nnx.Param(array) for array in bundles.joined(arrays)])
 
 
 class Division:
-    """Runs `function` on all devices, cut along `rows`. Its first `weights` inputs stay whole."""
+    """Runs `function` on all devices, cut along `rows`. Its first inputs, the weights, stay whole.
+
+    Args:
+        bundles: Those of the weights. The gradients in each are summed in one collective.
+    """
 
     def __init__(
         self,
         function: Function,
         types: Sequence[jax.ShapeDtypeStruct],
-        weights: int,
+        bundles: Bundles,
         devices: Sequence[jax.Device],
         rows: RowAxis,
     ) -> None:
-        self.rows, self._weights = rows, weights
+        self.rows, self._bundles = rows, bundles
         self.repeated_share = 0.0
 
         def on_whole_batch(model: _Weights, lead: jax.Array, *others: jax.Array) -> object:
-            arrays = [*(variable[...] for variable in model.variables), *others]
+            arrays = [
+                *model.bundles.parted([variable[...] for variable in model.variables]),
+                *others,
+            ]
             arrays.insert(rows.position, lead)
             return function(arrays)
 
         def measure(arrays: Arrays) -> None:
-            self.repeated_share = self._call.repeated_share(*self._arguments(arrays))
+            self.repeated_share = self._call.repeated_share(*self._arguments(arrays, bundles))
 
         self._call = jaxsync.extend.ParallelCall(on_whole_batch, devices, rows.axis)
         if len(devices) > 1:
             jax.eval_shape(measure, types)
 
     def __call__(self, arrays: Sequence[jax.Array]) -> tuple[Arrays, jax.Array]:
-        return self._call(*self._arguments(arrays))
+        return self._call(*self._arguments(arrays, self._bundles))
 
-    def _arguments(self, arrays: Sequence[jax.Array]) -> list[Any]:
+    def unbundled(self, arrays: Sequence[jax.Array]) -> tuple[Arrays, jax.Array]:
+        """The same, with a trace that shows which weights each result depends on."""
+        return self._call(*self._arguments(arrays, Bundles([None] * self._bundles.count)))
+
+    def _arguments(self, arrays: Sequence[jax.Array], bundles: Bundles) -> list[Any]:
         """A parallel call takes the number of rows from its first array."""
         others = list(arrays)
         lead = others.pop(self.rows.position)
-        return [_Weights(others[: self._weights]), lead, *others[self._weights :]]
+        return [_Weights(others[: bundles.count], bundles), lead, *others[bundles.count :]]
 
 
 def best_division(
     function: Function,
     types: Sequence[jax.ShapeDtypeStruct],
-    weights: int,
+    bundles: Bundles,
     devices: Sequence[jax.Device],
     options: Sequence[RowAxis],
 ) -> Division:
     """The first option that divides nearly all the work, or else the one that divides most."""
     tried = []
     for rows in options:
-        tried.append(Division(function, types, weights, devices, rows))
+        tried.append(Division(function, types, bundles, devices, rows))
         if tried[-1].repeated_share <= _SMALL_SHARE:
             break
     return min(tried, key=lambda division: division.repeated_share)

@@ -20,8 +20,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from jaxsync.extend import keeps_current_gpu
 from torch_bridge._base import jax_dtype
 from torch_bridge._graph import LoweredGraph, Range, Value
-from torch_bridge.nn._execute.division import RowAxis, best_division
-from torch_bridge.nn._execute.packing import unpacked
+from torch_bridge.nn._execute.division import Function, RowAxis, best_division
+from torch_bridge.nn._execute.packing import Bundles, unpacked
 from torch_bridge.nn._execute.peers import Axis, Peers
 from torch_bridge.nn._execute.program import Arrays, Program, RecyclingProgram
 from torch_bridge.nn._execute.segments import CHEAP, SegmentedProgram, axis_env
@@ -82,19 +82,25 @@ class Executable:
         #: Where to learn whether a check failed. On a GPU, torch's kernels do not tell the host.
         self.checked_on = _place_of_checks(blueprint.checks)
 
-        def on_whole_batch(arrays: Arrays) -> tuple[Arrays, jax.Array]:
-            results, checked = graph.run(arrays)
-            return results, checked.failed if checked else jnp.zeros((), bool)
+        types = list(map(_type_of, blueprint.inputs))
+        trained = [x if i in self._trained else None for i, x in enumerate(types[: self.weights])]
+        pairs = zip(blueprint.outputs, self.stages.sources, strict=True)
+        self._outputs = Bundles([None if sources else _type_of(x) for x, sources in pairs])
 
-        types = [jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for x in blueprint.inputs]
+        def on_whole_batch(arrays: Sequence[jax.Array]) -> tuple[Arrays, jax.Array]:
+            results, checked = graph.run(arrays)
+            return self._outputs.joined(results), checked.failed if checked else jnp.zeros((), bool)
+
         #: The share of the multiplications that every device does in full.
         self.repeated_share = 0.0
-        self._apply: Callable[..., tuple[Arrays, jax.Array]] = on_whole_batch
+        self._apply: Function = on_whole_batch
+        self._apply_unbundled: Function = on_whole_batch
         position, axis = blueprint.row_axes[0]
         if not self.axes:
             self._apply = division = best_division(
-                on_whole_batch, types, self.weights, blueprint.devices, blueprint.row_axes
+                on_whole_batch, types, Bundles(trained), blueprint.devices, blueprint.row_axes
             )
+            self._apply_unbundled = division.unbundled
             self.repeated_share, (position, axis) = division.repeated_share, division.rows
         self.transfers = transfers_for(blueprint.devices, axis, types[position].shape[axis])
         self._types, self._shardings = types, self.transfers.shardings(types, self.weights)
@@ -105,7 +111,7 @@ class Executable:
         self._linearization: Any = None
         operands = self.transfers.types(types[: self.tensors], self.weights)
         self._forward = self.compile(self._linearize, [operands], self._residual_sharding)
-        self._backward: dict[tuple[int, ...], Program] = {}
+        self._backward: dict[tuple[int, ...], tuple[Program, Bundles]] = {}
         self._functions: dict[tuple[int, ...], Differentiable] = {}
 
     def compile(
@@ -147,7 +153,7 @@ class Executable:
         return self.transfers.by_first_axis if is_joined else self.transfers.whole
 
     def _transpose(
-        self, active: tuple[int, ...], residuals: Residuals, cotangents: Operands
+        self, active: tuple[int, ...], bundles: Bundles, residuals: Residuals, cotangents: Operands
     ) -> tuple[Arrays, None]:
         """Other outputs get no cotangent at all: zero times an infinite slope would be NaN."""
         computed, inputs = iter(residuals.computed), unpacked(residuals.operands)
@@ -157,19 +163,23 @@ class Executable:
 
         def of_tangents(*tangents: jax.Array) -> Arrays:
             outputs = linear(*tangents)
-            return [outputs[i] for i in active]
+            return [outputs[self._outputs.index(i)] for i in active]
 
         primals = (self._types[i] for i in self._trained)
         gradients = jax.linear_transpose(of_tangents, *primals)(_conjugates(unpacked(cotangents)))
         by_input = dict(zip(self._trained, gradients, strict=True))
-        return _conjugates([by_input[i] for i in self.reached_from(active)]), None
+        return bundles.joined(_conjugates([by_input[i] for i in self.reached_from(active)])), None
 
     def reached_from(self, active: Sequence[int]) -> list[int]:
         return bits(union(self.stages.sources[i] for i in active))
 
     def forward(
-        self, operands: Operands, is_released: Callable[[], bool] | None, peers: Peers | None
-    ) -> tuple[Arrays, jax.Array, Residuals]:
+        self,
+        operands: Operands,
+        places: Sequence[Output],
+        is_released: Callable[[], bool] | None,
+        peers: Peers | None,
+    ) -> tuple[list[torch.Tensor], torch.Tensor, Residuals]:
         """The outputs, whether a check failed, and the residuals that `backward` needs.
 
         Once `is_released` returns true, a later call may overwrite the residuals.
@@ -177,7 +187,9 @@ class Executable:
         computed, (outputs, failed), buffers = self._forward(operands, peers=peers)
         if is_released is not None:
             self._forward.lend(buffers, is_released)
-        return outputs, failed, Residuals(computed, operands)
+        joined = [*self._outputs.places(places), Output(self.checked_on or places[0].device)]
+        *tensors, has_failed = self.transfers.fetch([*outputs, failed], joined)
+        return _parted(self._outputs, tensors, places), has_failed, Residuals(computed, operands)
 
     def backward(
         self,
@@ -189,34 +201,37 @@ class Executable:
     ) -> list[torch.Tensor]:
         """The gradients of the inputs that are reached from the outputs in `active`."""
         cotangents = self.transfers.send(of_outputs)
-        if (program := self._backward.get(active)) is None:
-            start = time.perf_counter()
-            shardings = [self._shardings[i] for i in self.reached_from(active)]
-            program = self._backward[active] = self.compile(
-                functools.partial(self._transpose, active),
+        if active not in self._backward:
+            start, reached = time.perf_counter(), self.reached_from(active)
+            bundles = Bundles([self._types[i] if i < self.weights else None for i in reached])
+            shardings = bundles.places([self._shardings[i] for i in reached])
+            program = self.compile(
+                functools.partial(self._transpose, active, bundles),
                 [residuals, cotangents],
                 lambda position, _: shardings[position],
                 with_spares=True,
             )
+            self._backward[active] = program, bundles
             self.seconds.append(time.perf_counter() - start)
+        program, bundles = self._backward[active]
         arrays, _, buffers = program(residuals, cotangents, peers=peers)
-        gradients = self.transfers.fetch(arrays, places)
+        gradients = self.transfers.fetch(arrays, bundles.places(places))
         lent = (x for i, x in enumerate(gradients) if program.is_recycled(i))
         storages = [StorageWeakRef(gradient.untyped_storage()) for gradient in lent]
         program.lend(buffers, lambda: all(storage.expired() for storage in storages))
-        return gradients
+        return _parted(bundles, gradients, places)
 
     def release(self) -> None:
         """Frees the memory that is kept for the next call."""
-        for program in (self._forward, *self._backward.values()):
+        for program in (self._forward, *(program for program, _ in self._backward.values())):
             program.release()
 
     def function(self, active: tuple[int, ...]) -> "Differentiable":
         """Those outputs as a function of all inputs, cuts included."""
 
         def outputs(*arrays: jax.Array) -> Arrays:
-            results, _ = self._apply(arrays)
-            return [results[i] for i in active]
+            results, _ = self._apply_unbundled(arrays)
+            return [results[self._outputs.index(i)] for i in active]
 
         if active not in self._functions:
             self._functions[active] = Differentiable(outputs, self)
@@ -259,6 +274,17 @@ class Differentiable:
             pullback = functools.partial(_pullback, self._function, active, wanted)
             self._derivatives[active, wanted] = Differentiable(pullback, self._executable)
         return self._derivatives[active, wanted]
+
+
+def _type_of(value: Value) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(value.shape, jax_dtype(value.dtype))
+
+
+def _parted(
+    bundles: Bundles, tensors: list[torch.Tensor], places: Sequence[Output]
+) -> list[torch.Tensor]:
+    parts = bundles.parted(tensors, torch.split_with_sizes_copy)
+    return [x.to(place.device) for x, place in zip(parts, places, strict=True)]
 
 
 def _place_of_checks(checks: list[Range]) -> torch.device | None:

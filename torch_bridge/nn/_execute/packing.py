@@ -11,12 +11,17 @@ The compiled program takes them apart again.
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import torch
+
+T = TypeVar("T")
+
+#: Copying a longer vector takes more time than handling it alone.
+_LARGEST_BUNDLED = 2**13
 
 
 class Slot(NamedTuple):
@@ -92,3 +97,44 @@ def unpacked(operands: Packed | list[jax.Array]) -> list[jax.Array]:
     for group, buffer in zip(operands.groups, operands.buffers, strict=True):
         arrays |= group.taken_apart(buffer)
     return [arrays[position] for position in range(len(arrays))]
+
+
+class Bundles:
+    """Joins the small ones among some arrays into a vector for each dtype, and parts them again.
+
+    Each array costs a collective, and a call of DLPack, whatever its size. Two thirds of a
+    convolutional network's are batch norm's vectors.
+
+    Args:
+        types: Those of the arrays. With None in its place, an array is left alone.
+    """
+
+    def __init__(self, types: Sequence[jax.ShapeDtypeStruct | None]) -> None:
+        by_dtype: dict[Hashable, dict[int, tuple[int, ...]]] = {}
+        for position, x in enumerate(types):
+            if x is not None and len(x.shape) < 2 and x.size <= _LARGEST_BUNDLED:
+                by_dtype.setdefault(x.dtype, {})[position] = x.shape
+        self._bundles = [members for members in by_dtype.values() if len(members) > 1]
+        self.count = len(types)
+        #: The positions of the other arrays, which come first.
+        self._loose = [i for i in range(len(types)) if not any(i in x for x in self._bundles)]
+
+    def joined(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        vectors = (jnp.concatenate([arrays[i].ravel() for i in x]) for x in self._bundles)
+        return [*(arrays[i] for i in self._loose), *vectors]
+
+    def parted(self, arrays: Sequence[Any], split: Callable[..., Any] = jax.lax.split) -> list[Any]:
+        found = dict(zip(self._loose, arrays, strict=False))
+        for members, vector in zip(self._bundles, arrays[len(self._loose) :], strict=True):
+            parts = split(vector, [math.prod(shape) for shape in members.values()])
+            for (position, shape), part in zip(members.items(), parts, strict=True):
+                found[position] = part if shape else part.reshape(())
+        return [found[position] for position in range(len(found))]
+
+    def index(self, position: int) -> int:
+        """Where an array that is left alone stands among the joined ones."""
+        return self._loose.index(position)
+
+    def places(self, places: Sequence[T]) -> list[T]:
+        """For each of the joined arrays, what `places` has for its first member."""
+        return [places[i] for i in (*self._loose, *map(min, self._bundles))]
