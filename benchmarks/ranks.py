@@ -42,7 +42,9 @@ def step_in_one_process(row: str) -> float:
 
 def own_share(work: Work) -> Work:
     inputs, labels = (x.chunk(RANKS)[dist.get_rank()] for x in (work.inputs, work.labels))
-    return dataclasses.replace(work, net=work.net.to(DEVICE), inputs=inputs.to(DEVICE), labels=labels)
+    return dataclasses.replace(
+        work, net=work.net.to(DEVICE), inputs=inputs.to(DEVICE), labels=labels
+    )
 
 
 def on_each_rank(row: str, rounds: int) -> None:
@@ -62,7 +64,11 @@ def on_each_rank(row: str, rounds: int) -> None:
                 pool.submit(step_in_one_process, row).result()
             dist.barrier(on_hosts)
 
-        runs = {OURS: classifier_loop(ours, work), THEIRS: classifier_loop(theirs, work), ALONE: alone}
+        runs = {
+            OURS: classifier_loop(ours, work),
+            THEIRS: classifier_loop(theirs, work),
+            ALONE: alone,
+        }
         times = interleave(runs, rounds, repeats=2)
     if dist.get_rank() == 0:
         print(f"{work.title}\n{ours.explain().splitlines()[-1]}")

@@ -1,7 +1,8 @@
 """Runs torch code on tensors without values, and records the operators that it calls as a graph."""
 
 from torch_bridge._record.autograd import CustomBackward, refuse_gradient
-from torch_bridge._record.batch_norm import CumulativeMomentum, batch_norm
+from torch_bridge._record.batch_norm import CumulativeMomentum
+from torch_bridge._record.batch_norm import batch_norm as jax_batch_norm
 from torch_bridge._record.mixed_precision import autocast_state
 from torch_bridge._record.modes import LayerSettings, recording, torch_settings
 from torch_bridge._record.on_cpu import OnCpu, without_gpus, without_process_groups

@@ -167,11 +167,10 @@ def _summed(message: object, add_up: Callable[[Tensor], Tensor]) -> object:
     leaves, _, structure = flatten(message, "message")
     like = next(x for x in leaves if torch.is_tensor(x))
     parts = [x if torch.is_tensor(x) else like.new_full((), x, dtype=torch.float64) for x in leaves]
-    totals = add_up(torch.cat([x.double().ravel() for x in parts])).split(
-        [x.numel() for x in parts]
-    )
+    totals = add_up(torch.cat([x.double().ravel() for x in parts]))
     return structure.unflatten(
-        a.view(b.shape).to(b.dtype) for a, b in zip(totals, parts, strict=True)
+        total.view(x.shape).to(x.dtype) if torch.is_tensor(x) else total.detach()[0]
+        for total, x in zip(totals.split([x.numel() for x in parts]), leaves, strict=True)
     )
 
 

@@ -189,7 +189,11 @@ class Router:
         self.history.begin(module)
         if not split.peers:  # a wrapper within one that has peers shares them
             outer = (scope := _scope.get()) and scope.call.split
-            split = outer._replace(dim=split.dim) if outer and outer.peers else with_ranks(split, module)
+            split = (
+                outer._replace(dim=split.dim)
+                if outer and outer.peers
+                else with_ranks(split, module)
+            )
         call = _Call(self, module, split)
         if reason := _transformation_in_force(module):
             if not is_wrapper(module):
@@ -202,7 +206,9 @@ class Router:
         else:
             result = call.run(arguments, method)
         if visits is None:
-            self.record(module, call.visits, len(split.peers.axis.members if split.peers else split.devices))
+            self.record(
+                module, call.visits, len(split.peers.axis.members if split.peers else split.devices)
+            )
         else:
             visits += call.visits
         return result
@@ -267,10 +273,13 @@ class _Call:
 
     def route(self, route: _Route, arguments: Arguments, scope: _Scope) -> object:
         module, path = route.module, self.paths[id(route.module)]
-        forward = module.get_submodule("_orig_mod") if is_compiled(module) else route.__wrapped__
-        in_torch = functools.partial(
-            call_as_trained, module, forward, arguments, self._router.choices
-        )
+
+        def in_torch() -> object:  # `forward` is looked up late, since peers may replace it
+            forward = (
+                module.get_submodule("_orig_mod") if is_compiled(module) else route.__wrapped__
+            )
+            return call_as_trained(module, forward, arguments, self._router.choices)
+
         visit = functools.partial(Visit, path, type(module).__name__)
         peers = self.split.peers
         is_shared = peers is not None and peers.share_statistics_in(module)
@@ -297,9 +306,7 @@ class _Call:
                     result = given.restored(outcome(signature, part.shared, peers))
                 except NotCapturable as refusal:
                     if outcome.executable.axes:  # the peers have gone on
-                        raise RuntimeError(
-                            f"`{path or type(module).__name__}` failed: {refusal}."
-                        ) from None
+                        raise RuntimeError(f"In {type(module).__name__}, {refusal}.") from None
                     reason = str(refusal)
                 else:
                     self.visits[visit(JAX, repetition(outcome.executable.repeated_share))] += 1

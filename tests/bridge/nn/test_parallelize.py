@@ -174,9 +174,7 @@ def test_a_token_count_for_each_replica(rows):
     [lambda self, x, n: summed(self, x, n), lambda self, x, n: self.layer(x) * n.view(())],
     ids=["returns a number for each", "fails on all"],
 )
-def test_any_argument_with_an_entry_for_each_replica(forward, wrap, falls_back):
-    falls_back("differs by replica")
-
+def test_any_argument_with_an_entry_for_each_replica(forward, wrap):
     def program(model, net):
         net.register_forward_pre_hook(lambda module, x: (2 * x[0], x[1]))
         if net.is_bare:

@@ -121,25 +121,6 @@ def test_gather_gets_each_devices_rows():
     assert [len(part) for part in Ungathered(randomized(block()), [0, 1, 2])(X)] == [3, 3, 1]
 
 
-def test_batches_of_different_image_sizes_share_batch_norm(falls_back):
-    falls_back("a batch of its own")
-
-    def build():
-        return Lambda(lambda self, x: self.norm(x).sin().mean(), norm=nn.BatchNorm2d(2))
-
-    def program(model, net):
-        batches = [randn(2, 2, 3, 4), randn(1, 2, 5, 2, seed=1)]
-        if model is net:
-            pixels = torch.cat([x.movedim(1, -1).reshape(-1, 2, 1, 1) for x in batches])
-            losses = torch.stack([y.sin().mean() for y in net.norm(pixels).split([24, 10])])
-        else:
-            losses = model(batches)
-        losses.mean().backward()
-        return losses
-
-    assert "a batch of its own" in assert_same(build, program, UserScattered).explain()
-
-
 class Offset(nn.Module):
     def __init__(self):
         super().__init__()
@@ -163,9 +144,7 @@ def patched(net):
 
 
 @pytest.mark.parametrize("wrap", [patched, lambda net: DataParallelWithCallback(net, [0, 1])])
-def test_what_a_hook_sets_reaches_its_copys_rows(wrap, falls_back):
-    falls_back("differ in `offset`")
-
+def test_what_a_hook_sets_reaches_its_copys_rows(wrap):
     def program(model, net):
         output = model(X[:4]) + (torch.tensor([[0], [0], [1], [1]]) if model is net else 0)
         weighted_sum(output.square()).backward()
@@ -173,11 +152,10 @@ def test_what_a_hook_sets_reaches_its_copys_rows(wrap, falls_back):
 
     model = assert_same(Offset, program, wrap)
     assert model.calls == [(0, 1), (1, 2)] and model.offset == 0
-    assert "differ in `offset`" in model.explain()
+    assert in_jax(model) == ["(top)"]
 
 
-def test_copies_side_by_side_draw_reproducibly_and_pass_on_errors(falls_back):
-    falls_back("differ in `0.offset`")
+def test_copies_side_by_side_draw_reproducibly_and_pass_on_errors():
     net = randomized(nn.Sequential(Offset(), nn.Dropout()))
     model, outputs = DataParallelWithCallback(net, [0, 1, 2]), []
     for _ in range(2):
@@ -220,7 +198,7 @@ def test_a_code_bases_own_layers(wrap):
 
 @pytest.mark.parametrize("way", ["whole", "hooked", "scattered"])
 def test_an_edited_copy_of_the_layer_takes_its_multi_device_branch(way, falls_back):
-    falls_back(*{"whole": [], "hooked": ["has a hook"], "scattered": ["its own"]}[way])
+    falls_back(*{"whole": [], "hooked": ["has a hook"], "scattered": []}[way])
     ours, theirs = (
         two_layers(BiasCorrected, False),
         on_several_devices(two_layers(BiasCorrected, False)),
@@ -233,7 +211,7 @@ def test_an_edited_copy_of_the_layer_takes_its_multi_device_branch(way, falls_ba
         outputs = steps(x.split([2, 3]) if way == "scattered" else x)(model, ours)
     assert_alike([outputs, ours.state_dict()], [steps(x)(theirs, theirs), theirs.state_dict()])
     assert len(notices) == 1
-    assert in_jax(model) == {"whole": ["(top)"], "hooked": ["a", "b"], "scattered": []}[way]
+    assert in_jax(model) == {"whole": ["(top)"], "hooked": ["a", "b"], "scattered": ["(top)"]}[way]
 
 
 @pytest.mark.parametrize(

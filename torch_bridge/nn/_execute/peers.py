@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_bridge._base import current_op, find_lowering
 from torch_bridge._graph import Call
-from torch_bridge._record import batch_norm, summing_with
+from torch_bridge._record import jax_batch_norm, summing_with
 from torch_bridge.nn._capture import LiveTrial
 
 
@@ -93,7 +93,7 @@ class OverAxis:
     def __call__(self, *args: object) -> object:
         # The graph restores the context after each call.
         current_op.set(dataclasses.replace(current_op.get(), axis_name=self.axis))
-        return (self.op if self.op is batch_norm else find_lowering(self.op))(*args)  # type: ignore[misc]
+        return (self.op if self.op is jax_batch_norm else find_lowering(self.op))(*args)  # type: ignore[misc]
 
 
 def synchronize(calls: Sequence[Call], peers: Peers, trial: LiveTrial, path: str) -> list[Call]:
@@ -107,7 +107,7 @@ def synchronize(calls: Sequence[Call], peers: Peers, trial: LiveTrial, path: str
     }
     for call in calls:
         layer = by_path.get(call.place.module_path)
-        if call.op is batch_norm:
+        if call.op is jax_batch_norm:
             _, _, _, mean, _, training, _, _, has_rows, _ = call.args
             if not (training and has_rows):
                 continue

@@ -174,7 +174,9 @@ def with_ranks(split: DeviceSplit, module: nn.Module) -> DeviceSplit:
     if len(split.devices) > 1:
         require_one_rank(module)
     group = rank_group(dist.group.WORLD, module)
-    return split._replace(devices=(group.device,), peers=_SyncBatchNormRanks(group, group.axis.members))
+    return split._replace(
+        devices=(group.device,), peers=_SyncBatchNormRanks(group, group.axis.members)
+    )
 
 
 def require_one_rank(module: nn.Module) -> None:
