@@ -23,7 +23,6 @@ Flags = frozenset[str]
 class Algorithm(NamedTuple):
     #: The numbers that `update` reads, for a group.
     numbers: Callable[[Group], dict[str, float]]
-    number_names: tuple[str, ...]
     #: The tensors that each parameter of a group has in its state.
     buffers: Callable[[Group], list[str]]
     #: Takes the gradient, the buffers and the steps that the parameter has had, this one included.
@@ -108,18 +107,14 @@ def _if(group: Group, option: str, buffer: str) -> list[str]:
     return [buffer] if group[option] else []
 
 
-SGD = Algorithm(
-    _sgd_numbers, ("momentum", "gain"), lambda g: _if(g, "momentum", "momentum_buffer"), _sgd
-)
+SGD = Algorithm(_sgd_numbers, lambda g: _if(g, "momentum", "momentum_buffer"), _sgd)
 ADAM = Algorithm(
     _adam_numbers,
-    ("eps", "rate1", "rate2", "log_beta1", "log_beta2"),
     lambda g: ["exp_avg", "exp_avg_sq", *_if(g, "amsgrad", "max_exp_avg_sq")],
     _adam,
 )
 RMSPROP = Algorithm(
     _rmsprop_numbers,
-    ("rate", "eps", "momentum"),
     lambda g: [
         "square_avg",
         *_if(g, "momentum", "momentum_buffer"),
@@ -129,7 +124,6 @@ RMSPROP = Algorithm(
 )
 ADAGRAD = Algorithm(
     lambda g: {name: float(g[name]) for name in ("eps", "lr_decay")},
-    ("eps", "lr_decay"),
     lambda g: ["sum"],
     _adagrad,
 )

@@ -71,8 +71,8 @@ class TorchOptimizer:
         return self._state.is_edited() or self._layout() != cast(TorchRule, rule).layout
 
     def hyperparameters(self) -> np.ndarray:
-        rows = [numbers_of(self._algorithm, group) for group in self._optimizer.param_groups]
-        numbers = np.array(rows, jax.dtypes.canonicalize_dtype(float))
+        rows = (numbers_of(self._algorithm, group) for group in self._optimizer.param_groups)
+        numbers = np.array([[*row.values()] for row in rows], jax.dtypes.canonicalize_dtype(float))
         if np.isnan(numbers).any() or not np.isfinite(numbers[:, 0]).all():
             groups = [_options(group) for group in self._optimizer.param_groups]
             raise ValueError(f"The optimizer's `param_groups` must be finite, but are {groups}.")
@@ -173,10 +173,8 @@ class TorchOptimizer:
         copies: dict[torch.Tensor, list[ModelVariable]] = {}
         for tensor, made in variables_by_source(model).items():
             if mine := [own[id(variable)] for variable in made if id(variable) in own]:
-                copies[tensor] = [variable for variable in mine if variable.is_trainable] or mine[
-                    :1
-                ]
-                found[tensor] = copies[tensor][0]
+                copies[tensor] = [variable for variable in mine if variable.is_trainable]
+                found[tensor] = (copies[tensor] or mine)[0]
         taken: set[int] = set()
         for number, position, tensor in self._members():
             where = f"Parameter {position} of the optimizer's group {number}"
@@ -237,8 +235,8 @@ class TorchOptimizer:
             for key in buffers:
                 array = own[key] if key in own else self._initial(key, tensor.shape, dtype)
                 state.append(array if array.dtype == dtype else array.astype(dtype))
-        flags = tuple(map(flags_of, groups))
-        rule = TorchRule(self._algorithm, tuple(entries), flags, self._layout())
+        flags, names = tuple(map(flags_of, groups)), tuple(numbers_of(self._algorithm, groups[0]))
+        rule = TorchRule(self._algorithm, tuple(entries), flags, names, self._layout())
         return Fitted(rule, trained, state)
 
     def _initial(self, buffer: str, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

@@ -33,6 +33,8 @@ class TorchRule:
     algorithm: Algorithm
     entries: tuple[ParameterEntry, ...]
     flags: tuple[Flags, ...]  # of each group
+    #: Of the columns of the hyperparameters, which have a row for each group.
+    number_names: tuple[str, ...]
     #: What the optimizer was like when the rule was made.
     layout: object = field(compare=False)
     skips_unused = can_be_sharded = True
@@ -57,7 +59,7 @@ class TorchRule:
         @functools.cache
         def numbers(group: int, dtype: jnp.dtype) -> Numbers:
             row = jnp.asarray(hyperparameters)[group].astype(dtype)
-            return dict(zip(_number_names(self.algorithm), row, strict=True))
+            return dict(zip(self.number_names, row, strict=True))
 
         params, new_state = list(params), []
         positions = iter(range(len(params)))
@@ -77,15 +79,10 @@ class TorchRule:
         return params
 
 
-def numbers_of(algorithm: Algorithm, group: Group) -> list[float]:
+def numbers_of(algorithm: Algorithm, group: Group) -> dict[str, float]:
     """A group's row of the hyperparameters."""
     lr, decay = float(group["lr"]), float(group["weight_decay"])
-    numbers = {"lr": lr, "decay": decay, "shrink": 1 - lr * decay, **algorithm.numbers(group)}
-    return [numbers[name] for name in _number_names(algorithm)]
-
-
-def _number_names(algorithm: Algorithm) -> tuple[str, ...]:
-    return "lr", "decay", "shrink", *algorithm.number_names
+    return {"lr": lr, "decay": decay, "shrink": 1 - lr * decay, **algorithm.numbers(group)}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)  # traced once for each shape

@@ -71,9 +71,8 @@ def verify(module: torch.nn.Module, /, *args: object, **kwargs: object) -> Verif
         jax.default_matmul_precision("highest"),
     ):
         try:
-            jax.eval_shape(
-                lambda: _run_jax(module, inputs)
-            )  # as it is, with its noise and its hooks
+            # First as it is, with its noise and its hooks.
+            jax.eval_shape(lambda: _run_jax(module, inputs))
             report = _compare(module, inputs)
         except (CaptureError, UnsupportedOpError) as error:
             return VerificationReport(error=error)

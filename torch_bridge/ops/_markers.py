@@ -1,7 +1,7 @@
-"""Operators of our own, which mark in a captured graph what torch has no operator for.
+"""Operators of our own, which mark in a captured graph what torch has no operator for."""
 
-Each body says what the operator means on one device. Its lowering covers the whole batch.
-"""
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import torch
@@ -12,25 +12,22 @@ from torch_bridge._base import current_op, register_op
 from torch_bridge.ops._whole_batch import whole_mean, whole_sum
 
 
-@custom_op("torch_bridge::batch_sum", mutates_args=())
-def batch_sum(x: Tensor) -> Tensor:
-    return x.sum()
+def _marker(name: str, on_one_device: Callable[[Tensor], Tensor], lowering: Any) -> Any:
+    op = custom_op(
+        f"torch_bridge::{name}", on_one_device, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(on_one_device)
+    register_op(f"torch_bridge.{name}")(lowering)
+    return op
 
 
-@custom_op("torch_bridge::batch_mean", mutates_args=())
-def batch_mean(x: Tensor) -> Tensor:
-    return x.mean()
-
-
-@custom_op("torch_bridge::channel_means", mutates_args=())
-def channel_means(x: Tensor) -> Tensor:
-    return x.mean(0)
-
-
-@custom_op("torch_bridge::device_sum", mutates_args=())
-def device_sum(x: Tensor) -> Tensor:
-    """The sum over the devices of a map of the user's own."""
-    return x.clone()
+batch_sum = _marker("batch_sum", lambda x: x.sum(), whole_sum)
+batch_mean = _marker("batch_mean", lambda x: x.mean(), whole_mean)
+channel_means = _marker("channel_means", lambda x: x.mean(0), jax.vmap(whole_mean, in_axes=1))
+#: The sum over the devices of a map of the user's own.
+device_sum = _marker(
+    "device_sum", lambda x: x.clone(), lambda x: jax.lax.psum(x, current_op.get().axis_name)
+)
 
 
 @custom_op("torch_bridge::ctc_losses", mutates_args=())
@@ -47,13 +44,4 @@ def ctc_losses(
     )
 
 
-batch_sum.register_fake(lambda x: x.sum())
-batch_mean.register_fake(lambda x: x.mean())
-channel_means.register_fake(lambda x: x.mean(0))
-device_sum.register_fake(torch.empty_like)
 ctc_losses.register_fake(lambda log_probs, *rest: log_probs.new_empty(log_probs.size(1)))
-
-register_op("torch_bridge.batch_sum")(whole_sum)
-register_op("torch_bridge.batch_mean")(whole_mean)
-register_op("torch_bridge.channel_means")(jax.vmap(whole_mean, in_axes=1))
-register_op("torch_bridge.device_sum")(lambda x: jax.lax.psum(x, current_op.get().axis_name))

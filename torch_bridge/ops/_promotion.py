@@ -1,6 +1,5 @@
 """Torch's type promotion, which differs from JAX's for scalars, 0-d tensors and integers."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from jax.typing import DTypeLike
 
-from torch_bridge._base import current_op, jax_dtype, torch_dtype
+from torch_bridge._base import current_op, jax_dtype, register_op, torch_dtype
 
 Number = bool | int | float | complex
 Operand = jax.Array | Number
@@ -65,14 +64,10 @@ def promote(*operands: Operand) -> list[jax.Array]:
     return [cast(operand, dtype) for operand in operands]
 
 
-def promoting(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Wraps an elementwise function so that it gets promoted operands."""
-
-    @functools.wraps(function)
-    def lowering(*operands: Operand) -> jax.Array:
-        return function(*promote(*operands))
-
-    return lowering
+def register_elementwise(**functions: Callable[..., jax.Array]) -> None:
+    """Registers each function for `aten.<its keyword>`. It gets promoted operands."""
+    for name, function in functions.items():
+        register_op(f"aten.{name}")(lambda *xs, f=function: f(*promote(*xs)))
 
 
 def widen(x: jax.Array) -> jax.Array:

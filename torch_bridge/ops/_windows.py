@@ -23,7 +23,7 @@ def per_axis(value: Sizes, rank: int) -> tuple[int, ...]:
     return values * rank if len(values) == 1 else values
 
 
-def along(vector: Any, axis: int, ndim: int) -> Any:
+def laid_along(vector: Any, axis: int, ndim: int) -> Any:
     """Shapes a vector to broadcast along `axis` of an array with `ndim` axes."""
     return vector.reshape(-1, *[1] * (ndim - axis % ndim - 1))
 
@@ -112,7 +112,9 @@ def resample(x: jax.Array, axis: int, positions: np.ndarray, weights: np.ndarray
         return (take(x, axis, positions) * weights).sum(axis + 1)
     # Tap by tap, XLA fuses the gathers into the sum, and never stores them.
     taps = zip(positions.T, weights.T, strict=True)
-    return functools.reduce(jnp.add, (take(x, axis, p) * along(w, axis, x.ndim) for p, w in taps))
+    return functools.reduce(
+        jnp.add, (take(x, axis, p) * laid_along(w, axis, x.ndim) for p, w in taps)
+    )
 
 
 def to_channels_last(x: jax.Array, rank: int) -> jax.Array:

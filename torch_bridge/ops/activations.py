@@ -7,18 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_bridge._base import current_op, register_op
-from torch_bridge.ops._promotion import widen
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import register_elementwise, widen
 
-
-@register_op("aten.threshold")
-def threshold(x: jax.Array, threshold: float, value: float) -> jax.Array:
-    return jnp.where(x <= threshold, value, x)
-
-
-@register_op("aten.relu")
-def relu(x: jax.Array) -> jax.Array:
-    return jax.nn.relu(x)
+register_op("aten.relu")(jax.nn.relu)
+register_elementwise(silu=jax.nn.silu, mish=jax.nn.mish, log_sigmoid=jax.nn.log_sigmoid)
 
 
 @register_op("aten.hardtanh")
@@ -27,11 +20,6 @@ def hardtanh(x: jax.Array, min_val: float = -1, max_val: float = 1) -> jax.Array
         limits = jnp.iinfo(x.dtype)
         return jnp.clip(x, max(int(min_val), limits.min), min(int(max_val), limits.max))
     return jnp.where(x >= max_val, max_val, jnp.where(x <= min_val, min_val, x))
-
-
-@register_op("aten.relu6")
-def relu6(x: jax.Array) -> jax.Array:
-    return hardtanh(x, 0, 6)
 
 
 @jax.custom_jvp
@@ -79,40 +67,10 @@ def gelu(x: jax.Array, *, approximate: str = "none") -> jax.Array:
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
 
-@register_op("aten.silu")
-def silu(x: jax.Array) -> jax.Array:
-    return jax.nn.silu(widen(x))
-
-
-@register_op("aten.mish")
-def mish(x: jax.Array) -> jax.Array:
-    return jax.nn.mish(widen(x))
-
-
 @register_op("aten.softplus")
 def softplus(x: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array:
     x = widen(x)
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
-
-
-@register_op("aten.log_sigmoid")
-def log_sigmoid(x: jax.Array) -> jax.Array:
-    return jax.nn.log_sigmoid(widen(x))
-
-
-@register_op("aten.hardshrink")
-def hardshrink(x: jax.Array, lambd: float = 0.5) -> jax.Array:
-    return jnp.where(jnp.abs(x) <= lambd, 0, x)
-
-
-@register_op("aten.softshrink")
-def softshrink(x: jax.Array, lambd: float = 0.5) -> jax.Array:
-    return jnp.where(jnp.abs(x) <= lambd, 0, widen(x) - lambd * jnp.sign(x))
-
-
-@register_op("aten.glu")
-def glu(x: jax.Array, dim: int = -1) -> jax.Array:
-    return jax.nn.glu(widen(x), dim)
 
 
 @register_op("aten._softmax")
@@ -131,9 +89,3 @@ def softmax_or_zeros(x: jax.Array, dim: int) -> jax.Array:
     empty = peak == -jnp.inf
     weights = jnp.exp(x - jnp.where(empty, 0, peak))
     return weights / jnp.where(empty, 1, weights.sum(dim, keepdims=True))
-
-
-@register_op("aten._safe_softmax")
-def safe_softmax(x: jax.Array, dim: int, dtype: object = None) -> jax.Array:
-    scores = widen(x.astype(current_op.get().result.dtype))
-    return softmax_or_zeros(jnp.atleast_1d(scores), dim).reshape(x.shape)

@@ -5,7 +5,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_bridge._base import register_op
-from torch_bridge.ops._promotion import Number, Operand, is_inexact, promote, promoting, widen
+from torch_bridge.ops._promotion import (
+    Number,
+    Operand,
+    is_inexact,
+    promote,
+    register_elementwise,
+    widen,
+)
 
 
 def scaled(x: Array, factor: Number) -> Array:
@@ -29,13 +36,18 @@ def rsub(x: Operand, other: Operand, alpha: Number = 1) -> Array:
     return sub(other, x, alpha)
 
 
-register_op("aten.mul")(promoting(jnp.multiply))
-register_op("aten.neg")(promoting(jnp.negative))
-register_op("aten.reciprocal")(promoting(jnp.reciprocal))
-register_op("aten.gcd")(promoting(jnp.gcd))
-register_op("aten.lcm")(promoting(jnp.lcm))
-register_op("aten.fmod")(promoting(jnp.fmod))
-register_op("aten.remainder")(promoting(jnp.remainder))
+register_elementwise(
+    mul=jnp.multiply,
+    neg=jnp.negative,
+    reciprocal=jnp.reciprocal,
+    gcd=jnp.gcd,
+    lcm=jnp.lcm,
+    fmod=jnp.fmod,
+    remainder=jnp.remainder,
+    floor=jnp.floor,
+    ceil=jnp.ceil,
+    trunc=jnp.trunc,
+)
 
 
 @register_op("aten.div")
@@ -119,11 +131,6 @@ def copysign(x: Operand, other: Operand) -> Array:
     return absolute(x) * jnp.where(jnp.signbit(other), -1, 1).astype(x.dtype)
 
 
-register_op("aten.floor")(jnp.floor)
-register_op("aten.ceil")(jnp.ceil)
-register_op("aten.trunc")(jnp.trunc)
-
-
 @register_op("aten.round")
 def round_half_to_even(x: Array, *, decimals: int = 0) -> Array:
     if decimals == 0 or not is_inexact(x):
@@ -132,37 +139,6 @@ def round_half_to_even(x: Array, *, decimals: int = 0) -> Array:
     if decimals < 0:
         return jnp.round(div(x, scale)) * scale
     return div(jnp.round(widen(x) * scale), scale)
-
-
-@register_op("aten.frac")
-def frac(x: Array) -> Array:
-    return x - jnp.trunc(x)
-
-
-@register_op("aten.lerp")
-def lerp(start: Array, end: Array, weight: Operand) -> Array:
-    start, end, weight = promote(start, end, weight)
-    span = end - start
-    # Measuring from the nearer end makes both ends exact.
-    return jnp.where(jnp.abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span)
-
-
-@register_op("aten.addcmul")
-def addcmul(x: Array, first: Array, second: Array, *, value: Number = 1) -> Array:
-    x, first, second = promote(x, first, second)
-    return x + scaled(first, value) * second
-
-
-@register_op("aten.addcdiv")
-def addcdiv(x: Array, first: Array, second: Array, *, value: Number = 1) -> Array:
-    x, first, second = promote(x, first, second)
-    return x + scaled(first, value) / second
-
-
-@register_op("aten.ldexp")
-def ldexp(x: Array, exponent: Array) -> Array:
-    x, exponent = promote(x, exponent)
-    return x * 2**exponent
 
 
 @register_op("aten.frexp")
@@ -177,10 +153,3 @@ def nextafter(x: Array, toward: Array) -> Array:
     start = lax.stop_gradient(x)
     moves = (start != toward) & jnp.isfinite(start)
     return jnp.nextafter(start, toward) + jnp.where(moves, x - start, 0)
-
-
-@register_op("aten.nan_to_num")
-def nan_to_num(
-    x: Array, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
-) -> Array:
-    return jnp.nan_to_num(x, nan=nan or 0.0, posinf=posinf, neginf=neginf)

@@ -15,11 +15,6 @@ def from_parts(real: Array, imag: Array) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imag))
 
 
-@register_op("aten.polar")
-def polar(radius: Array, angle: Array) -> Array:
-    return lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))
-
-
 @register_op("aten.view_as_complex", "aten.view_as_complex_copy")
 def view_as_complex(x: Array) -> Array:
     return lax.complex(x[..., 0], x[..., 1])

@@ -1,5 +1,6 @@
 """New tensors, copies and casts. Torch's result gives the shape and dtype; devices are JAX's."""
 
+import functools
 import operator
 
 import jax.numpy as jnp
@@ -41,11 +42,6 @@ def full(template: object, fill_value: Operand, **options: object) -> Array:
     return _filled(fill_value)
 
 
-@register_op("aten.new_full")
-def new_full(template: Array, size: object, fill_value: Number, **options: object) -> Array:
-    return _filled(fill_value)
-
-
 @register_op("aten.scalar_tensor", "aten._to_copy")
 def convert(value: Operand, **options: object) -> Array:
     return cast(value, result_dtype())
@@ -75,24 +71,15 @@ def arange(start: float, end: float, step: float = 1, **options: object) -> Arra
     return positions + cast(start, positions.dtype) if start else positions
 
 
-@register_op("aten.eye")
-def eye(*size: int, **options: object) -> Array:
-    rows, columns = result_shape()
-    return jnp.eye(rows, columns, dtype=result_dtype())
-
-
 def _rounded(table: np.ndarray) -> Array:
     """A constant that was computed in float64, which JAX may lack."""
     return jnp.asarray(table.astype(result_dtype()))
 
 
-def _register_table(name: str) -> None:
+def _table(name: str, *numbers: Number, dtype: torch.dtype | None = None, **_: object) -> Array:
     """Has torch itself compute, once while tracing, an operator that takes only numbers."""
-
-    @register_op(f"aten.{name}")
-    def table(*numbers: Number, dtype: torch.dtype | None = None, **options: object) -> Array:
-        op = operator.attrgetter(name)(torch.ops.aten)
-        return to_jax(op(*numbers, dtype=dtype or torch_dtype(result_dtype()), device="cpu"))
+    op = operator.attrgetter(name)(torch.ops.aten)
+    return to_jax(op(*numbers, dtype=dtype or torch_dtype(result_dtype()), device="cpu"))
 
 
 for _name in (
@@ -108,4 +95,4 @@ for _name in (
     "tril_indices",
     "triu_indices",
 ):
-    _register_table(_name)
+    register_op(f"aten.{_name}")(functools.partial(_table, _name))

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import widen
@@ -84,15 +83,3 @@ def grid_sample(
 
     samples = functools.reduce(jnp.add, map(read, itertools.product(*axes)))
     return samples.mT.reshape(batch, channels, *grid.shape[1:-1])
-
-
-@register_op("aten.affine_grid_generator")
-def affine_grid(theta: jax.Array, size: Sequence[int], align_corners: bool) -> jax.Array:
-    def centres(length: int) -> np.ndarray:
-        extent = 1 if align_corners and length > 1 else (length - 1) / length
-        return np.linspace(-extent, extent, length)
-
-    theta = widen(theta)
-    coordinates = jnp.meshgrid(*(centres(n).astype(theta.dtype) for n in size[2:]), indexing="ij")
-    points = jnp.stack([*coordinates[::-1], jnp.ones_like(coordinates[0])], axis=-1)
-    return jnp.einsum("...k,njk->n...j", points, theta, precision="highest")

@@ -190,9 +190,7 @@ def eigh(a: Array, UPLO: str = "L", compute_v: bool = True) -> tuple[Array, Arra
     return values, vectors if compute_v else _placeholder(1)
 
 
-@register_op("aten.linalg_eigvals.default", "aten._linalg_eigvals")
-def eigvals(a: Array) -> Array:
-    return jnp.linalg.eigvals(a)
+register_op("aten.linalg_eigvals.default", "aten._linalg_eigvals")(jnp.linalg.eigvals)
 
 
 @register_op("aten._linalg_svd")
@@ -239,8 +237,3 @@ def pinv(
 @register_op("aten.linalg_matrix_exp")
 def matrix_exp(a: Array) -> Array:
     return jax.scipy.linalg.expm(widen(a)) if a.size else a
-
-
-@register_op("aten.linalg_cross")
-def cross(x: Array, y: Array, *, dim: int = -1) -> Array:
-    return jnp.cross(x, y, axis=dim)

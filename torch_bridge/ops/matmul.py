@@ -50,11 +50,6 @@ def matmul(x: Array, y: Array, out_dtype: object = None) -> Array:
     return jnp.matmul(x, y, preferred_element_type=result_dtype())
 
 
-@register_op("aten.vdot")
-def vdot(x: Array, y: Array) -> Array:
-    return _product(x.conj(), y)
-
-
 @register_op("aten.linear")
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     product = functools.partial(jnp.tensordot, axes=(-1, -1))
@@ -78,12 +73,6 @@ def addmm(x: Array, first: Array, second: Array, *, beta: Number = 1, alpha: Num
 @register_op("aten.addbmm")
 def addbmm(x: Array, first: Array, second: Array, *, beta: Number = 1, alpha: Number = 1) -> Array:
     return _add_product(x, _product(first, second).sum(0), beta, alpha)
-
-
-@register_op("aten.addr")
-def addr(x: Array, first: Array, second: Array, *, beta: Number = 1, alpha: Number = 1) -> Array:
-    first, second = promote(first, second)
-    return _add_product(x, jnp.outer(first, second), beta, alpha)
 
 
 @register_op("aten.einsum")

@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from torch_bridge._base import current_op, register_op
+from torch_bridge._base import register_op
+from torch_bridge.ops._promotion import result_shape
 from torch_bridge.ops._windows import (
     MAX_UNROLLED_TAPS,
     Sizes,
     Windows,
     adaptive_windows,
-    along,
+    laid_along,
     per_axis,
     sliding_windows,
     split_axis,
@@ -40,7 +41,7 @@ def _running_max(x: jax.Array, axis: int, windows: Windows) -> jax.Array:
     for tap, value in enumerate(rest, 1):
         wins = (value > best) | jnp.isnan(value)
         if tap in first_inside:  # even -inf beats the padding before it
-            wins |= along(first_inside == tap, axis, x.ndim)
+            wins |= laid_along(first_inside == tap, axis, x.ndim)
         best = jnp.where(wins, value, best)
     return best
 
@@ -76,7 +77,7 @@ def _max_of_windows(x: jax.Array, positions: Sequence[Any]) -> ValuesAndIndices:
     return x, indices
 
 
-def max_pool(
+def _windows(
     rank: int,
     x: jax.Array,
     kernel_size: Sizes,
@@ -84,29 +85,23 @@ def max_pool(
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-) -> jax.Array:
-    counts = current_op.get().result.shape[-rank:]  # torch has applied ceil_mode to these
-    axes = sliding_windows(x.shape[-rank:], counts, kernel_size, stride, padding, dilation)
+) -> list[Windows]:
+    counts = result_shape()[-rank:]  # torch has applied ceil_mode to these
+    return sliding_windows(x.shape[-rank:], counts, kernel_size, stride, padding, dilation)
+
+
+def max_pool(rank: int, x: jax.Array, *geometry: Any) -> jax.Array:
+    axes = _windows(rank, x, *geometry)
     if any(windows.size > MAX_UNROLLED_TAPS for windows in axes):
-        return _max_of_windows(x, [_positions_inside(windows) for windows in axes])[0]
+        return max_pool_with_indices(rank, x, *geometry)[0]
     x = to_channels_last(x, rank)
     for axis, windows in reversed(list(enumerate(axes, x.ndim - rank - 1))):
         x = _running_max(x, axis, windows)
     return to_channels_first(x, rank)
 
 
-def max_pool_with_indices(
-    rank: int,
-    x: jax.Array,
-    kernel_size: Sizes,
-    stride: Sizes = (),
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
-    ceil_mode: bool = False,
-) -> ValuesAndIndices:
-    counts = current_op.get().result[0].shape[-rank:]
-    axes = sliding_windows(x.shape[-rank:], counts, kernel_size, stride, padding, dilation)
-    return _max_of_windows(x, [_positions_inside(windows) for windows in axes])
+def max_pool_with_indices(rank: int, x: jax.Array, *geometry: Any) -> ValuesAndIndices:
+    return _max_of_windows(x, list(map(_positions_inside, _windows(rank, x, *geometry))))
 
 
 for _rank in (1, 2, 3):

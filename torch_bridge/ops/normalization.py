@@ -9,7 +9,7 @@ from jax import lax
 
 from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import widen
-from torch_bridge.ops._windows import along
+from torch_bridge.ops._windows import laid_along
 
 #: The output, the mean and the reciprocal of the standard deviation.
 Normalized = tuple[jax.Array, jax.Array, jax.Array]
@@ -51,12 +51,5 @@ def group_norm(
     grouped = x.reshape(batch, groups, math.prod(x.shape[1:]) // groups)
     y, mean, rstd = _standardize(grouped, [2], eps)
     y = y.reshape(x.shape)
-    y = y if weight is None else y * along(weight, 1, x.ndim)
-    return y if bias is None else y + along(bias, 1, x.ndim), mean[..., 0], rstd[..., 0]
-
-
-@register_op("aten._weight_norm")
-def weight_norm(v: jax.Array, g: jax.Array, dim: int = 0) -> jax.Array:
-    v = widen(v)
-    axes = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]  # -1: all axes
-    return v * (g * lax.rsqrt(jnp.square(v).sum(axes, keepdims=True)))
+    y = y if weight is None else y * laid_along(weight, 1, x.ndim)
+    return y if bias is None else y + laid_along(bias, 1, x.ndim), mean[..., 0], rstd[..., 0]

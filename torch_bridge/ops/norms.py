@@ -39,11 +39,6 @@ def vector_norm(
     return root(jnp.sum(root(size, 1 / ord), axes, keepdims=keepdim), ord)
 
 
-@register_op("aten.dist")
-def dist(x: Array, other: Array, p: float = 2) -> Array:
-    return vector_norm(x - other, p)
-
-
 @register_op("aten._cdist_forward")
 def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None = None) -> Array:
     x1, x2 = promote(x1, x2)

@@ -43,17 +43,6 @@ def circular_pad(x: jax.Array, pad: Sequence[int]) -> jax.Array:
     return _extend(_crop(x, pad), pad, "wrap")
 
 
-@register_op("aten.pad")
-def pad(
-    x: jax.Array, pad: Sequence[int], mode: str = "constant", value: float | None = None
-) -> jax.Array:
-    if mode == "constant":
-        return constant_pad(x, pad, value or 0)
-    if mode == "circular":
-        return circular_pad(x, pad)
-    return _extend_then_crop(x, pad, mode="edge" if mode == "replicate" else mode)
-
-
 for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):
     register_op(*(f"aten.{_name}_pad{rank}d" for rank in (1, 2, 3)))(
         functools.partial(_extend_then_crop, mode=_mode)

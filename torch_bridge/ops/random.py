@@ -1,6 +1,6 @@
 """Dropout and random tensors. They match torch in distribution, not in value.
 
-The keys come from the converted model, so a `generator` argument has no effect.
+The keys come from the converted model. A call with a `generator` never gets here: torch draws it.
 """
 
 import math
@@ -59,10 +59,6 @@ def _kept(p: float, shape: Sequence[int]) -> jax.Array:
     return DropoutBits.draw(p, shape).kept().reshape(shape)
 
 
-def _per_channel(x: jax.Array) -> tuple[int, ...]:
-    return (*x.shape[:2], *[1] * (x.ndim - 2))
-
-
 def _rescale(x: jax.Array, kept: jax.Array, p: float) -> jax.Array:
     return (widen(x) * (kept * (1 / (1 - p) if p < 1 else 0.0))).astype(x.dtype)
 
@@ -70,11 +66,6 @@ def _rescale(x: jax.Array, kept: jax.Array, p: float) -> jax.Array:
 @register_op("aten.dropout")
 def dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
     return _rescale(x, _kept(p, x.shape), p) if train and p else x
-
-
-@register_op("aten.feature_dropout")
-def feature_dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
-    return _rescale(x, _kept(p, _per_channel(x)), p) if train and p else x
 
 
 @register_op("aten.native_dropout")
@@ -85,21 +76,12 @@ def native_dropout(x: jax.Array, p: float, train: bool | None) -> tuple[jax.Arra
     return _rescale(x, kept, p), kept
 
 
-def _drop_to_floor(x: jax.Array, p: float, shape: Sequence[int]) -> jax.Array:
-    if p == 1:
-        return x * 0
-    gain = 1 / math.sqrt((1 - p) * (1 + p * _SELU_FLOOR**2))
-    return gain * (jnp.where(_kept(p, shape), widen(x), _SELU_FLOOR) - p * _SELU_FLOOR)
-
-
 @register_op("aten.alpha_dropout")
 def alpha_dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
-    return _drop_to_floor(x, p, x.shape) if train and p else x
-
-
-@register_op("aten.feature_alpha_dropout")
-def feature_alpha_dropout(x: jax.Array, p: float, train: bool) -> jax.Array:
-    return _drop_to_floor(x, p, _per_channel(x)) if train and p else x
+    if not (train and 0 < p < 1):
+        return dropout(x, p, train)
+    gain = 1 / math.sqrt((1 - p) * (1 + p * _SELU_FLOOR**2))
+    return gain * (jnp.where(_kept(p, x.shape), widen(x), _SELU_FLOOR) - p * _SELU_FLOOR)
 
 
 @register_op("aten.rrelu")
@@ -145,20 +127,10 @@ def normal_like(x: jax.Array, mean: float = 0, std: float = 1, **options: object
     return normal(mean, std)
 
 
-@register_op("aten.log_normal")
-def log_normal(x: jax.Array, mean: float = 1, std: float = 2, **options: object) -> jax.Array:
-    return jnp.exp(normal(mean, std))
-
-
 @register_op("aten.exponential")
 def exponential(x: jax.Array, lambd: float = 1, **options: object) -> jax.Array:
     # Never 0, even once rounded: Gumbel noise is the logarithm of this.
     return jnp.maximum(_draw(jax.random.exponential) / lambd, jnp.finfo(x.dtype).tiny)
-
-
-@register_op("aten.cauchy")
-def cauchy(x: jax.Array, median: float = 0, sigma: float = 1, **options: object) -> jax.Array:
-    return median + sigma * _draw(jax.random.cauchy)
 
 
 @register_op("aten.geometric")
@@ -188,7 +160,9 @@ def standard_gamma(concentration: jax.Array, generator: object = None) -> jax.Ar
 
 @register_op("aten._sample_dirichlet")
 def dirichlet(concentration: jax.Array, generator: object = None) -> jax.Array:
-    return jax.nn.softmax(_draw(jax.random.loggamma, widen(concentration)))
+    shares = jax.nn.softmax(_draw(jax.random.loggamma, widen(concentration)))
+    limits = jnp.finfo(concentration.dtype)  # as in torch, their logarithms are finite
+    return shares.clip(limits.tiny, 1 - limits.epsneg)
 
 
 def _integers(low: int, high: int | jax.Array) -> jax.Array:

@@ -1,11 +1,11 @@
 """Sums, means, variances and extremes."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array, lax
 
 from torch_bridge._base import register_op
@@ -13,19 +13,14 @@ from torch_bridge.ops._axes import Dims, reduced_axes
 from torch_bridge.ops._promotion import as_result, cast, promote, result_shape, widen
 
 
-def _accumulation(reduce: Callable[..., Array]) -> Callable[..., Array]:
-    def lowering(
-        x: Array, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-    ) -> Array:
-        return reduce(as_result(x), reduced_axes(x, dim), keepdims=keepdim)
-
-    return lowering
+def _accumulate(
+    reduce: Callable[..., Array], x: Array, dim: Dims = None, keepdim: bool = False, **_: object
+) -> Array:
+    return reduce(as_result(x), reduced_axes(x, dim), keepdims=keepdim)
 
 
-register_op("aten.sum")(_accumulation(jnp.sum))
-register_op("aten.nansum")(_accumulation(jnp.nansum))
-register_op("aten.mean")(_accumulation(jnp.mean))
-register_op("aten.prod")(_accumulation(jnp.prod))
+for _name in ("sum", "nansum", "mean", "prod"):
+    register_op(f"aten.{_name}")(functools.partial(_accumulate, getattr(jnp, _name)))
 
 
 @register_op("aten.amax", "aten.max.default")
@@ -75,11 +70,6 @@ def min_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Ar
     return selected(x, dim, argmin(x, dim, keepdim=True))
 
 
-@register_op("aten.aminmax")
-def aminmax(x: Array, *, dim: int | None = None, keepdim: bool = False) -> tuple[Array, Array]:
-    return amin(x, dim, keepdim), amax(x, dim, keepdim)
-
-
 def _logical_axes(x: Array, dim: Dims) -> tuple[int, ...]:
     # Unlike the other reductions, `any` and `all` read an empty `dim` as no axis.
     return () if isinstance(dim, list | tuple) and not dim else reduced_axes(x, dim)
@@ -93,11 +83,6 @@ def any_true(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
 @register_op("aten.all", "aten._is_all_true")
 def all_true(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
     return jnp.all(cast(x, bool), _logical_axes(x, dim), keepdims=keepdim)
-
-
-@register_op("aten.count_nonzero")
-def count_nonzero(x: Array, dim: Dims = None) -> Array:
-    return jnp.sum(x != 0, reduced_axes(x, dim))
 
 
 @register_op("aten.logsumexp")
@@ -117,13 +102,6 @@ def var_mean(
     return variance, mean.reshape(variance.shape)
 
 
-@register_op("aten.var.correction")
-def var(
-    x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Array:
-    return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
-
-
 @register_op("aten.std_mean.correction")
 def std_mean(
     x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
@@ -132,11 +110,8 @@ def std_mean(
     return root(variance), mean
 
 
-@register_op("aten.std.correction")
-def std(
-    x: Array, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
-) -> Array:
-    return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+register_op("aten.var.correction")(lambda *args, **options: var_mean(*args, **options)[0])
+register_op("aten.std.correction")(lambda *args, **options: std_mean(*args, **options)[0])
 
 
 def squared_magnitude(x: Array) -> Array:

@@ -52,8 +52,15 @@ def _reduce(losses: Tensor, reduction: str) -> Tensor:
 
 
 @_replaces(
+    F.cosine_embedding_loss,
+    F.hinge_embedding_loss,
     F.huber_loss,
+    F.margin_ranking_loss,
+    F.multi_margin_loss,
     F.multilabel_soft_margin_loss,
+    F.poisson_nll_loss,
+    F.smooth_l1_loss,
+    F.soft_margin_loss,
     F.triplet_margin_loss,
     F.triplet_margin_with_distance_loss,
 )
@@ -61,25 +68,17 @@ def _loss(original: Rewrite, reduction: str, **named: object) -> Tensor:
     return _reduce(original(**named, reduction="none"), reduction)
 
 
-@_replaces(F.mse_loss)
-def _weighted_loss(original: Rewrite, reduction: str, **named: Any) -> Tensor:
-    if named["weight"] is None or reduction != "mean":
-        return _loss(original, reduction, **named)
-    return _loss(original, "sum", **named) / batch_sum(named["weight"])
-
-
-@_replaces(F.l1_loss)
-def _l1_loss(original: Rewrite, reduction: str, weight: Tensor | None, **named: object) -> Tensor:
-    # Torch drops `weight` when it hands this call to a tracer, so read it from the call itself.
+@_replaces(F.mse_loss, F.l1_loss)
+def _weighted_loss(original: Rewrite, reduction: str, weight: Any, **named: object) -> Tensor:
+    # Torch drops `weight` when it hands `l1_loss` to a tracer, so read it from the call itself.
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if weight is None and frame.f_code is original.__code__:
             weight = frame.f_locals["weight"]
-    if weight is None:
-        return _loss(original, reduction, **named)
-    losses = original(**named, reduction="none") * weight
-    if reduction == "mean":
-        return batch_sum(losses) / batch_sum(weight)
-    return _reduce(losses, reduction)
+    losses = original(**named, weight=weight, reduction="none")
+    losses = losses * weight if weight is not None and original is F.l1_loss else losses
+    if weight is None or reduction != "mean":
+        return _reduce(losses, reduction)
+    return batch_sum(losses) / batch_sum(weight)
 
 
 @_replaces(F.multilabel_margin_loss)

@@ -28,13 +28,9 @@ register_view("detach.default")(lax.stop_gradient)
 
 
 @register_view("view.default", "_reshape_alias.default")
+@register_view("squeeze.default", "squeeze.dim", "squeeze.dims")
 @register_op("aten._unsafe_view", "aten._reshape_copy")
 def reshape(x: Array, *shape_arguments: object) -> Array:
-    return x.reshape(result_shape())
-
-
-@register_view("squeeze.default", "squeeze.dim", "squeeze.dims")
-def squeeze(x: Array, dim: int | Sequence[int] | None = None) -> Array:
     return x.reshape(result_shape())
 
 
@@ -82,12 +78,6 @@ def slice_along(
     if (start, end, step) == (0, x.shape[dim], 1):
         return x
     return lax.slice_in_dim(x, start, max(start, end), min(step, max(end, 1)), axis_of(x, dim))
-
-
-@register_op("aten.narrow_copy")
-def narrow(x: Array, dim: int, start: int, length: int) -> Array:
-    start = start + x.shape[dim] if start < 0 else start
-    return slice_along(x, dim, start, start + length)
 
 
 @register_op("aten.select_scatter")
@@ -157,6 +147,16 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
     return jnp.flip(x, tuple(dims)) if x.ndim else x
 
 
+@register_op("aten.tril")
+def tril(x: Array, diagonal: int = 0) -> Array:
+    return jnp.tril(x, max(-x.shape[-2], min(diagonal, x.shape[-1])))
+
+
+@register_op("aten.triu")
+def triu(x: Array, diagonal: int = 0) -> Array:
+    return jnp.triu(x, max(-x.shape[-2], min(diagonal, x.shape[-1])))
+
+
 @register_op("aten.roll")
 def roll(x: Array, shifts: Sequence[int], dims: Sequence[int] = ()) -> Array:
     if x.size <= 1:
@@ -167,13 +167,3 @@ def roll(x: Array, shifts: Sequence[int], dims: Sequence[int] = ()) -> Array:
         cut = -shift % x.shape[dim]
         x = jnp.concatenate([slice_along(x, dim, cut), slice_along(x, dim, 0, cut)], dim)
     return x
-
-
-@register_op("aten.tril")
-def tril(x: Array, diagonal: int = 0) -> Array:
-    return jnp.tril(x, max(-x.shape[-2], min(diagonal, x.shape[-1])))
-
-
-@register_op("aten.triu")
-def triu(x: Array, diagonal: int = 0) -> Array:
-    return jnp.triu(x, max(-x.shape[-2], min(diagonal, x.shape[-1])))

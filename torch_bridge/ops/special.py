@@ -9,25 +9,7 @@ from jax import Array, lax
 from jax.scipy import special
 
 from torch_bridge._base import register_op
-from torch_bridge.ops._promotion import Operand, promote, promoting
-
-_FUNCTIONS = {
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "erfinv": special.erfinv,
-    "i0": special.i0,
-    "igamma": special.gammainc,
-    "igammac": special.gammaincc,
-    "lgamma": special.gammaln,
-    "special_i0e": special.i0e,
-    "special_i1": special.i1,
-    "special_i1e": special.i1e,
-    "special_modified_bessel_i0": special.i0,
-    "special_modified_bessel_i1": special.i1,
-    "special_ndtri": special.ndtri,
-}
-for _name, _function in _FUNCTIONS.items():
-    register_op(f"aten.{_name}")(promoting(_function))  # type: ignore[arg-type]
+from torch_bridge.ops._promotion import promote, register_elementwise
 
 
 @jax.custom_jvp
@@ -42,11 +24,6 @@ def _zeta(s: Array, q: Array) -> Array:
 
 
 _zeta.defjvps(None, lambda change, _, s, q: -s * _zeta(s + 1, q) * change)
-
-
-@register_op("aten.special_zeta")
-def zeta(s: Operand, q: Operand) -> Array:
-    return _zeta(*jnp.broadcast_arrays(*promote(s, q)))
 
 
 def _trigamma(x: Array) -> Array:
@@ -77,34 +54,7 @@ def polygamma(n: int, x: Array) -> Array:
     return _polygamma(n, *promote(x))
 
 
-@register_op("aten.digamma")
-def digamma(x: Array) -> Array:
-    return polygamma(0, x)
-
-
-@register_op("aten.logit")
-def logit(x: Array, eps: float | None = None) -> Array:
-    (x,) = promote(x)
-    if eps is not None and eps >= 0:
-        x = jnp.where(x < eps, eps, jnp.where(x > 1 - eps, 1 - eps, x))
-    return jnp.log(x / (1 - x))
-
-
-@register_op("aten.xlogy")
-def xlogy(x: Operand, y: Operand) -> Array:
-    x, y = promote(x, y)
-    return x * jnp.log(jnp.where((x == 0) & ((y <= 0) | jnp.isinf(y)), 1, y))
-
-
-@register_op("aten.special_xlog1py")
-def xlog1py(x: Operand, y: Operand) -> Array:
-    x, y = promote(x, y)
-    return x * jnp.log1p(jnp.where((x == 0) & ((y <= -1) | jnp.isinf(y)), 0, y))
-
-
-@register_op("aten.special_erfcx")
-def erfcx(x: Array) -> Array:
-    (x,) = promote(x)
+def _erfcx(x: Array) -> Array:
     # From 8 on, where erfc soon underflows, the continued fraction needs only a few terms.
     near, far = jnp.where(x < 8, x, 0), jnp.where(x < 8, 8, x)
     fraction = far
@@ -113,8 +63,59 @@ def erfcx(x: Array) -> Array:
     return jnp.where(x < 8, jnp.exp(near**2) * lax.erfc(near), 1 / (math.sqrt(math.pi) * fraction))
 
 
-@register_op("aten.special_log_ndtr")
-def log_ndtr(x: Array) -> Array:
-    t = promote(x)[0] / math.sqrt(2)
+def _log_ndtr(x: Array) -> Array:
+    t = x / math.sqrt(2)
     low, high = jnp.where(t < 0, t, 0), jnp.where(t < 0, 0, t)
-    return jnp.where(t < 0, jnp.log(erfcx(-low) / 2) - low**2, jnp.log1p(-lax.erfc(high) / 2))
+    return jnp.where(t < 0, jnp.log(_erfcx(-low) / 2) - low**2, jnp.log1p(-lax.erfc(high) / 2))
+
+
+def _unless_zero(x: Array, y: Array, pole: int) -> Array:
+    """`y`, but where `x` is 0, with a finite logarithm: 0 times any is 0."""
+    return jnp.where((x == 0) & ((y <= pole) | jnp.isinf(y)), pole + 1, y)
+
+
+def _dirichlet_grad(x: Array, alpha: Array, total: Array) -> Array:
+    """How a share `x` of a Dirichlet sample moves with its `alpha`, divided by `1 - x`.
+
+    The share has the law Beta(a, b), whose distribution function is a known factor times a
+    continued fraction (DLMF 8.17.22). That converges below the mean, so above it `1 - x` is taken.
+    """
+    swaps = x * (total + 2) > alpha + 1
+    t = jnp.where(swaps, 1 - x, x)
+    a, b = jnp.where(swaps, total - alpha, alpha), jnp.where(swaps, alpha, total - alpha)
+
+    def fraction(a: Array, b: Array) -> Array:
+        def outwards(tail: Array, m: Array) -> tuple[Array, None]:
+            even = (m + 1) * (b - m - 1) * t / ((a + 2 * m + 1) * (a + 2 * m + 2))
+            odd = -(a + m) * (a + b + m) * t / ((a + 2 * m) * (a + 2 * m + 1))
+            return 1 + odd / (1 + even / tail), None
+
+        return 1 / lax.scan(outwards, jnp.ones_like(t), jnp.arange(200.0, dtype=t.dtype)[::-1])[0]
+
+    value, change = jax.jvp(fraction, (a, b), ((~swaps).astype(t.dtype), swaps.astype(t.dtype)))
+    of_factor = jnp.log(x) - special.digamma(alpha) + special.digamma(total) - ~swaps / a
+    return jnp.where(swaps, x, -x) / a * (value * of_factor + change)
+
+
+register_elementwise(
+    erf=special.erf,
+    erfc=special.erfc,
+    erfinv=special.erfinv,
+    i0=special.i0,
+    igamma=special.gammainc,
+    igammac=special.gammaincc,
+    lgamma=special.gammaln,
+    digamma=functools.partial(_polygamma, 0),
+    special_i0e=special.i0e,
+    special_i1=special.i1,
+    special_i1e=special.i1e,
+    special_modified_bessel_i0=special.i0,
+    special_modified_bessel_i1=special.i1,
+    special_ndtri=special.ndtri,
+    special_erfcx=_erfcx,
+    special_log_ndtr=_log_ndtr,
+    special_zeta=lambda s, q: _zeta(*jnp.broadcast_arrays(s, q)),
+    xlogy=lambda x, y: x * jnp.log(_unless_zero(x, y, pole=0)),
+    special_xlog1py=lambda x, y: x * jnp.log1p(_unless_zero(x, y, pole=-1)),
+    _dirichlet_grad=_dirichlet_grad,
+)

@@ -58,4 +58,4 @@ def test_every_lowering_has_its_operators_defaults():
                 checked += 1
                 if parameter.default != argument.default_value:
                     faults.append(f"{op}: {parameter}, not {argument.default_value}")
-    assert faults == [] and checked > 200
+    assert faults == [] and checked > 150

@@ -1,9 +1,11 @@
 """Random operators agree with torch in distribution: a two-sample Kolmogorov-Smirnov test."""
 
+import jax
 import numpy as np
 import pytest
 import torch
 from bridge.nn_harness import Call, run_converted
+from flax import nnx
 from scipy import stats
 from torch import nn
 from torch.nn import functional as F
@@ -93,3 +95,23 @@ def test_integers_beyond_32_bits():
     draws = model(np.ones(4000, np.float32))
     assert -1 <= draws.min() < -0.99 < 0.99 < draws.max() <= 1
     assert abs(draws.mean()) < 0.05
+
+
+def test_the_gradient_of_a_dirichlet_share(x64):
+    alpha, beta = np.exp(np.random.default_rng(0).uniform(-2, 7, (2, 50)))
+    share = stats.beta.ppf(np.linspace(0.1, 0.9, 50), alpha, beta)
+    step, law = alpha * 1e-5, stats.beta
+    moved = (law.cdf(share, alpha - step, beta) - law.cdf(share, alpha + step, beta)) / (2 * step)
+    expected = moved / law.pdf(share, alpha, beta) / (1 - share)
+    found = torch_bridge.function(torch._dirichlet_grad)(share, alpha, alpha + beta)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_dirichlet_sample_has_the_gradient_of_its_mean():
+    def first_share(alpha):
+        return torch.distributions.Dirichlet(alpha).rsample([4000])[:, 0].mean()
+
+    alpha, sample = np.array([0.5, 2, 0.02], np.float32), torch_bridge.function(first_share)
+    found = jax.jit(jax.grad(lambda alpha: sample(alpha, rngs=nnx.Rngs(0))))(alpha)
+    expected = (np.eye(3)[0] - alpha[0] / alpha.sum()) / alpha.sum()
+    np.testing.assert_allclose(found, expected, atol=0.025)
