@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from jaxsync import _partition
 from jaxsync._core import ALL_DEVICES, LRU, Tracing
 from jaxsync._norm import check_count, refuse_plain_batch_norm
-from jaxsync._parallel.matching import Earlier, is_users_rule, numbers_if_same
+from jaxsync._parallel.matching import Earlier, is_users_rule, note_inherited, numbers_if_same
 from jaxsync._parallel.trace import Trace, plan_of, trace, without_kept_calls
 from jaxsync._partition import Action, Layout, Plan, ShardedValue, Step, fingerprint
 from jaxsync._watch import Watch
@@ -131,7 +131,11 @@ def _interface(run: Trace) -> object:
 
 
 def device_program(
-    run: Trace, setting: Hashable, known: Sequence[DeviceProgram], has_own_scalars: bool
+    run: Trace,
+    setting: Hashable,
+    known: Sequence[DeviceProgram],
+    has_own_scalars: bool,
+    inherited: Mapping[str, Any],
 ) -> tuple[DeviceProgram, list[Any]]:
     """One of the `known` programs if it will do, else a new one; and the numbers that it takes."""
     for program in known:
@@ -140,7 +144,7 @@ def device_program(
         if is_alike and (numbers := numbers_if_same(run.graph, earlier)) is not None:  # type: ignore[arg-type]
             return program, numbers
     whole = without_kept_calls(run)
-    program = _planned(whole, setting, known, has_own_scalars)
+    program = _planned(whole, setting, known, has_own_scalars, inherited)
     numbers = _partition.numbers_in(whole.graph)
     program.latest[run.tracing] = Earlier(
         run.graph, whole.graph, set(whole.graph.all_ops()), numbers
@@ -149,7 +153,11 @@ def device_program(
 
 
 def _planned(
-    run: Trace, setting: Hashable, known: Sequence[DeviceProgram], has_own_scalars: bool
+    run: Trace,
+    setting: Hashable,
+    known: Sequence[DeviceProgram],
+    has_own_scalars: bool,
+    inherited: Mapping[str, Any],
 ) -> DeviceProgram:
     skeleton = run.forward.skeleton
     changed = {skeleton.slots[i].path for i in run.changed_slots}
@@ -167,6 +175,8 @@ def _planned(
         earlier = each.latest.get(run.tracing)
         if earlier and _partition.note_changes(run.graph, earlier.whole_graph):
             break
+    else:
+        note_inherited(run.graph, run.tracing, inherited)
     plan = plan_of(run)
     if scalars and not run.tracing.as_written:
         has_own = _partition.with_own_scalars(plan, scalars, True).outputs != plan.outputs

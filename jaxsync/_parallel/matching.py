@@ -9,13 +9,15 @@ Say a loss is `weight * model(x).mean()`, and its weight is 0.1, 0.2 and 0.3 in 
 
 import re
 import types
+import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxsync._core import is_file_of, is_library_file
+from jaxsync._core import Tracing, is_file_of, is_library_file
 from jaxsync._parallel.kept_calls import KEPT_CALL
 from jaxsync._partition import CUSTOM_RULES, JaxprGraph, Op, is_same_constant, number_of
 
@@ -46,6 +48,42 @@ def numbers_if_same(graph: JaxprGraph, earlier: Earlier) -> list[Any] | None:
         elif twin in earlier.used and not is_same_constant(op, twin):
             return None
     return numbers
+
+
+def constants_of(graph: JaxprGraph, tracing: Tracing) -> dict[str, list[int | None]]:
+    """For another process: under the graph's outline, each constant's checksum, or None for data.
+
+    XLA folds what is compiled in, and so rounds otherwise than with data. A resumed run has no
+    earlier trace to tell it which constants change, and learns it from this.
+    """
+    checksums = [_checksum(op) if op.number is None else None for op in _constants(graph)]
+    return {_outline(graph, tracing): checksums}
+
+
+def note_inherited(
+    graph: JaxprGraph, tracing: Tracing, saved: Mapping[str, list[int | None]]
+) -> None:
+    """Makes data of the constants that were data, or were others, in the saved `constants_of`."""
+    pairs = zip(_constants(graph), saved.get(_outline(graph, tracing), ()), strict=False)
+    data = [op for op, was in pairs if was is None or op.number is not None or was != _checksum(op)]
+    for number, op in enumerate(data):
+        op.number = number
+
+
+def _constants(graph: JaxprGraph) -> list[Op]:
+    return [op for op in graph.all_ops() if op.name == "constant"]
+
+
+def _outline(graph: JaxprGraph, tracing: Tracing) -> str:
+    return f"{tuple(tracing)} {zlib.crc32(' '.join(op.name for op in graph.all_ops()).encode())}"
+
+
+def _checksum(constant: Op) -> int:
+    """Of an array on a device, such as a teacher's weight, only the start is fetched."""
+    value = constant.params["value"]
+    return zlib.crc32(
+        np.asarray(value.ravel()[:64] if isinstance(value, jax.Array) else value).tobytes()
+    )
 
 
 def is_users_rule(op: Op) -> bool:

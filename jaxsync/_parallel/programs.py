@@ -39,6 +39,7 @@ from jaxsync._model import Skeleton
 from jaxsync._parallel.device_call import DeviceCall
 from jaxsync._parallel.device_program import DeviceProgram, device_program, holds_tracers
 from jaxsync._parallel.kept_calls import KeptCalls
+from jaxsync._parallel.matching import constants_of
 from jaxsync._parallel.pmap import note_dropped_program, parallelize, tracing_context
 from jaxsync._parallel.recompilation import Compilations, note_compilation
 from jaxsync._parallel.sharding import Continued
@@ -123,15 +124,20 @@ class Programs:
         self._underfilled = collections.defaultdict[int, dict[int, int]](dict)
         #: Each kind of call with a size that it was padded to: here, and in a run that is resumed.
         self._sizes, self._inherited = set[tuple[str, int]](), set[tuple[str, int]]()
+        self._inherited_constants: dict[str, Any] = {}
 
     def padding(self) -> list[Any]:
-        """As JSON, what decides how far a batch is padded. Other padding gives other rounding."""
+        """As JSON, what decides the rounding: how far batches are padded, and what is data."""
         uses = [[size, list(counts.items())] for size, counts in self._underfilled.items()]
-        return [sorted(self._sizes | self._inherited), uses]
+        constants = dict(self._inherited_constants)
+        for program in dict.fromkeys(traced.program for traced in self._traces.values()):
+            for tracing, earlier in program.latest.items():
+                constants |= constants_of(earlier.whole_graph, tracing)
+        return [sorted(self._sizes | self._inherited), uses, constants]
 
     def inherit_padding(self, padding: list[Any]) -> None:
-        """Goes on to pad as the programs of another process did."""
-        self._inherited = set(map(tuple, padding[0]))
+        """Goes on to pad and to round as the programs of another process did."""
+        self._inherited, self._inherited_constants = set(map(tuple, padding[0])), padding[2]
         self._underfilled.update((size, dict(counts)) for size, counts in padding[1])
 
     def prepare(
@@ -214,7 +220,9 @@ class Programs:
             forward, batch, tracer, last.fixed if last else (), setting[0].spans_hosts
         )
         with _undone_on_error(run):
-            program, numbers = device_program(run, setting, known, self._has_own_scalars)
+            program, numbers = device_program(
+                run, setting, known, self._has_own_scalars, self._inherited_constants
+            )
         if self._is_outermost:  # they are sent once, and not at each call
             numbers = _replicated(setting[0], numbers)
         return Traced(run, program, numbers, fixed)

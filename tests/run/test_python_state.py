@@ -18,7 +18,7 @@ import pytest
 import torch
 from flax import nnx
 from loader_kinds import Endless, Level, Wrapping, level_trainer, seed_everything
-from twins import assert_close, rows, twins
+from twins import rows, twins
 
 from jaxsync import CheckpointError, ResumeWarning, Trainer
 
@@ -206,9 +206,8 @@ def test_a_teacher_that_is_a_copy_of_the_model_comes_back(backend, tmp_path):
         trainer = Trainer(twins(backend)[1], optax.sgd(0.1), loss_fn, ema=0.5, devices=[0])
         return trainer.fit([rows(4)], epochs, checkpoints=tmp_path / directory, on_epoch=on_epoch)
 
-    # A first trace compiles the teacher's arrays in, and a later one takes them as data.
     run("cut", 1), run("cut", 2)
-    assert_close(run("cut", 3)["loss"], run("whole", 3)["loss"], 1e-6)
+    assert run("cut", 3) == run("whole", 3)
 
 
 def test_a_run_does_not_go_on_without_an_object_that_nothing_can_build(tmp_path):
