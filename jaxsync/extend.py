@@ -52,7 +52,7 @@ from jaxsync._parallel import (
     spare,
     worth_recycling,
 )
-from jaxsync._partition import row_wise
+from jaxsync._partition import checkpointed, row_wise
 from jaxsync._watch import (
     MISSING,
     Place,
@@ -89,6 +89,7 @@ __all__ = [
     "UpdateRule",
     "Watch",
     "call_kept",
+    "checkpointed",
     "chunk_sizes",
     "compile_cached",
     "compiling",

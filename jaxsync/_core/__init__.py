@@ -24,8 +24,8 @@ from jaxsync._core.devices import (
     moved_like,
     use_cpu_devices,
 )
-from jaxsync._core.fusion import unfused
-from jaxsync._core.jaxprs import evaluate, variables
+from jaxsync._core.fusion import taken_apart, unfused
+from jaxsync._core.jaxprs import evaluate
 from jaxsync._core.libraries import (
     FRAMEWORKS,
     is_file_of,

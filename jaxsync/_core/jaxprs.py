@@ -1,9 +1,9 @@
 """Runs a part of a jaxpr."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 
 def evaluate(
@@ -19,7 +19,3 @@ def evaluate(
         debug_info=jaxpr.debug_info._replace(arg_names=None, result_paths=None),
     )
     return jaxpr_as_fun(ClosedJaxpr(part, ()))(*inputs.values())
-
-
-def variables(atoms: Sequence[Var | Literal]) -> Iterator[Var]:
-    return (atom for atom in atoms if not isinstance(atom, Literal))

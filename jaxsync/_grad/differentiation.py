@@ -9,9 +9,8 @@ from jax.typing import ArrayLike
 from jaxsync._core import AXIS
 from jaxsync._grad.losses import Metrics, partial_metrics
 from jaxsync._grad.micro_batches import MicroBatches
-from jaxsync._grad.remat import rematerialized
 from jaxsync._parallel import DeviceCall, Outcome
-from jaxsync._partition import Arrays
+from jaxsync._partition import Arrays, replay
 
 
 def gradients(
@@ -39,10 +38,8 @@ def differentiate(
         return grads, call.outcome(results)
 
     def loss(params: Arrays) -> tuple[jax.Array, Outcome]:
-        def forward() -> Outcome:
-            return call.forward(replaced(state, dict(zip(trained, params, strict=True))), salt)
-
-        outcome = rematerialized(forward) if remat else forward()
+        inputs = call.inputs(replaced(state, dict(zip(trained, params, strict=True))), salt)
+        outcome = call.outcome(replay(call.program.plan, inputs, call.share, remat))
         return call.weighted(outcome.arrays[0]), outcome
 
     return jax.grad(loss, has_aux=True)([state[slot] for slot in trained])

@@ -23,7 +23,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsync._core import at_least_float32
-from jaxsync._grad.remat import rematerialized
 from jaxsync._grad.stages import plan_stages
 from jaxsync._parallel import DeviceCall
 from jaxsync._partition import Arrays, Plan, ShardedValue, Share, Step, is_float, replay
@@ -133,9 +132,7 @@ class MicroBatches:
         )[0]
 
     def _replay(self, stage: Plan, args: Arrays, share: Share) -> Arrays:
-        if self._remat and any(step.has_rows for step in stage.steps):
-            return rematerialized(lambda: replay(stage, args, share))
-        return replay(stage, args, share)
+        return replay(stage, args, share, self._remat and any(s.has_rows for s in stage.steps))
 
     def _is_stacked(self, value: ShardedValue) -> bool:
         return value in self._by_part or bool(value.layout and value.layout.length is None)

@@ -5,7 +5,7 @@ rows, and hold whatever combines rows or has no rows.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from flax import nnx
 
@@ -116,16 +116,8 @@ def _stage_numbers(
 
 def _stages(plan: Plan, numbers: Mapping[Step, int], last: int) -> list[Plan]:
     """The last one gives the outputs of `plan`."""
-    stages: list[Plan] = []
-    needed: dict[ShardedValue, None] = {}  # by later stages
-    for number in range(last, -1, -1):
-        steps = [step for step in plan.steps if numbers[step] == number]
-        made = {value for step in steps for value in step.outputs}
-        outputs: Sequence[ShardedValue] = (
-            [v for v in needed if v in made] if stages else plan.outputs
-        )
-        read = [*(value for step in steps for value in step.inputs), *outputs]
-        inputs = dict.fromkeys(value for value in read if value not in made)
-        stages.append(Plan(plan.tracing, list(inputs), steps, outputs))
-        needed |= inputs
-    return stages[::-1]
+    groups = [[step for step in plan.steps if numbers[step] == n] for n in range(last + 1)]
+    *stages, final = plan.pieces(groups)
+    handed_on = (value for value in plan.outputs if value not in final.outputs)
+    inputs = list(dict.fromkeys([*final.inputs, *handed_on]))
+    return [*stages, Plan(plan.tracing, inputs, final.steps, plan.outputs)]

@@ -119,7 +119,7 @@ def unpadded(array: jax.Array | ShardedArray) -> jax.Array:
     """After a body: the array in its own shape."""
     if not isinstance(array, ShardedArray):
         return array
-    return lax.slice(array.padded, [0] * len(array.shape), array.shape)
+    return array.padded[tuple(map(slice, array.shape))]
 
 
 def on_every_device(tree: Tree, devices: Devices) -> Tree:

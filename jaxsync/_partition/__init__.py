@@ -25,6 +25,7 @@ from jaxsync._partition.planning import (
     number_of,
     numbers_in,
     repeated_share,
+    scan_counts,
     trace_graph,
     with_own_scalars,
 )
@@ -32,6 +33,7 @@ from jaxsync._partition.running import (
     CUSTOM_RULES,
     Arrays,
     Share,
+    checkpointed,
     fingerprint,
     has_additive_gradient,
     is_float,

@@ -1,14 +1,10 @@
 """Sums the gradients that every device needs whole."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
-from jaxsync._core import AXIS, unfused
+from jaxsync._core import AXIS, taken_apart
 
 #: Larger arrays take longer to copy into a buffer than a collective of their own takes to start.
 _LARGEST_PACKED = 2**14
@@ -29,17 +25,6 @@ def _packed(own: _Gradients) -> _Gradients:
     for dtype in dict.fromkeys(array.dtype for array in small.values()):
         members = {i: array for i, array in small.items() if array.dtype == dtype}
         flat = lax.psum(jnp.concatenate([a.ravel() for a in members.values()]), AXIS)
-        start: ArrayLike = 0
-        for i, array in members.items():
-            piece, start = unfused(_cutter(array.size), flat, start)
-            sums[i] = piece.reshape(array.shape)
+        shapes = [array.shape for array in members.values()]
+        sums.update(zip(members, taken_apart(flat, shapes), strict=True))
     return sums
-
-
-@functools.cache
-def _cutter(size: int) -> Callable[[jax.Array, ArrayLike], tuple[jax.Array, ArrayLike]]:
-    """With the start passed on as data, all arrays of one size share their compiled kernels."""
-    return lambda flat, start: (
-        lax.dynamic_slice_in_dim(flat, start, size, allow_negative_indices=False),
-        start + size,
-    )

@@ -4,41 +4,38 @@ A parameter is used if some chain of floating-point values leads from it to the 
 `stop_gradient` in it. The gradient itself cannot tell: `0 * w` and `round(w)` use `w`.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jaxsync._partition import JaxprGraph, Op, scan_counts
 
 
-def inputs_behind(jaxpr: Jaxpr, outputs: Collection[int]) -> set[int]:
+def inputs_behind(graph: JaxprGraph, outputs: Collection[int]) -> set[int]:
     """The positions of the inputs that the outputs at these positions use."""
-    used = set(_differentiable(jaxpr.outvars[position] for position in outputs))
-    for eqn in reversed(jaxpr.eqns):
-        if wanted := {i for i, var in enumerate(eqn.outvars) if var in used}:
-            used.update(_differentiable(eqn.invars[i] for i in _operands_behind(eqn, wanted)))
-    return {position for position, var in enumerate(jaxpr.invars) if var in used}
+    used = {graph.outputs[position] for position in outputs}
+    for op in reversed(graph.ops):
+        wanted = {i for i, value in enumerate(op.outputs) if value in used}
+        if wanted := {i for i in wanted if _is_float(op.outputs[i].aval)}:
+            used.update(op.inputs[i] for i in _operands_behind(op, wanted))
+    return {position for position, value in enumerate(graph.inputs) if value in used}
 
 
-def _operands_behind(eqn: JaxprEqn, wanted: set[int]) -> Iterable[int]:
-    name, params = eqn.primitive.name, eqn.params
-    if name == "stop_gradient":
+def _operands_behind(op: Op, wanted: set[int]) -> Iterable[int]:
+    if op.name == "stop_gradient":
         return ()
-    if name == "cond":
-        branches = [branch.jaxpr for branch in params["branches"]]
-        return {1 + i for branch in branches for i in inputs_behind(branch, wanted)}
-    if name == "scan" and "num_consts" in params:
-        return _behind_loop(
-            params["jaxpr"].jaxpr, wanted, params["num_consts"], params["num_carry"]
-        )
-    if name in ("jit", "closed_call", "remat2", "checkpoint", "shard_map"):
-        inner = params.get("jaxpr") or params["call_jaxpr"]
-        return inputs_behind(getattr(inner, "jaxpr", inner), wanted)
-    if name in ("psum", "optimization_barrier"):  # which pair each operand with one result
+    if op.name == "cond":
+        return {1 + i for branch in op.bodies for i in inputs_behind(branch, wanted)}
+    if op.name == "scan":
+        return _behind_loop(op.bodies[0], wanted, *scan_counts(op)[:2])
+    if op.name == "remat2":
+        return inputs_behind(op.bodies[0], wanted)
+    if op.name in ("psum", "optimization_barrier"):  # which pair each operand with one result
         return wanted
-    return range(len(eqn.invars))
+    return range(len(op.inputs))
 
 
-def _behind_loop(body: Jaxpr, wanted: set[int], constants: int, carried: int) -> set[int]:
+def _behind_loop(body: JaxprGraph, wanted: set[int], constants: int, carried: int) -> set[int]:
     while True:
         used = inputs_behind(body, wanted)
         carries = {i - constants for i in used if constants <= i < constants + carried}
@@ -47,6 +44,5 @@ def _behind_loop(body: Jaxpr, wanted: set[int], constants: int, carried: int) ->
         wanted = wanted | carries
 
 
-def _differentiable(atoms: Iterable[Var | Literal]) -> Sequence[Var]:
-    variables = (atom for atom in atoms if not isinstance(atom, Literal))
-    return [v for v in variables if jnp.issubdtype(getattr(v.aval, "dtype", bool), jnp.inexact)]
+def _is_float(aval: object) -> bool:
+    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.inexact)

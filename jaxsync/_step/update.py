@@ -10,7 +10,7 @@ sharded, the second half runs after `jax.pmap`, where XLA gives each device its 
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -21,7 +21,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxsync._core import AXIS, Devices
-from jaxsync._grad import Mean, Metrics, gradients, replaced, take_checks, terms_of
+from jaxsync._grad import Mean, Metrics, gradients, replaced, take_checks
 from jaxsync._optimizers import (
     Arrays,
     Gradients,
@@ -97,7 +97,6 @@ class Differentiated(NamedTuple):
 
     #: The whole batch's. None for a parameter that is skipped, or whose gradient comes in parts.
     grads: Gradients
-    own_grads: Arrays  # one device's addends, if the workspace keeps them
     means: Metrics
     changed: dict[int, jax.Array]  # by slot
     statistics: dict[int, jax.Array]  # those of `changed` that must be finite
@@ -156,14 +155,12 @@ class Update:
         state = _state_in(donated, inputs)
         _, slots, rule = self.phases[len(inputs.staged.optimizers)]
         own_grads, means, changed = self._gradients(call, state, inputs.staged, [])
-        used = (
-            _used_parameters(call, state.model, slots) if rule.skips_unused else range(len(slots))
-        )
-        layouts = {i: self.layout(own_grads[i].shape) for i in sorted(used)}
+        # The graph takes the model's slots first, and gives the loss first.
+        used = inputs_behind(call.program.trace.graph, {0}) if rule.skips_unused else set(slots)
+        layouts = {i: self.layout(own_grads[i].shape) for i, s in enumerate(slots) if s in used}
         whole = sum_whole({i: own_grads[i] for i in layouts if layouts[i] is None})
         found = Differentiated(
             [whole.get(i) for i in range(len(slots))],
-            own_grads if state.workspace.gradients else [],
             means,
             changed,
             {slot: changed[slot] for slot in changed if call.slot(slot).is_a(nnx.BatchStat)},
@@ -214,14 +211,15 @@ class Update:
         checked = take_checks(found.means)
         figures = ((figure_name(name, figure), mean) for figure, mean in found.means.items())
         grads = {s: grad for s, grad in zip(slots, found.grads, strict=True) if grad is not None}
+        if not (is_last := number == len(self.phases) - 1):  # else `_end_step` cuts them
+            trained = {slot: unpadded(self._cut(param)) for slot, param in trained.items()}
         staged = Staged(
-            staged.model | found.changed | {s: unpadded(self._cut(p)) for s, p in trained.items()},
+            staged.model | found.changed | trained,
             [*staged.optimizers, list(map(self._cut, optimizer_state))],
             OrderedDict([*staged.means.items(), *figures]),
             [*staged.not_finite, first_not_finite({LOSS: loss} | grads | found.statistics)],
             [*staged.checked, *checked],
         )
-        is_last = number == len(self.phases) - 1
         return self._end_step(state, staged, found, inputs.ema_rate) if is_last else staged
 
     def _end_step(
@@ -233,20 +231,21 @@ class Update:
         is_finite = jnp.sqrt(faults.astype(jnp.float32)) == 0
 
         def unless_skipped(now: jax.Array, was: jax.Array) -> jax.Array:
-            return now if now is was else jnp.where(is_finite, now, was)
+            return now if now is was else lax.select(is_finite, now.astype(was.dtype), was)
 
         model = list(map(unless_skipped, replaced(state.model, staged.model), state.model))
         slots = self.phases[-1].slots
         params = [self._cut(model[slot]) for slot in slots]
-        if self.sharded_over:
-            model = replaced(model, dict(zip(slots, map(unpadded, params), strict=True)))
-            model = on_every_device(model, self.sharded_over)
+        model = replaced(model, dict(zip(slots, map(unpadded, params), strict=True)))
         averages = state.averages
         if ema_rate is not None:
+            model = on_every_device(model, self.sharded_over) if self.sharded_over else model
             averages = moved_averages(averages, model, ema_rate, self._updated_slots(state, staged))
-        pairs = zip(found.grads, found.own_grads, strict=False)
-        summed = [self._cut(own if grad is None else grad) for grad, own in pairs]
-        kept = [*found.own_grads, *summed, *(p for p in params if isinstance(p, ShardedArray))]
+        kept = {
+            i: [None if grad is None else self._cut(grad), params[i]]
+            for i, grad in enumerate(found.grads)
+            if i in state.workspace.parameters
+        }
 
         seed, steps, skipped, in_a_row = state.counters
         in_a_row = jnp.where(is_finite, 0, in_a_row + 1)
@@ -296,11 +295,3 @@ class Update:
 
 def _state_in(donated: TrainState | None, inputs: PhaseInputs) -> TrainState:
     return donated or inputs.state  # type: ignore[return-value]
-
-
-def _used_parameters(call: DeviceCall, model: Arrays, slots: Sequence[int]) -> set[int]:
-    def loss(params: Arrays) -> jax.Array:
-        arrays = replaced(model, dict(zip(slots, params, strict=True)))
-        return terms_of(call.forward(arrays))["loss"].mean
-
-    return inputs_behind(jax.make_jaxpr(loss)([model[slot] for slot in slots]).jaxpr, {0})

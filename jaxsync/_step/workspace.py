@@ -1,7 +1,7 @@
 """The buffers that a training step on CPU recycles. `_parallel/recycling.py` says why."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,21 +11,25 @@ from jax.typing import DTypeLike
 from jaxsync._parallel import Launch, ShardedArray, ShardLayout, spare, worth_recycling
 from jaxsync._partition import CONVOLUTIONS
 
+Buffer = jax.Array | ShardedArray
+
 
 class Workspace(NamedTuple):
-    #: The last gradients, before and after their sum over the devices. Then each sharded
-    #: parameter, as it was before the devices exchanged their parts. None where it is not kept.
-    gradients: Sequence[jax.Array | ShardedArray | None] = ()
+    #: For a large parameter, by position, its last gradient. If it is sharded, then also the
+    #: parameter itself, as it was before the devices exchanged their parts.
+    parameters: Mapping[int, Sequence[Buffer]] = {}
     activations: Sequence[jax.Array] = ()
 
 
 def refilled(
-    workspace: Workspace, gradients: Sequence[jax.Array | ShardedArray], last: jax.Array
+    workspace: Workspace, results: Mapping[int, Sequence[Buffer | None]], last: jax.Array
 ) -> Workspace:
     """What the step returns. `last` is a scalar that is known only after the backward pass."""
-    pairs = zip(workspace.gradients, gradients, strict=False)
     return Workspace(
-        tuple(None if old is None else new for old, new in pairs),
+        {
+            i: [old if new is None else new for old, new in zip(olds, results[i], strict=False)]
+            for i, olds in workspace.parameters.items()
+        },
         tuple(spare(buffer, last) for buffer in workspace.activations),
     )
 
@@ -38,28 +42,24 @@ def new_workspace(
     # The backward pass needs each result, and what a norm or an activation made of it.
     products = list(_product_bytes(launch))
     sizes = [products[position] for position in worth_recycling(products)] * 2
-    weights = sum(p.size * p.dtype.itemsize for p in parameters)
-    parameters = parameters if worth_recycling([weights]) else ()
+    weights = [p.size * p.dtype.itemsize for p in parameters]
     # Gradients appear as activations are freed, and take their place if there are enough. That of
     # an embedding table is too large for any.
-    fitting = max(sizes) if sizes and sum(sizes) > 2 * weights else 0
+    fitting = max(sizes) if sum(sizes) > 2 * sum(weights) else 0
     if sizes:  # padded copies of the largest, as pooling makes them, fit into none of those
         sizes += [max(sizes) * 9 // 8] * 2
 
     def buffer(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return launch.devices.own_copy(np.empty(shape, dtype))
 
-    def like(p: jax.ShapeDtypeStruct, cut: ShardLayout | None) -> jax.Array | ShardedArray | None:
-        if p.size * p.dtype.itemsize <= fitting:
-            return None
-        return cut.place(np.empty(p.shape, p.dtype)) if cut else buffer(p.shape, p.dtype)
+    def buffers_of(p: jax.ShapeDtypeStruct) -> list[Buffer]:
+        if cut := layout_of(p.shape):
+            return [cut.place(np.empty(p.shape, p.dtype)) for _ in range(2)]
+        return [buffer(p.shape, p.dtype)]
 
-    laid_out = [(p, layout_of(p.shape)) for p in parameters]
-    gradients = [like(p, None) for p in parameters]
-    gradients += [like(p, cut) for p, cut in laid_out]
-    gradients += [like(p, cut) for p, cut in laid_out if cut]
     return Workspace(
-        tuple(gradients), tuple(buffer((-(-size // 4),), np.float32) for size in sizes)
+        {i: buffers_of(parameters[i]) for i in worth_recycling(weights) if weights[i] > fitting},
+        tuple(buffer((-(-size // 4),), np.float32) for size in sizes),
     )
 
 

@@ -24,7 +24,8 @@ from twins import (
 import jaxsync
 import torch_bridge
 from jaxsync import Trainer, Weighted
-from jaxsync._grad.remat import rematerialized
+from jaxsync._core import Tracing
+from jaxsync._partition import Layout, Share, make_plan, replay, trace_graph
 
 
 @pytest.mark.usefixtures("x64")
@@ -102,14 +103,19 @@ def test_rematerialization_changes_no_result(backend):
 
 
 def test_rematerialization_saves_memory():
-    def bytes_needed(run):
-        def loss(w, x):
-            return run(lambda: functools.reduce(lambda x, _: jnp.tanh(x @ w), range(100), x).sum())
+    def layers(w, x):
+        return functools.reduce(lambda x, _: jnp.tanh(x @ w), range(100), x).sum()
 
-        compiled = jax.jit(jax.grad(loss)).lower(np.ones((8, 8)), np.ones((4096, 8))).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
+    args, tracing = (jnp.ones((8, 8)), jnp.ones((4096, 8))), Tracing(4096, 1)
+    plan = make_plan(tracing, trace_graph(tracing, layers, *args), [None, Layout(0)], {})
+    share = Share(jnp.array([[4096]]), jnp.array([[0]]), jnp.array(4096), (), 4096, False)
 
-    assert bytes_needed(rematerialized) < 0.5 * bytes_needed(lambda forward: forward())
+    def bytes_needed(remat):
+        gradient = jax.grad(lambda w, x: replay(plan, [w, x], share, remat)[0])
+        on_one = jax.jit(jax.vmap(gradient, None, axis_name="batch", axis_size=1))
+        return on_one.lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    assert bytes_needed(True) < 0.5 * bytes_needed(False)
 
 
 def test_rematerialization_repeats_the_same_dropout():

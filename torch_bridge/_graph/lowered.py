@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from jaxsync.extend import Checked, call_kept, unwatched
+from jaxsync.extend import Checked, call_kept, checkpointed, unwatched
 from torch_bridge._base import (
     OpContext,
     UnsupportedOpError,
     current_op,
-    default_platform,
     find_lowering,
     jax_dtype,
     registry_revision,
@@ -193,15 +192,13 @@ class _Execution:
         self._draws.update({(calls[at], i): drawn + n for n, (at, i) in enumerate(draws)})
 
     def _run_checkpointed(self, calls: list[Call], known: Known, depth: int) -> None:
-        inputs, results = self._ends(calls, known)
+        _, results = self._ends(calls, known)
 
-        def piece(*arrays: jax.Array) -> list[jax.Array]:
-            inner = known | dict(zip(inputs, arrays, strict=True))
-            self.run(calls, inner, depth)
+        def piece() -> list[jax.Array]:
+            self.run(calls, inner := dict(known), depth)
             return [inner[value] for value in results]
 
-        arrays = _checkpointed(piece, [known[value] for value in inputs])
-        known.update(zip(results, arrays, strict=True))
+        known.update(zip(results, checkpointed(piece), strict=True))
 
     def _run_call(self, call: Call, known: Known) -> None:
         layouts, draws = self._layouts, itertools.count()
@@ -273,23 +270,6 @@ class _Execution:
         pairs = zip(cotangents, results, strict=True)
         (found,) = pull_back([c.astype(y.dtype).reshape(y.shape) for c, y in pairs])
         return [self._layouts.read(value, found[distinct.index(value)]) for value in inputs]
-
-
-def _checkpointed(
-    piece: Callable[..., list[jax.Array]], arrays: list[jax.Array]
-) -> list[jax.Array]:
-    """XLA on CPU merges a recomputation with the first one, unless it lies in a conditional."""
-    piece = jax.checkpoint(piece)
-    if default_platform() != "cpu":
-        return piece(*arrays)
-    shapes = jax.eval_shape(piece, *arrays)
-    is_always_true = lax.optimization_barrier(jnp.asarray(True))
-
-    def zeros(*_: jax.Array) -> list[jax.Array]:
-        with as_wide_as(*shapes):
-            return [jnp.zeros(x.shape, x.dtype) for x in shapes]
-
-    return lax.cond(is_always_true, piece, zeros, *arrays)
 
 
 def _precision_of(call: Call) -> AbstractContextManager[None]:

@@ -1,8 +1,8 @@
 """What each device runs in place of the whole-batch program."""
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxsync._core import Tracing
@@ -41,6 +41,8 @@ class Step:
     inputs: Sequence[ShardedValue]
     outputs: Sequence[ShardedValue]
     bodies: Sequence["Plan"] = ()
+    #: The passes of its derivative rule that have been planned so far.
+    rules: dict[Hashable, "Plan"] = field(default_factory=dict, init=False)
 
     @property
     def name(self) -> str:
@@ -71,6 +73,16 @@ class Plan:
     def all_steps(self) -> Iterator[Step]:
         for step in self.steps:
             yield from step.with_nested()
+
+    def pieces(self, groups: Sequence[Sequence[Step]]) -> list["Plan"]:
+        """A plan for each group of steps. It gives what later groups read, and the outputs."""
+        pieces, needed = [], set(self.outputs)
+        for steps in reversed(groups):
+            made = dict.fromkeys(value for step in steps for value in step.outputs)
+            inputs = {value: None for step in steps for value in step.inputs if value not in made}
+            pieces.append(Plan(self.tracing, list(inputs), steps, [v for v in made if v in needed]))
+            needed.update(inputs)
+        return pieces[::-1]
 
     def upstream(
         self, results: Iterable[ShardedValue], passes: Callable[[Step], bool] = lambda _: True

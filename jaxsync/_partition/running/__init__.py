@@ -12,4 +12,5 @@ from jaxsync._partition.running.custom_rules import (
 )
 from jaxsync._partition.running.fingerprints import fingerprint
 from jaxsync._partition.running.interpreter import replay
+from jaxsync._partition.running.remat import checkpointed
 from jaxsync._partition.running.share import Arrays, Share

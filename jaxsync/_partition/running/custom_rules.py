@@ -29,7 +29,7 @@ from jaxsync._partition.planning import (
     trace_graph,
 )
 from jaxsync._partition.running.reductions import EXTREMES
-from jaxsync._partition.running.share import Arrays, Share
+from jaxsync._partition.running.share import Arrays, Share, keeping_types
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _LINEAR = {"ALL_REDUCE", "add", "add_any", "sub", "neg", "convert_element_type", "reduce_sum"}
@@ -69,6 +69,13 @@ def plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
 
     The plan takes the operands, and then the tangents or the cotangents, if the pass has any.
     """
+    if (key := (which, *varied)) not in step.rules:
+        with keeping_types([*step.inputs, *step.outputs]):
+            step.rules[key] = _plan_rule(step, varied, which)
+    return step.rules[key]
+
+
+def _plan_rule(step: Step, varied: Sequence[int], which: Pass) -> Plan:
     changing, floats = [step.inputs[i] for i in varied], list(filter(is_float, step.outputs))
     given, results = {
         "jvp": (changing, [*step.outputs, *floats]),

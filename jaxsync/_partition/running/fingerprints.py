@@ -35,10 +35,14 @@ def fingerprint(plan: Plan, inside: Sequence[str] = ()) -> Hashable:
     places = {sharded: place for place, sharded in enumerate(plan.inputs)}
     steps: list[Hashable] = [tuple(map(_type, plan.inputs))]
     for step in plan.steps:
-        inputs, types = tuple(map(places.get, step.inputs)), tuple(map(_type, step.outputs))
-        steps.append((step.action, step.name, inputs, types, _details(step, inside)))
+        steps.append((tuple(map(places.get, step.inputs)), step_fingerprint(step, inside)))
         places.update((sharded, place) for place, sharded in enumerate(step.outputs, len(places)))
     return plan.tracing.as_written, tuple(steps), tuple(places[sharded] for sharded in plan.outputs)
+
+
+def step_fingerprint(step: Step, inside: Sequence[str] = ()) -> Hashable:
+    types = tuple(map(_type, (*step.inputs, *step.outputs)))
+    return step.action, step.name, types, _details(step, inside)
 
 
 def _type(sharded: ShardedValue) -> Hashable:
@@ -58,6 +62,8 @@ def _details(step: Step, inside: Sequence[str]) -> Hashable:
         rule = _rule(step, inside) if op.name in CUSTOM_RULES else None
         return tuple(fingerprint(body, inside) for body in step.bodies), options, rule
     params = resized_params(op, step.layouts, _ROWS) if step.has_rows else op.params
+    if op.name == "jaxsync_moments":  # only errors name the layer
+        params = params | {"minimum": params["minimum"][1]}
     return tuple((name, _comparable(value, op)) for name, value in sorted(params.items()))
 
 

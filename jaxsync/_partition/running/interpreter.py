@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,36 +16,50 @@ from jaxsync._partition.planning import (
     Layout,
     Op,
     Plan,
-    ShardedValue,
     Step,
     indexed_axes,
     is_listed,
     resized_params,
 )
+from jaxsync._partition.running.blocks import in_blocks
 from jaxsync._partition.running.custom_rules import CUSTOM_RULES, run_with_rule, with_tangents
+from jaxsync._partition.running.draws import draw_ahead
 from jaxsync._partition.running.loops import run_with_bodies
 from jaxsync._partition.running.random import random_rows
 from jaxsync._partition.running.reductions import all_reduce, partial_result
-from jaxsync._partition.running.share import Arrays, Share
+from jaxsync._partition.running.remat import checkpointed, remat_pieces
+from jaxsync._partition.running.share import Arrays, Share, keeping_types
 
 _CALLBACKS = ("debug_print", "debug_callback", "io_callback")
-_WIDE_TYPES = set(map(jnp.dtype, ("int64", "uint64", "float64", "complex128")))
+
+#: The jitted function of each kind of block.
+_Blocks = dict[Hashable, Callable[[Arrays, Share], Arrays]]
 
 
-def replay(plan: Plan, args: Sequence[jax.Array], share: Share) -> Arrays:
+def replay(plan: Plan, args: Sequence[jax.Array], share: Share, remat: bool = False) -> Arrays:
+    """With `remat`, its gradient keeps few activations, and computes the others again."""
     known = dict(zip(plan.inputs, args, strict=True))
-    for step in plan.steps:
-        with _source_of(step.op), _keeping_types([*step.inputs, *step.outputs]):
-            results = _run(step, [known[sharded] for sharded in step.inputs], share)
-        known.update(zip(step.outputs, results, strict=True))
-    with _keeping_types(plan.outputs):
+    rest, blocks = draw_ahead(plan, known, share, _run), _Blocks()
+    for piece, is_recomputed in remat_pieces(rest) if remat else [(rest, False)]:
+        run = functools.partial(_run_piece, piece, [known[v] for v in piece.inputs], share, blocks)
+        known.update(zip(piece.outputs, checkpointed(run) if is_recomputed else run(), strict=True))
+    with keeping_types(plan.outputs):
         return [jnp.asarray(known[sharded], sharded.value.aval.dtype) for sharded in plan.outputs]
 
 
-def _keeping_types(values: Iterable[ShardedValue]) -> contextlib.AbstractContextManager[object]:
-    """A trace may hold 64-bit values while `jax_enable_x64` is off. `jnp` would cut them to 32."""
-    is_wide = any(getattr(v.value.aval, "dtype", None) in _WIDE_TYPES for v in values)
-    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+def _run_piece(plan: Plan, args: Arrays, share: Share, blocks: _Blocks) -> Arrays:
+    known = dict(zip(plan.inputs, args, strict=True))
+    for piece, key in in_blocks(plan):
+        if key:
+            block = blocks.setdefault(key, jax.jit(functools.partial(_run_piece, piece, blocks={})))
+            results = block([known[sharded] for sharded in piece.inputs], share)
+            known.update(zip(piece.outputs, results, strict=True))
+            continue
+        for step in piece.steps:
+            with _source_of(step.op), keeping_types([*step.inputs, *step.outputs]):
+                results = _run(step, [known[sharded] for sharded in step.inputs], share)
+            known.update(zip(step.outputs, results, strict=True))
+    return [known[sharded] for sharded in plan.outputs]
 
 
 def _source_of(op: Op) -> contextlib.AbstractContextManager[object]:

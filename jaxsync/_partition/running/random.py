@@ -23,7 +23,9 @@ def random_rows(key: jax.Array, value: SymbolicArray, layout: Layout, share: Sha
             index = index * length + share.positions(layout, len(shape)).astype(jnp.uint32)
         else:
             index = index * jnp.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    high, low = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(index), index)
+    index = index.ravel()  # LLVM would unroll the loops over short axes
+    words = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(index), index)
+    high, low = (word.reshape(shape) for word in words)
     dtype = value.aval.dtype
     if dtype == key.dtype:
         return jax.random.wrap_key_data(jnp.stack([high, low], -1), impl=jax.random.key_impl(key))

@@ -4,17 +4,31 @@ Gradients follow one convention. The cotangent of an array with rows is complete
 padding. That of a whole array is partial: its sum over the devices is the true one.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxsync._core import AXIS, chunk_sizes
-from jaxsync._partition.planning import Layout
+from jaxsync._partition.planning import Layout, ShardedValue
 
 Arrays = list[jax.Array]
+#: The arrays that a device has computed so far.
+Known = dict[ShardedValue, jax.Array]
+
+_WIDE_TYPES = set(map(jnp.dtype, ("int64", "uint64", "float64", "complex128")))
+
+
+def is_wide(sharded: ShardedValue) -> bool:
+    return getattr(sharded.value.aval, "dtype", None) in _WIDE_TYPES
+
+
+def keeping_types(values: Iterable[ShardedValue]) -> contextlib.AbstractContextManager[object]:
+    """A trace may hold 64-bit values while `jax_enable_x64` is off. `jnp` would cut them to 32."""
+    return jax.enable_x64(True) if any(map(is_wide, values)) else contextlib.nullcontext()
 
 
 @jax.tree_util.register_dataclass
