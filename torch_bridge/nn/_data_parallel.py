@@ -1,6 +1,5 @@
 """`torch.nn.DataParallel` for a PyTorch program, with the work done under `jax.pmap`."""
 
-import contextlib
 import functools
 import itertools
 import sys
@@ -10,14 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
-import jax
 import torch
 from torch import Tensor, nn
 from torch.nn import DataParallel as TorchDataParallel  # the launcher replaces `nn`'s
 
 import jaxsync
-from jaxsync.extend import flatten, keeps_current_gpu
-from torch_bridge._base import CaptureError, leaves_in
+from jaxsync.extend import flatten, on_own_devices
+from torch_bridge._base import leaves_in
 from torch_bridge.nn._capture import Arguments
 from torch_bridge.nn._execute import (
     DeviceLike,
@@ -32,6 +30,7 @@ from torch_bridge.nn._execute import (
 )
 from torch_bridge.nn._explain import Visit
 from torch_bridge.nn._modules import buffers_restored_on_error
+from torch_bridge.nn._per_replica import run_as_meant, with_whole_token_count
 from torch_bridge.nn._replicas import first_difference, has_hooks, run_side_by_side, shallow_copy
 from torch_bridge.nn._routing import Router, router_for
 from torch_bridge.nn._shares import (
@@ -42,13 +41,9 @@ from torch_bridge.nn._shares import (
     recognized,
     rows_in,
     share_sizes,
-    with_whole_token_count,
 )
 
 Method = Callable[..., object] | None
-
-#: These say nothing about the shapes of the arguments.
-_NOT_ABOUT_SHAPES = CaptureError, jax.errors.JaxRuntimeError, torch.OutOfMemoryError
 
 
 class DataParallel(TorchDataParallel):
@@ -93,7 +88,7 @@ class DataParallel(TorchDataParallel):
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
-    @keeps_current_gpu
+    @on_own_devices
     def __init__(
         self,
         module: nn.Module,
@@ -207,38 +202,20 @@ class DataParallel(TorchDataParallel):
         return device_ids_of(Router.default_ids)
 
     def _run(self, arguments: Arguments, forward: Method = None) -> object:
-        """Runs the whole batch, unless an argument has one entry for each replica.
-
-        Shapes cannot tell that: with two devices, a tensor of length 2 may also be two classes'
-        weights. It is meant for the replicas if the module fails on all of it, or returns a number
-        for each entry.
-        """
-        count = len(self._ids())
-        lengths = [rows_in([x], self.dim) for x in leaves_in(arguments)]
-        key = tuple(length == count for length in lengths)
-        is_unclear = max(lengths, default=0) > count > 1 and any(key)
-        if not is_unclear or "num_items_in_batch" in arguments[1]:
-            return self._on_whole_batch(self.module, arguments, forward)
-        if key not in self._router.by_replica:
-            try:
-                with buffers_restored_on_error(self.module):
-                    output = self._on_whole_batch(self.module, arguments, forward)
-                    if any(rows_in([y], self.dim) == count == y.numel() for y in leaves_in(output)):  # type: ignore[attr-defined]
-                        raise ValueError(f"The module returns {count} numbers, like the replicas.")
-                    return output
-            except (RuntimeError, ValueError) as error:
-                with contextlib.suppress(RuntimeError, ValueError):
-                    if not isinstance(error, _NOT_ABOUT_SHAPES):
-                        output = self._by_replica(arguments, forward)
-                        self._router.by_replica.add(key)
-                        return output
-                raise
-        return self._by_replica(arguments, forward)
+        return run_as_meant(
+            self.module,
+            arguments,
+            len(self._ids()),
+            self.dim,
+            whole=lambda: self._on_whole_batch(self.module, arguments, forward),
+            by_replica=lambda: self._by_replica(arguments, forward),
+            known=self._router.by_replica,
+        )
 
     def _by_replica(self, arguments: Arguments, forward: Method) -> object:
         flat, count = flatten(arguments, "input"), len(self._ids())
-        rows = rows_in((x for x in flat.leaves if rows_in([x], self.dim) > count), self.dim)
-        shares = cut(flat, share_sizes(rows, count), self.dim, by_replica=True)
+        sizes = share_sizes(rows_in(flat.leaves, self.dim), count)
+        shares = cut(flat, sizes, self.dim, by_replica=True)
         copy = shallow_copy(self.module)
         if forward:  # the module's hooks are running around it
             vars(copy).update(_forward_pre_hooks={}, _forward_hooks={})

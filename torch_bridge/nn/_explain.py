@@ -13,10 +13,8 @@ NO_WEIGHTS = "it has no weights, so it is not worth a program of its own"
 KEEPS_CHANGING = "its input shapes or attributes keep changing"
 HOW_TO_PAD = (
     "If lengths vary, add `batch = jaxsync.deep_pad(batch, axis=1)` before the call, with "
-    '`fill={"labels": -100}` for labels.'
+    '`fill={"labels": -100}` for labels. Pass a number that changes as a tensor.'
 )
-#: The logger speaks again if this many calls find that a part no longer runs in JAX.
-_LASTING_CALLS = 20
 
 
 class Visit(NamedTuple):
@@ -45,7 +43,7 @@ class History:
         self.latest, self.total = Counter[Visit](), Counter[Visit]()
         self.headline = self.total_headline = ""
         self._calls: Counter[str] = Counter()
-        self._told, self._unsettled_calls = "", 0
+        self._told: set[bool] = set()
 
     def begin(self, module: nn.Module) -> None:
         _histories[module] = self
@@ -53,7 +51,7 @@ class History:
             History.of_process[self] = type(module).__name__
 
     def add(self, module: nn.Module, visits: Counter[Visit], devices: int) -> None:
-        """Counts a call. The logger tells of the first that was not wholly parallel."""
+        """Counts a call. The logger tells of the first fallback, and of the first for changes."""
         is_new = visits.keys() != self.latest.keys()
         self.latest, self.total = visits.copy(), self.total + visits
         if is_new:
@@ -62,13 +60,11 @@ class History:
         places = {visit.place for visit in visits}
         self._calls["partly in torch" if len(places) > 1 else f"in {places.pop()}"] += 1
         reasons = [visit.reason for visit in visits if visit.reason not in ("", NO_WEIGHTS)]
-        self._unsettled_calls += KEEPS_CHANGING in reasons
-        is_lasting = KEEPS_CHANGING in reasons and self._unsettled_calls == _LASTING_CALLS
-        if reasons and (not self._told or (is_lasting and self._told != KEEPS_CHANGING)):
-            self._told = KEEPS_CHANGING if is_lasting else reasons[0]
+        if reasons and (is_changing := KEEPS_CHANGING in reasons) not in self._told:
+            self._told |= {False, is_changing}
             logging.getLogger("jaxsync").warning(
                 "%s The reason: %s. `torch_bridge.nn.explain(model)` lists each part.",
-                *(self.headline, self._told),
+                *(self.headline, KEEPS_CHANGING if is_changing else reasons[0]),
             )
 
     def report(self, whole_run: bool = False) -> Explanation:

@@ -24,6 +24,7 @@ from torch import nn
 
 import jaxsync
 from torch_bridge.nn._data_parallel import DataParallel, data_parallel
+from torch_bridge.nn._distributed import DistributedDataParallel
 from torch_bridge.nn._execute.devices import MAX_DEVICE_ID
 from torch_bridge.nn._explain import History
 from torch_bridge.nn._routing import Router
@@ -85,6 +86,8 @@ class _Launch:
             Router.default_ids = list(range(self.devices))
         for home in (nn.parallel, sys.modules["torch.nn.parallel.data_parallel"]):
             vars(home).update(DataParallel=DataParallel, data_parallel=data_parallel)
+        for home in (nn.parallel, nn.parallel.distributed):
+            vars(home).update(DistributedDataParallel=DistributedDataParallel)
         vars(nn).update(DataParallel=DataParallel)
         # A spawned child unpickles this data before it imports the script.
         prepare = multiprocessing.spawn.get_preparation_data

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn import DataParallel as TorchDataParallel
 
-from torch_bridge.nn._adoption import adopt, adopt_future_wrappers
+from torch_bridge.nn._adoption import TorchWrapper, adopt_future_wrappers
 from torch_bridge.nn._capture import StandInForward, is_bystander
 from torch_bridge.nn._data_parallel import DataParallel, require_module
 from torch_bridge.nn._execute import DeviceLike, device_ids_of
@@ -46,10 +45,10 @@ def parallelize(
     """
     require_module(module)
     ids = [] if device_ids is None else device_ids_of(device_ids)
-    if isinstance(module, TorchDataParallel):
-        parallelize(module.module, ids or None, strict=strict)
+    if isinstance(module, TorchWrapper):
         vars(module).pop("_router", None)
-        return adopt(module)
+        module.module = parallelize(module.module, ids or None, strict=strict)  # which adopts it
+        return module
     held, router = vars(module), Router(strict, ids)
     has_forward = "forward" in held or type(module).forward is not nn.Module.forward
     if has_forward and not (ROUTER in held and "forward" in held):

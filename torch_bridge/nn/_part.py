@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -10,10 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from jaxsync.extend import LRU, Snapshot, fingerprint, padded_length
+from jaxsync.extend import LRU, Snapshot, compiling, fingerprint, padded_length
 from torch_bridge._base import CaptureError, UnsupportedOpError
-from torch_bridge._record import BranchChoices, autocast_state, summing_with, torch_settings
+from torch_bridge._record import (
+    BranchChoices,
+    Recorder,
+    autocast_state,
+    summing_with,
+    torch_settings,
+)
 from torch_bridge.nn._capture import Ancestors, LiveTrial, NotCapturable, Signature, Subclassed
 from torch_bridge.nn._execute import DeviceSplit, Peers, Replay, SharedWeights
 from torch_bridge.nn._explain import KEEPS_CHANGING, History
@@ -68,7 +74,7 @@ class _CompilationBudget:
     def __init__(self) -> None:
         #: The signatures of the calls that found no graph, each with its changing parent's.
         self._recent: deque[tuple[int, int | None]] = deque(maxlen=RECENT_CALLS)
-        self._spent, self._last_step = 0.0, -1
+        self.spent, self._last_step = 0.0, -1
         self._misses: set[int] = set()  # the steps since the last hit
         #: How many graphs there are of each family: signatures that differ only in padded lengths.
         self.families: Counter[int] = Counter()
@@ -85,14 +91,14 @@ class _CompilationBudget:
             return False
         if len(self._misses) <= FREE_COMPILATIONS:
             self._misses.add(context.step)
-        if self._spent < FREE_COMPILATIONS and len(self._misses) <= FREE_COMPILATIONS:
+        if self.spent < FREE_COMPILATIONS and len(self._misses) <= FREE_COMPILATIONS:
             return True
-        extra = max(self._spent - FREE_COMPILATIONS, 0)
+        extra = max(self.spent - FREE_COMPILATIONS, 0)
         return len(parents) >= min(LEAST_SIGHTINGS * 2 ** (extra // 2), MOST_SIGHTINGS)
 
     def spend(self, step: int) -> None:
         # A layer that is shared by the levels of a pyramid has several shapes in every step.
-        self._spent = min(self._spent + (0.25 if step == self._last_step else 1), RECENT_CALLS)
+        self.spent = min(self.spent + (0.25 if step == self._last_step else 1), RECENT_CALLS)
         self._last_step = step
 
 
@@ -134,6 +140,8 @@ class Part:
     def _find(
         self, signature: Signature, arguments: Subclassed, context: CallContext
     ) -> tuple[Replay | Declined, Signature]:
+        if reason := transformation_in_force():
+            return Declined(reason), signature
         given = signature.add(signature.root), signature.add(arguments.plain)
         budget = self._budgets[mode := _mode(signature)]
         devices, dim, _, peers = context.split
@@ -153,15 +161,19 @@ class Part:
             if isinstance(self._last, Declined):
                 return self._last, signature
         elif not (is_padded or budget.admits(sighting, context)):
-            declined = self._refusals.get(mode) or Declined(KEEPS_CHANGING, sighting)
+            # Values that change no graph, such as a batch's file names, need not hold children up.
+            changing = sighting if budget.spent >= FREE_COMPILATIONS else context.changing_parent
+            declined = self._refusals.get(mode) or Declined(KEEPS_CHANGING, changing)
             if context.is_checkpointed:
                 variants.appendleft(_Variant(declined, Snapshot({}), [], []))
                 self._variants[key] = variants
             return declined, signature
 
-        start = time.perf_counter()
         trial = LiveTrial(signature.root, self._path, arguments.plain, self._choices)
-        outcome = self._capture(trial, arguments, context)
+        what = f"`{self._path}`" if self._path else type(signature.root).__name__
+        why = "its shapes, values or mode are new" if self._last else "this is its first call"
+        with compiling(what, why) as seconds:
+            outcome = self._capture(trial, arguments, context)
         if isinstance(outcome, Declined) and outcome.fault is not None:
             return outcome, signature
         if isinstance(outcome, Declined):
@@ -170,7 +182,7 @@ class Part:
             self._refusals.pop(mode, None)
             budget.families[family] += 1
             if outcome.is_new:
-                outcome.executable.seconds.append(time.perf_counter() - start)
+                outcome.executable.seconds += seconds
                 self._history.compilations.append(outcome.executable.seconds)
         if isinstance(outcome, Declined) or (outcome.is_new and not is_padded):
             budget.spend(context.step)
@@ -212,6 +224,18 @@ def agreed(peers: Peers, path: str, outcome: Replay | Declined, step: int) -> Re
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_recording() -> bool:
+    return any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
+
+
+def transformation_in_force() -> str:
+    """Why torch must see each operator of the code that runs now, or an empty string."""
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "it is called under a transformation of `torch.func`"
+    is_traced = torch.jit.is_tracing() or torch.compiler.is_exporting() or is_recording()
+    return "it is being traced" if is_traced else ""
 
 
 def _mode(signature: Signature) -> Hashable:

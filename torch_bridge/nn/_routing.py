@@ -10,19 +10,19 @@ import contextvars
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import threading
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointFunction
 
-from torch_bridge._record import BranchChoices, Recorder
+from torch_bridge._record import BranchChoices
 from torch_bridge.nn._capture import (
     Arguments,
     NotCapturable,
@@ -56,7 +56,15 @@ from torch_bridge.nn._modules import (
     routable_submodules,
     runs_itself,
 )
-from torch_bridge.nn._part import CallContext, Declined, Part, agreed, is_in_backward
+from torch_bridge.nn._part import (
+    CallContext,
+    Declined,
+    Part,
+    agreed,
+    is_in_backward,
+    is_recording,
+    transformation_in_force,
+)
 
 #: The attribute in which a module that was given to `parallelize` holds its router.
 ROUTER = "_parallel_router"
@@ -104,7 +112,10 @@ class _Route(StandInForward):
         self.own = running.own if running else self.replaced
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _forward_of, (self.module, self.replaced)
+        """A copy that is made during a call gets the `forward` that this one has replaced."""
+        if self.replaced is None:
+            return getattr, (self.module, "forward")
+        return operator.getitem, ([self.replaced], 0)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         scope = _scope.get()
@@ -113,10 +124,6 @@ class _Route(StandInForward):
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(scope.call.route)(self, (args, kwargs), scope)
         return scope.call.route(self, (args, kwargs), scope)
-
-
-def _forward_of(module: nn.Module, own: Callable[..., object] | None) -> Callable[..., object]:
-    return own or types.MethodType(type(module).forward, module)
 
 
 @contextlib.contextmanager
@@ -144,7 +151,7 @@ def _routed(modules: list[nn.Module], running: StandInForward | None = None) -> 
 
 def is_routed(module: nn.Module) -> bool:
     """Whether a call or a capture around this one already decides where the module runs."""
-    return ((scope := _scope.get()) and id(module) in scope.call.paths) or _is_recording()
+    return ((scope := _scope.get()) and id(module) in scope.call.paths) or is_recording()
 
 
 class Router:
@@ -162,8 +169,8 @@ class Router:
         self.device_ids = list(device_ids)
         self._parts: dict[tuple[str, int], Part] = {}
         self._steps = itertools.count()
-        #: The kinds of calls in which an argument has proved to have an entry for each replica.
-        self.by_replica: set[tuple[bool, ...]] = set()
+        #: For each kind of call, whether an argument has proved to have an entry for each replica.
+        self.by_replica: dict[Hashable, bool] = {}
         #: The step at which each executable that may hold spare memory last ran.
         self.last_use: dict[Executable, int] = {}
 
@@ -195,12 +202,13 @@ class Router:
                 else with_ranks(split, module)
             )
         call = _Call(self, module, split)
-        if reason := _transformation_in_force(module):
+        kind = type(module).__name__
+        if reason := f"it is a {kind}" if runs_itself(module) else transformation_in_force():
             if not is_wrapper(module):
                 self.refuse_if_strict(module, "", reason)
                 if split.peers and split.peers.share_statistics_in(module):
                     raise NotCapturable(f"Batch norm cannot be synchronized, since {reason}.")
-            call.visits[Visit("", type(module).__name__, TORCH, reason)] += 1
+            call.visits[Visit("", kind, TORCH, reason)] += 1
             function = method.__wrapped__ if isinstance(method, StandInForward) else method
             result = (function or module)(*arguments[0], **arguments[1])
         else:
@@ -370,17 +378,3 @@ class _Rerouted(NamedTuple):
     def __call__(self, *args: object) -> object:
         with _routed(self.modules), _entered(self.scope):
             return self.function(*args)
-
-
-def _is_recording() -> bool:
-    return any(isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
-
-
-def _transformation_in_force(module: nn.Module) -> str:
-    if runs_itself(module):
-        return f"it is a {type(module).__name__}"
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        return "it is called under a transformation of `torch.func`"
-    if torch.jit.is_tracing() or torch.compiler.is_exporting() or _is_recording():
-        return "it is being traced"
-    return ""

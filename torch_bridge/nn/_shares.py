@@ -89,18 +89,6 @@ def _is_cut(whole: object, pieces: list[Any], dim: int) -> bool:
     )
 
 
-def with_whole_token_count(arguments: Arguments) -> Arguments:
-    """Transformers' `Trainer` gives each replica a count to divide its sum of losses by.
-
-    It then averages the replicas' losses. With two replicas, `(a / n + b / n) / 2` is the whole
-    batch's `(a + b) / (n + n)`, so the whole batch is given the sum of the counts.
-    """
-    count = arguments[1].get("num_items_in_batch")
-    if not isinstance(count, Tensor) or count.numel() < 2:
-        return arguments
-    return arguments[0], arguments[1] | {"num_items_in_batch": count.sum().expand(count.shape)}
-
-
 def on_gpu(tree: Any, gpu: int | torch.device, also_from_cpu: bool = False) -> Any:
     leaves, _, structure = flatten(tree, "input")
     moved = [

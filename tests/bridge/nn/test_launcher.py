@@ -18,7 +18,7 @@ def python(folder, *arguments):
     return subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": paths},
+        env=os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=600,
@@ -88,3 +88,57 @@ def test_a_script_and_its_children_run_in_jax_and_report_after_an_error(tmp_path
     assert "Whole run: 2 calls in JAX; 1 compilation" in after
     assert "All of Spawned ran in JAX, on 2 devices" in after
     assert "No call of Looking ended" in after and "nothing ran" not in done.stderr
+
+
+RANKS = """
+import copy, sys, torch
+from torch import nn
+
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Tanh()).double()
+alone, x = copy.deepcopy(net), torch.randn(6, 3).double()
+
+if sys.argv[1] == "loop":
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(net)
+    model(x[torch.distributed.get_rank() :: 2]).square().mean().backward()
+    torch.optim.SGD(net.parameters(), 1.0).step()
+else:
+    from lightning import LightningModule, Trainer
+    from torch_bridge.nn import explain, parallelize
+
+    class Task(LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := self.net(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    (task := Task()).net = net
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet)
+    trainer.fit(parallelize(task, strict=True), torch.utils.data.DataLoader(x, 3))
+    print(explain(task), file=sys.stderr)
+
+alone(x).square().mean().backward()
+torch.optim.SGD(alone.parameters(), 1.0).step()
+torch.testing.assert_close(net.state_dict(), alone.state_dict())
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "report"),
+    [
+        ("-m torch_bridge --strict train.py loop", "): All of Sequential ran in JAX, on 2 devices"),
+        ("train.py lightning", "Whole run: 1 call partly in torch; 1 compilation"),
+    ],
+    ids=["unedited", "Lightning with parallelize"],
+)
+def test_ranks_under_torchrun_give_what_one_process_gives(command, report, tmp_path):
+    (tmp_path / "train.py").write_text(RANKS)
+    torchrun = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d"
+    loopback = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    done = python(tmp_path, *f"{torchrun} {loopback} {command}".split())
+    assert (done.returncode, done.stderr.count(report)) == (0, 2), done.stderr

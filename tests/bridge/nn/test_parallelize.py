@@ -44,6 +44,12 @@ class Net(nn.Module):
     def encode(self, x):
         return self.layers(x)
 
+    def slopes(self, x):
+        return torch.func.jacrev(self.layers[0])(x)
+
+    def pickled(self):
+        return pickle.dumps(self)
+
 
 def test_the_module_stays_what_it_was():
     net = Net()
@@ -124,6 +130,14 @@ def test_methods_go_through_it(wrap):
         assert in_jax(model) == ["layers"]
 
 
+def test_a_method_may_transform_or_save_the_module(falls_back):
+    falls_back("torch.func")
+    model = assert_same(Net, lambda model, net: model.slopes(X))
+    saved = model.pickled()
+    assert b"torch_bridge" not in saved
+    assert_alike(pickle.loads(saved)(X), model.module(X))
+
+
 def test_the_members_of_a_container_are_parallel():
     models = on_three(randomized(nn.ModuleDict({"a": block(), "b": block()})))
     models["a"](X)
@@ -195,6 +209,14 @@ def test_class_weights_are_not_taken_for_the_replicas():
 
     program = steps(X, torch.arange(7) % 3, randn(3).abs(), count=1)
     assert_same(lambda: Lambda(forward, layer=nn.Linear(3, 3)), program)
+
+
+def test_a_number_for_each_entry_may_be_one_for_each_group_of_rows():
+    def forward(self, x, sizes):
+        return self.layer(x)[:6].view(3, 2).sum(1) / sizes
+
+    program = steps(X, randn(3), count=1)
+    assert_same(lambda: Lambda(forward, layer=nn.Linear(3, 1)), program)
 
 
 def test_the_eps_mode_clamp():

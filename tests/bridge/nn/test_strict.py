@@ -75,6 +75,16 @@ def test_changing_lengths_are_told_what_to_add(caplog, falls_back):
     assert "4 calls in JAX, 2 calls in torch; 4 compilations" in model.explain()
 
 
+@torch.no_grad()
+def test_file_names_in_the_batch_keep_the_weights_in_jax(falls_back):
+    falls_back("keep changing")
+    net = randomized(Lambda(lambda self, batch: self.layer(batch["x"]), layer=nn.Linear(3, 1)))
+    model = DataParallel(net, [0, 1], strict=True)
+    for step in range(6):
+        model({"x": X, "files": [f"{step}.png"]})
+    assert in_jax(model) == ["layer"]
+
+
 def test_explain_without_a_wrapper():
     assert "has not run in JAX" in explain(block())
     with pytest.raises(TypeError, match="got a str"):
