@@ -1,15 +1,13 @@
 """`DistributedDataParallel` under real `torchrun`, on loopback. The ranks' script has the cases."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from bridge.nn.torchrun import torchrun
 
 pytestmark = pytest.mark.sweep
 
-HERE = Path(__file__).parent
+SCRIPT = Path(__file__).parent / "rank_script.py"
 ON_TWO_RANKS = """
     unequal_rows_and_image_sizes one_value_per_rank torchs_own_layer a_rank_without_rows
     one_rank_falls_back frozen_batch_norm activation_checkpoints no_sync unused_parameters
@@ -20,33 +18,16 @@ ON_TWO_RANKS = """
 ON_THREE_RANKS = ["a_subgroup", "groups_of_layers", "join", "resuming"]
 
 
-def torchrun(ranks, *cases, **settings):
-    paths = os.pathsep.join(map(str, HERE.parents[1:3]))
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    with subprocess.Popen(
-        [*command, HERE / "rank_script.py", *cases],
-        env=os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"} | settings,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            return process.communicate(timeout=900)[0], process.returncode
-        finally:
-            process.terminate()  # which ends its ranks
-
-
 def test_ranks_give_what_one_process_gives(tmp_path):
     for ranks, cases in ((2, ON_TWO_RANKS.split()), (3, ON_THREE_RANKS)):
-        output, code = torchrun(ranks, *cases, FOLDER=str(tmp_path))
+        output, code = torchrun(ranks, SCRIPT, *cases, FOLDER=str(tmp_path))
         assert code == 0, output
         assert all(f"rank {i} passed {case}" in output for i in range(ranks) for case in cases)
 
 
 @pytest.mark.parametrize(("case", "rank"), [("raises", 1), ("dies", 0), ("exits", 0)])
 def test_a_rank_that_ends_does_not_leave_the_other_waiting(case, rank):
-    output, code = torchrun(2, case, FAILING=str(rank))
+    output, code = torchrun(2, SCRIPT, case, FAILING=str(rank))
     assert code != 0 and "passed" not in output, output
     expected = {"raises": "ZeroDivisionError", "dies": "SIGKILL", "exits": "rank 1 was told"}
     assert expected[case] in output, output
