@@ -15,10 +15,15 @@ def is_text(value: object) -> bool:
     if type(value) is _NoText:
         return True
     if isinstance(value, list | tuple) and type(value) in (list, tuple):
-        return bool(value) and all(isinstance(item, str | bytes | os.PathLike) for item in value)
+        return bool(value) and all(map(_is_one_text, value))
     if isinstance(value, np.ndarray):
         return not is_array(value)
     return isinstance(value, str | bytes | os.PathLike) and not isinstance(value, enum.Enum)
+
+
+def _is_one_text(item: object) -> bool:
+    """A tokenizer's batch also has an `Encoding` for each row, with its tokens and their places."""
+    return isinstance(item, str | bytes | os.PathLike) or type(item).__module__ == "tokenizers"
 
 
 class _NoText(list[str]):

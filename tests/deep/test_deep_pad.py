@@ -12,6 +12,7 @@ from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
+import torch_bridge
 from jaxsync import RecompilationWarning, Trainer, deep_pad
 
 LADDER = np.array([16, 32, 64, 128, 192, 256, 384, 512, 768, 1024])
@@ -75,6 +76,28 @@ def test_gradients_pass():
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         deep_pad({"labels": np.ones((2, 3), np.uint8)}, **options)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_a_tokenizers_batches_share_a_program(in_torch, compilations):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "_": 2}, "_"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_")
+
+    def loss(model, batch):
+        return (model(batch.input_ids)[..., 0] * batch["attention_mask"]).sum(1)
+
+    net = torch.nn.Embedding.from_pretrained(torch.tensor([[1.0], [10], [100]]), freeze=False)
+    trainer = Trainer(net, optax.sgd(0), torch_bridge.function(loss) if in_torch else loss)
+    for texts, mean in [(["a", "a b b", "b a"], 11), (["b", "a", "a"], 4), (["a " * 9, "a"], 5)]:
+        batch = deep_pad(tokenizer(texts, padding=True, return_tensors="pt"), fill={"input_ids": 2})
+        assert type(batch) is transformers.BatchEncoding and batch.tokens(1)[0] == "a"
+        assert float(trainer.step(batch).loss) == pytest.approx(mean)
+    assert len(compilations) == 1
 
 
 def test_the_warning_shows_the_line_that_ends_it(compilations):
