@@ -3,7 +3,7 @@
 Programs that train or run models need nothing from here.
 """
 
-from jaxsync._cache import compile_cached, compiling
+from jaxsync._cache import compile_cached, compiling, remembered
 from jaxsync._core import (
     LRU,
     Flat,
@@ -116,6 +116,7 @@ __all__ = [
     "publish",
     "reachable",
     "redirect",
+    "remembered",
     "require_matching_cuda_builds",
     "row_wise",
     "spare",

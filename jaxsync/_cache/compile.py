@@ -17,9 +17,8 @@ from typing import Any
 
 import jax
 
-from jaxsync._cache.directory import cache_directory, loaded, read, write
-from jaxsync._cache.keys import is_source_as_imported, key_of
-from jaxsync._cache.reports import note_cache_hit
+from jaxsync._cache.directory import T, read, write
+from jaxsync._cache.keys import entry_for
 from jaxsync._core import is_transformed
 from jaxsync._gpu import with_memory_check
 
@@ -27,6 +26,12 @@ Describe = Callable[[], object]
 
 #: Such a program holds the address of a Python function, which is gone with the process.
 _CALLS_PYTHON = re.compile(r"@\w*callback|is_host_transfer = true|@CustomSPMDPartitioning")
+
+
+def remembered(compute: Callable[[], T], devices: Sequence[jax.Device], describe: Describe) -> T:
+    """`compute()`, or its result in an earlier run. The arguments are as for `compile_cached`."""
+    entry = entry_for(describe, devices)
+    return read(entry) or write(entry, compute(), devices)
 
 
 def compile_cached(
@@ -44,34 +49,20 @@ def compile_cached(
         describe: Returns all that `function` depends on besides its operands and the libraries'
             code, or None. With that, a hit does not even trace `function`.
     """
+    entry = entry_for(lambda: (it := describe()) and (it, _types(operands), options), devices)
+    if compiled := read(entry):
+        return compiled
     # A new function, so that JAX's traces of it are freed. And all operands are kept, since the
     # text would not show which were dropped.
-    jitted = jax.jit(functools.partial(function), keep_unused=True, **options)
-    # Hosts may compile together, so one that skipped its part would leave the others waiting.
-    is_local = all(device.process_index == jax.process_index() for device in devices)
-    if not (is_local and (directory := cache_directory())):
-        return jitted.lower(*operands).compile()
-
-    def look_up(describe: Describe) -> tuple[str | None, jax.stages.Compiled | None]:
-        key = key_of(lambda: (it := describe()) and (it, _types(operands), options), devices)
-        if not (key and (data := read(directory, key))):
-            return key, None
-        note_cache_hit()
-        return key, loaded(data, devices)
-
-    key, compiled = look_up(lambda: describe() if is_source_as_imported() else None)
-    if compiled:
-        return compiled
-    lowered = jitted.lower(*operands)
-    if _CALLS_PYTHON.search(text := lowered.as_text()):
-        return lowered.compile()
-    if key is None:
-        key, compiled = look_up(lambda: (text, _types(jitted.eval_shape(*operands))))
-    if not compiled:
-        compiled = lowered.compile()
-        if key:
-            write(directory, key, compiled)
-    return compiled
+    traced = jax.jit(functools.partial(function), keep_unused=True, **options).trace(*operands)
+    lowered = traced.lower()
+    text = functools.cache(lowered.as_text)
+    entry = entry or entry_for(
+        lambda: (text(), _types(operands), _types(traced.out_info), options), devices, False
+    )
+    if entry and _CALLS_PYTHON.search(text()):
+        entry = None
+    return read(entry) or write(entry, lowered.compile(), devices)
 
 
 def cached_jit(

@@ -13,13 +13,18 @@ import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
+from jaxsync._cache.reports import note_cache_hit
+
+T = TypeVar("T")
+
 #: Past either limit, the entries that were used longest ago are deleted.
 MAX_BYTES, MAX_ENTRIES = 2 << 30, 1000
-_SUFFIX = ".jaxsync"
+SUFFIX = ".jaxsync"
 
 _log = logging.getLogger("jaxsync.compile")
 
@@ -35,50 +40,55 @@ def cache_directory() -> Path | None:
     return Path(os.path.expanduser(chosen or default))
 
 
-def read(directory: Path, key: str) -> bytes | None:
-    path = directory / (key + _SUFFIX)
-    with _forgiving("read"), contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        _require_private(directory.stat(), os.fstat(file.fileno()))
-        checksum, data = file.read(32), file.read()
-        if checksum != _checksum(key, data):
-            raise ValueError(f"{path} is damaged")
-        with contextlib.suppress(OSError):  # a read-only cache still serves
-            os.utime(path)
-        return data
+def read(entry: Path | None) -> Any:
+    """None unless the entry is there and whole."""
+    if entry and os.path.exists(entry):
+        with _forgiving("read"), open(entry, "rb") as file:
+            _require_private(entry.parent.stat(), os.fstat(file.fileno()))
+            checksum, data = file.read(32), file.read()
+            if checksum != _checksum(entry, data):
+                raise ValueError(f"{entry} is damaged")
+            with contextlib.suppress(OSError):  # a read-only cache still serves
+                os.utime(entry)
+            return pickle.loads(data)
     return None
 
 
-def loaded(data: bytes, devices: Sequence[jax.Device]) -> jax.stages.Compiled | None:
-    with _forgiving("load"):
-        return deserialize_and_load(*pickle.loads(data), devices[0].client, devices)  # type: ignore[misc]
-    return None
+def write(entry: Path | None, value: T, devices: Sequence[jax.Device]) -> T:
+    """Returns `value`. Another process sees the whole entry or none."""
+    if entry:
+        with _forgiving("write"):
+            entry.parent.mkdir(0o700, parents=True, exist_ok=True)
+            _require_private(entry.parent.stat())
+            pickler = pickle.Pickler(buffer := io.BytesIO())
+            pickler.dispatch_table = {
+                jax.Device: lambda one: (_device, (one.platform, one.id)),
+                jax.stages.Compiled: lambda one: (_program, (serialize(one), devices)),
+            }
+            pickler.dump(value)
+            # With the suffix, so that what a killed process leaves is deleted in its turn.
+            handle, temporary = tempfile.mkstemp(SUFFIX, dir=entry.parent)
+            try:
+                with open(handle, "wb") as file:
+                    file.writelines([_checksum(entry, data := buffer.getvalue()), data])
+                os.replace(temporary, entry)
+            finally:
+                Path(temporary).unlink(missing_ok=True)
+            _evict(entry.parent)
+    return value
 
 
-def write(directory: Path, key: str, compiled: jax.stages.Compiled) -> None:
-    """Another process sees the whole entry or none."""
-    with _forgiving("write"):
-        directory.mkdir(0o700, parents=True, exist_ok=True)
-        _require_private(directory.stat())
-        pickler = pickle.Pickler(buffer := io.BytesIO())
-        pickler.dispatch_table = {jax.Device: lambda one: (_device, (one.platform, one.id))}
-        pickler.dump(serialize(compiled))
-        # With the suffix, so that what a killed process leaves is deleted in its turn.
-        handle, temporary = tempfile.mkstemp(_SUFFIX, dir=directory)
-        try:
-            with open(handle, "wb") as file:
-                file.writelines([_checksum(key, data := buffer.getvalue()), data])
-            os.replace(temporary, directory / (key + _SUFFIX))
-        finally:
-            Path(temporary).unlink(missing_ok=True)
-        _evict(directory)
+def _program(serialized: tuple[Any, Any, Any], devices: list[jax.Device]) -> jax.stages.Compiled:
+    note_cache_hit()
+    return deserialize_and_load(*serialized, devices[0].client, devices)
 
 
 def _device(platform: str, number: int) -> jax.Device:
     return next(device for device in jax.devices(platform) if device.id == number)
 
 
-def _checksum(key: str, data: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + hashlib.sha256(data).digest()).digest()
+def _checksum(entry: Path, data: bytes) -> bytes:
+    return hashlib.sha256(entry.name.encode() + hashlib.sha256(data).digest()).digest()
 
 
 def _require_private(*found: os.stat_result) -> None:
@@ -89,7 +99,7 @@ def _require_private(*found: os.stat_result) -> None:
 def _evict(directory: Path) -> None:
     limit = jax.config.values["jax_compilation_cache_max_size"]
     room = MAX_BYTES if limit < 0 else limit
-    entries = [(path.stat(), path) for path in directory.glob("*" + _SUFFIX)]
+    entries = [(path.stat(), path) for path in directory.glob("*" + SUFFIX)]
     for count, (found, path) in enumerate(sorted(entries, key=lambda x: -x[0].st_mtime), 1):
         room -= found.st_size
         if room < 0 or count > MAX_ENTRIES:

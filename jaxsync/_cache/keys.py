@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 
 from jaxsync._cache.digests import digest
+from jaxsync._cache.directory import SUFFIX, cache_directory
 
 #: Their Python code runs while a program is traced, and their binaries compile it.
 _PACKAGES = "jax", "jaxlib", "jax_plugins", "flax", "optax", "jaxsync", "torch_bridge"
@@ -23,24 +24,32 @@ _IMPORTED_AT = time.time()
 _log = logging.getLogger("jaxsync.compile")
 
 
-def key_of(describe: Callable[[], object], devices: Sequence[jax.Device]) -> str | None:
-    """None if the description is None, or has no digest."""
+def entry_for(
+    describe: Callable[[], object], devices: Sequence[jax.Device], names_code: bool = True
+) -> Path | None:
+    """None if the cache is off, or if the description is None or has no digest.
+
+    Args:
+        names_code: Whether the description stands for code of the libraries that is yet to run.
+    """
+    # Hosts may compile together, so one that skipped its part would leave the others waiting.
+    is_local = all(device.process_index == jax.process_index() for device in devices)
     try:
-        if (description := describe()) is not None:
-            return digest((description, _installation(), _settings(), _hardware(devices)))[1:]
+        if is_local and (directory := cache_directory()) and (description := describe()):
+            # After an edit under a running notebook, the code is no longer what the files say.
+            if names_code and any(modified > _IMPORTED_AT for _, _, modified in _files()):
+                raise RuntimeError("a library has changed since it was imported")
+            key = digest((description, _installation(), _settings(), _hardware(devices)))
+            return directory / (key[1:] + SUFFIX)
     except Exception as error:
-        _log.debug("A key of the cache cannot be made, since %r.", error)
+        _log.debug("A key of the cache cannot be made: %r", error)
     return None
-
-
-def is_source_as_imported() -> bool:
-    """Else the code that runs is no longer what the files say, as after an edit in a notebook."""
-    return all(modified <= _IMPORTED_AT for _, _, modified in _files())
 
 
 def _settings() -> object:
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
-    return variables, repr(sorted(jax.config.values.items())), str(jax.sharding.get_abstract_mesh())
+    config = sorted(jax.config.values.items())
+    return repr((variables, config, jax.sharding.get_abstract_mesh(), jax.default_backend()))
 
 
 def _hardware(devices: Sequence[jax.Device]) -> object:

@@ -1,6 +1,8 @@
 """The cache of compiled programs. A new `Trainer` has nothing in memory, like a new process."""
 
+import copy
 import errno
+import gc
 import logging
 import os
 import threading
@@ -18,8 +20,10 @@ from jax.interpreters import mlir
 from small_run import output_of, start_python
 
 import jaxsync
+import torch_bridge.nn
 from jaxsync import Trainer
 from jaxsync._cache import compile_cached, compiling, digest, directory, keys, reports
+from torch_bridge._base import registry
 
 X = np.arange(6, dtype=np.float32).reshape(3, 2)
 
@@ -28,6 +32,7 @@ X = np.arange(6, dtype=np.float32).reshape(3, 2)
 def cache(tmp_path, monkeypatch):
     monkeypatch.delenv("JAXSYNC_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(registry, "_built_in", set(registry._lowerings))  # other tests add some
     monkeypatch.setattr(keys, "_IMPORTED_AT", float("inf"))  # whatever the files' clock was
     return tmp_path / "jaxsync"
 
@@ -41,7 +46,7 @@ def stages():
         stage = {"jaxpr_to_mlir_module": "lowered", "backend_compile": "compiled"}.get(
             event.rpartition("/")[2].removesuffix("_duration")
         )
-        if stage and fun_name in ("jit(on_device)", "jit(double)"):
+        if stage and fun_name in ("jit(on_device)", "jit(_recycling)", "jit(double)"):
             found.append(stage)
 
     def take():
@@ -161,6 +166,36 @@ def test_sharded_state_and_checks_come_back_whole(stages):
 
     (cold, first), (warm, second) = run(), run()
     assert cold == warm and (first, second) == ("compiled", "loaded")
+
+
+def wrapped_gradient(net):
+    gc.collect()  # or the last wrapper's programs would serve
+    torch_bridge.nn.DataParallel(net, [0, 1], strict=True)(
+        torch.tensor(X)
+    ).square().sum().backward()
+    return [parameter.grad.tolist() for parameter in net.parameters()]
+
+
+def test_the_wrapper_needs_no_entry_but_is_not_traced_with_all(cache, stages, monkeypatch):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Softsign())
+    cold = wrapped_gradient(copy.deepcopy(net))
+    assert stages() == "compiled"
+    for path in list(cache.iterdir()):
+        path.unlink()
+        assert wrapped_gradient(copy.deepcopy(net)) == cold
+    stages(), monkeypatch.setattr("torch_bridge._graph.LoweredGraph.run", None)
+    assert (wrapped_gradient(copy.deepcopy(net)), stages()) == (cold, "loaded")
+
+
+def test_the_wrapper_sees_a_changed_lowering(monkeypatch):
+    monkeypatch.setattr(registry, "_lowerings", dict(registry._lowerings))
+    monkeypatch.setattr(registry, "_built_in", set(registry._built_in))
+    net = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False), torch.nn.Tanh())
+    torch.nn.init.ones_(net[0].weight)
+    for factor in (1, 2):
+        monkeypatch.setattr(registry, "_revision", 10**6)  # as in each run of one script
+        torch_bridge.register_op("aten.tanh")(lambda x, factor=factor: factor * x)
+        assert wrapped_gradient(copy.deepcopy(net)) == [[(2 * factor**2 * X.sum(1) @ X).tolist()]]
 
 
 @pytest.mark.parametrize(
@@ -308,13 +343,20 @@ x, y = torch.randn(5, 3, 4, 4), torch.arange(5)
 loss = torch_bridge.function(lambda m, b: torch.nn.functional.cross_entropy(m(b[0]), b[1]))
 trainer = jaxsync.Trainer(net, optax.adamw(lambda step: 0.01), loss, ema=0.9)
 print([float(trainer.step((x, y)).loss) for _ in range(3)], trainer.evaluate([(x, y)]))
+torch.manual_seed(0)
+wrapper = torch_bridge.nn.DataParallel(net, strict=True)
+wrapper(x).square().sum().backward()
+print([float(p.grad.double().square().sum()) for p in net.parameters()])
 print([name for name in lowered if name in ("jit(on_device)", "jit(_recycling)")])
 """
 
 
 @pytest.mark.sweep
-def test_two_processes_at_once_and_then_a_third(cache):
-    cold = list(map(output_of, [start_python("-c", SCRIPT) for _ in range(2)]))
-    numbers, lowered = output_of(start_python("-c", SCRIPT)).splitlines()
-    assert [output.splitlines()[0] for output in cold] == [numbers] * 2 and lowered == "[]"
-    assert len(list(cache.iterdir())) == 2
+def test_two_processes_at_once_and_then_others(cache):
+    def run():
+        return output_of(start_python("-c", SCRIPT)).splitlines()
+
+    cold = [output_of(one).splitlines() for one in [start_python("-c", SCRIPT) for _ in range(2)]]
+    assert cold[0][:2] == cold[1][:2] and run() == [*cold[0][:2], "[]"]
+    max(cache.iterdir(), key=lambda path: path.stat().st_mtime).unlink()  # the backward pass
+    assert run() == [*cold[0][:2], "['jit(_recycling)']"]

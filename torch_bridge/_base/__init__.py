@@ -23,6 +23,7 @@ from torch_bridge._base.precision import (
 from torch_bridge._base.registry import (
     LoweringT,
     find_lowering,
+    has_users_lowerings,
     mark_built_in,
     register_op,
     registry_revision,

@@ -52,6 +52,10 @@ def find_lowering(op: torch._ops.OpOverload) -> Lowering | None:
     return _lowerings.get(str(op)) or _lowerings.get(str(op.overloadpacket))
 
 
+def has_users_lowerings() -> bool:
+    return _lowerings.keys() != _built_in
+
+
 def registry_revision() -> int:
     """Changes with each registration, which outdates the graphs captured before it."""
     return _revision

@@ -66,13 +66,11 @@ class Division:
     def __init__(
         self,
         function: Function,
-        types: Sequence[jax.ShapeDtypeStruct],
         bundles: Bundles,
         devices: Sequence[jax.Device],
         rows: RowAxis,
     ) -> None:
         self.rows, self._bundles = rows, bundles
-        self.repeated_share = 0.0
 
         def on_whole_batch(model: _Weights, lead: jax.Array, *others: jax.Array) -> object:
             arrays = [
@@ -82,12 +80,16 @@ class Division:
             arrays.insert(rows.position, lead)
             return function(arrays)
 
-        def measure(arrays: Arrays) -> None:
-            self.repeated_share = self._call.repeated_share(*self._arguments(arrays, bundles))
-
         self._call = jaxsync.extend.ParallelCall(on_whole_batch, devices, rows.axis)
-        if len(devices) > 1:
-            jax.eval_shape(measure, types)
+
+    def repeated_share(self, types: Sequence[jax.ShapeDtypeStruct]) -> float:
+        found: list[float] = []
+
+        def measure(arrays: Arrays) -> None:
+            found.append(self._call.repeated_share(*self._arguments(arrays, self._bundles)))
+
+        jax.eval_shape(measure, types)
+        return found[0]
 
     def __call__(self, arrays: Sequence[jax.Array]) -> tuple[Arrays, jax.Array]:
         return self._call(*self._arguments(arrays, self._bundles))
@@ -109,11 +111,21 @@ def best_division(
     bundles: Bundles,
     devices: Sequence[jax.Device],
     options: Sequence[RowAxis],
-) -> Division:
-    """The first option that divides nearly all the work, or else the one that divides most."""
-    tried = []
-    for rows in options:
-        tried.append(Division(function, types, bundles, devices, rows))
-        if tried[-1].repeated_share <= _SMALL_SHARE:
-            break
-    return min(tried, key=lambda division: division.repeated_share)
+    describe: Callable[[], object],
+) -> tuple[Division, float]:
+    """The first option that divides nearly all the work, or else the one that divides most.
+
+    It comes with the share that it does not divide. `describe` is for the cache of programs.
+    """
+    divisions = [Division(function, bundles, devices, rows) for rows in options]
+
+    def shares() -> list[float]:
+        found = []
+        for division in divisions:
+            found.append(division.repeated_share(types) if len(devices) > 1 else 0.0)
+            if found[-1] <= _SMALL_SHARE:
+                break
+        return found
+
+    found = jaxsync.extend.remembered(shares, devices, describe)
+    return divisions[found.index(min(found))], min(found)

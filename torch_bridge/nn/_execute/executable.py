@@ -4,7 +4,6 @@ All of them run with JAX's 64-bit types on, so that int64 and float64 stay what 
 """
 
 import functools
-import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +16,8 @@ from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from jaxsync.extend import keeps_current_gpu
-from torch_bridge._base import jax_dtype
+from jaxsync.extend import compiling, keeps_current_gpu
+from torch_bridge._base import has_users_lowerings, jax_dtype
 from torch_bridge._graph import LoweredGraph, Range, Value
 from torch_bridge.nn._execute.division import Function, RowAxis, best_division
 from torch_bridge.nn._execute.packing import Bundles, unpacked
@@ -65,14 +64,19 @@ def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
     key = graph.signature(sites=False), weights, *settings
     if (known := _executables.get(key)) is not None:
         return known, False
-    made = _executables[key] = Executable(blueprint, graph)
+    shapes = [list(x.shape) for x in inputs[weights:][:3]]
+    with compiling(
+        "the model's forward pass", f"this is its first such call, on the shapes {shapes}"
+    ):
+        made = _executables[key] = Executable(blueprint, graph, key)
     return made, True
 
 
 class Executable:
-    """One graph on several devices."""
+    """One graph on several devices. `key` is equal only for those that compile to the same."""
 
-    def __init__(self, blueprint: Blueprint, graph: LoweredGraph) -> None:
+    def __init__(self, blueprint: Blueprint, graph: LoweredGraph, key: Hashable) -> None:
+        self._key = None if has_users_lowerings() else key
         self.stages, self.weights = blueprint.stages, blueprint.weights
         self._stable, self.axes = blueprint.stable, blueprint.axes
         #: How long each of its passes took to compile.
@@ -97,11 +101,16 @@ class Executable:
         self._apply_unbundled: Function = on_whole_batch
         position, axis = blueprint.row_axes[0]
         if not self.axes:
-            self._apply = division = best_division(
-                on_whole_batch, types, Bundles(trained), blueprint.devices, blueprint.row_axes
+            division, self.repeated_share = best_division(
+                on_whole_batch,
+                types,
+                Bundles(trained),
+                blueprint.devices,
+                blueprint.row_axes,
+                self._described("division"),
             )
-            self._apply_unbundled = division.unbundled
-            self.repeated_share, (position, axis) = division.repeated_share, division.rows
+            self._apply, self._apply_unbundled = division, division.unbundled
+            position, axis = division.rows
         self.transfers = transfers_for(blueprint.devices, axis, types[position].shape[axis])
         self._types, self._shardings = types, self.transfers.shardings(types, self.weights)
         #: How many of the inputs are tensors, and not cuts.
@@ -109,10 +118,18 @@ class Executable:
         #: For each residual, the input that it is, if it need not be computed.
         self._forwarded: list[int | None] = []
         self._linearization: Any = None
-        operands = self.transfers.types(types[: self.tensors], self.weights)
-        self._forward = self.compile(self._linearize, [operands], self._residual_sharding)
+        self._operand_types = self.transfers.types(types[: self.tensors], self.weights)
+        self._forward = self.compile(
+            self._linearize,
+            [self._operand_types],
+            self._residual_sharding,
+            describe=self._described("forward"),
+        )
         self._backward: dict[tuple[int, ...], tuple[Program, Bundles]] = {}
         self._functions: dict[tuple[int, ...], Differentiable] = {}
+
+    def _described(self, *program: object) -> Callable[[], object]:
+        return lambda: self._key and (self._key, program)
 
     def compile(
         self,
@@ -120,13 +137,14 @@ class Executable:
         operands: Sequence[object],
         sharding_of: Callable[[int, tuple[int, ...]], NamedSharding] | None,
         with_spares: bool = False,
+        describe: Callable[[], object] = lambda: None,
     ) -> Program:
         """Takes the arguments of `RecyclingProgram`."""
         if self.axes:
             whole = self.transfers.whole
             return SegmentedProgram(function, operands, self.axes, whole, sharding_of is not None)
         devices = self.transfers.devices
-        return RecyclingProgram(function, operands, sharding_of, devices, with_spares)
+        return RecyclingProgram(function, operands, sharding_of, devices, with_spares, describe)
 
     def _linearize(self, operands: Operands) -> tuple[Arrays, tuple[Arrays, jax.Array]]:
         arrays = unpacked(operands)
@@ -156,6 +174,8 @@ class Executable:
         self, active: tuple[int, ...], bundles: Bundles, residuals: Residuals, cotangents: Operands
     ) -> tuple[Arrays, None]:
         """Other outputs get no cotangent at all: zero times an infinite slope would be NaN."""
+        if self._linearization is None:  # the forward pass is from the cache
+            self._forward.trace(jax.jit(self._linearize), [self._operand_types])
         computed, inputs = iter(residuals.computed), unpacked(residuals.operands)
         linear = self._linearization.unflatten(
             next(computed) if i is None else inputs[i] for i in self._forwarded
@@ -202,17 +222,19 @@ class Executable:
         """The gradients of the inputs that are reached from the outputs in `active`."""
         cotangents = self.transfers.send(of_outputs)
         if active not in self._backward:
-            start, reached = time.perf_counter(), self.reached_from(active)
+            reached = self.reached_from(active)
             bundles = Bundles([self._types[i] if i < self.weights else None for i in reached])
             shardings = bundles.places([self._shardings[i] for i in reached])
-            program = self.compile(
-                functools.partial(self._transpose, active, bundles),
-                [residuals, cotangents],
-                lambda position, _: shardings[position],
-                with_spares=True,
-            )
+            with compiling("the model's backward pass", "its forward pass is new") as seconds:
+                program = self.compile(
+                    functools.partial(self._transpose, active, bundles),
+                    [residuals, cotangents],
+                    lambda position, _: shardings[position],
+                    with_spares=True,
+                    describe=self._described("backward", active, self._forward.wiring),
+                )
             self._backward[active] = program, bundles
-            self.seconds.append(time.perf_counter() - start)
+            self.seconds += seconds
         program, bundles = self._backward[active]
         arrays, _, buffers = program(residuals, cotangents, peers=peers)
         gradients = self.transfers.fetch(arrays, bundles.places(places))

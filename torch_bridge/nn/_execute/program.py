@@ -5,6 +5,7 @@ Only this file's own buffers are ever donated, and never a user's tensor.
 
 import abc
 import functools
+import hashlib
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,9 +13,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 from jax.sharding import NamedSharding
 
-from jaxsync.extend import cpu_compiler_options, spare, with_memory_check, worth_recycling
+from jaxsync.extend import (
+    compile_cached,
+    cpu_compiler_options,
+    remembered,
+    spare,
+    with_memory_check,
+    worth_recycling,
+)
 from torch_bridge.nn._execute.peers import Peers
 
 Arrays = list[jax.Array]
@@ -39,6 +48,8 @@ class Program(abc.ABC):
         specs: Those of the buffers that each call is given.
     """
 
+    wiring: str | None = None
+
     def __init__(self, recycled: list[int], specs: list[Spec]) -> None:
         self._recycled, self._specs = recycled, specs
         self._loans: deque[_Loan] = deque(maxlen=_MAX_LOANS)
@@ -46,6 +57,14 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def __call__(self, *operands: object, peers: Peers | None) -> tuple[Arrays, Any, Arrays]:
         """What the function returns, and the buffers for `lend`."""
+
+    def trace(self, jitted: Any, operands: Sequence[object]) -> None:
+        """Traces the function of a program that may be from the cache, and checks that it fits."""
+        if _wiring(jitted.trace(*operands).jaxpr.jaxpr) != self.wiring:
+            raise RuntimeError(
+                "A pass of the model was traced otherwise than when it was cached. Please report "
+                "that, and set `JAXSYNC_CACHE=off`."
+            )
 
     def lend(self, buffers: Arrays, is_over: Callable[[], bool]) -> None:
         """Lets a later call overwrite the buffers, once `is_over` says that no one reads them."""
@@ -78,6 +97,7 @@ class RecyclingProgram(Program):
         sharding_of: Where a result lies, from its position and shape. If None, none is recycled.
         with_spares: Whether to offer XLA a second buffer for each replicated result. A gradient
             exists twice, before and after its sum over the devices.
+        describe: For the cache of programs. On a hit there, `function` is not traced.
     """
 
     def __init__(
@@ -87,24 +107,34 @@ class RecyclingProgram(Program):
         sharding_of: Callable[[int, tuple[int, ...]], NamedSharding] | None,
         devices: Sequence[jax.Device],
         with_spares: bool = False,
+        describe: Callable[[], object] = lambda: None,
     ) -> None:
-        traced, self._is_cpu = jax.jit(function), devices[0].platform == "cpu"
-        results = traced.eval_shape(*operands)[0] if self._is_cpu and sharding_of else []
+        jitted, self._is_cpu = jax.jit(function), devices[0].platform == "cpu"
+
+        def outline() -> tuple[list[Spec], str]:
+            traced = jitted.trace(*operands)
+            return [Spec(x.shape, x.dtype) for x in traced.out_info[0]], _wiring(traced.jaxpr.jaxpr)
+
+        def checked(*arrays: object) -> tuple[Arrays, Any]:
+            self.trace(jitted, arrays)
+            return jitted(*arrays)
+
+        # A backward pass reads residuals by position, so it fits only one wiring of the forward.
+        results, self.wiring = remembered(outline, devices, describe)
+        results = results if self._is_cpu and sharding_of else []
         recycled = worth_recycling([x.size * x.dtype.itemsize for x in results])
         specs = [
             Spec(results[i].shape, results[i].dtype, sharding=sharding_of(i, results[i].shape))  # type: ignore[misc]
             for i in recycled
         ]
         super().__init__(recycled, specs + [x for x in specs if with_spares and _is_summed(x)])
-        compiled = (
-            jax.jit(
-                functools.partial(_recycling, traced, self._recycled, self._specs),
-                donate_argnums=0,
-                keep_unused=True,
-                compiler_options=cpu_compiler_options() if self._is_cpu else None,
-            )
-            .lower(self._specs, *operands)
-            .compile()
+        compiled = compile_cached(
+            functools.partial(_recycling, checked, self._recycled, self._specs),
+            [self._specs, *operands],
+            devices,
+            lambda: (it := describe()) and (it, self.wiring),
+            donate_argnums=0,
+            compiler_options=cpu_compiler_options() if self._is_cpu else None,
         )
         self._run = with_memory_check(compiled, devices)
 
@@ -114,6 +144,24 @@ class RecyclingProgram(Program):
             if self._is_cpu:  # the operands are torch's memory, which it may write to after this
                 jax.block_until_ready((results, others))
         return results, others, [*(results[i] for i in self._recycled), *spares]
+
+
+def _wiring(jaxpr: Jaxpr) -> str:
+    """A digest of which primitive reads which value."""
+    numbers: dict[Var, int] = {}
+
+    def named(*atoms: object) -> list[int]:
+        return [numbers.setdefault(x, len(numbers)) for x in atoms if isinstance(x, Var)]
+
+    steps = [
+        (
+            eqn.primitive.name,
+            named(*eqn.invars, *eqn.outvars),
+            *map(_wiring, jaxprs_in_params(eqn.params)),
+        )
+        for eqn in jaxpr.eqns
+    ]
+    return hashlib.sha256(repr((steps, named(*jaxpr.invars, *jaxpr.outvars))).encode()).hexdigest()
 
 
 def _is_summed(spec: Spec) -> bool:
