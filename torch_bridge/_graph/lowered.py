@@ -44,6 +44,7 @@ from torch_bridge._graph.integers import (
     wide_dtype,
     with_widths,
 )
+from torch_bridge._graph.meshes import with_automatic_sharding
 
 #: The arrays of the values that have been computed, some of them channels-last.
 Known = dict[Value, jax.Array]
@@ -80,9 +81,21 @@ class LoweredGraph:
         return self.run(arrays, key)[0]
 
     def run(
-        self, arrays: Sequence[jax.Array | None], key: jax.Array | None = None
+        self,
+        arrays: Sequence[jax.Array | None],
+        key: jax.Array | None = None,
+        updated: tuple[int, ...] = (),
     ) -> tuple[list[jax.Array], Checked | None]:
-        """The outputs, and how the checks came out, if there are any."""
+        """The outputs, and how the checks came out, if there are any.
+
+        `updated` are the positions of the inputs whose new values are the last outputs.
+        """
+        given = dict(zip(self.inputs, arrays, strict=True))
+        return with_automatic_sharding(self._run, given, self.outputs, updated)(arrays, key)
+
+    def _run(
+        self, arrays: Sequence[jax.Array | None], key: jax.Array | None
+    ) -> tuple[list[jax.Array], Checked | None]:
         with as_wide_as(*self._constants.values()):
             known: Known = {value: jnp.asarray(x) for value, x in self._constants.items()}
         known.update(
@@ -121,7 +134,7 @@ class LoweredGraph:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        return jax.jit(self.run)
+        return jax.jit(self.run, static_argnums=2)
 
 
 class _Execution:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxsync.extend import Fitted, fingerprint, keeps_current_gpu
+from jaxsync.extend import Fitted, fingerprint, on_own_devices
 from torch_bridge._base import to_torch
 from torch_bridge._optim.algorithms import SGD
 from torch_bridge._optim.rule import TorchRule
@@ -31,7 +31,7 @@ class DeferredState(collections.UserDict[torch.Tensor, dict[str, Any]]):
         self._seen: Hashable = None
 
     @property
-    @keeps_current_gpu
+    @on_own_devices
     def data(self) -> TorchState:  # type: ignore[override]
         if self._data is None:
             fitted = self.read()

@@ -12,7 +12,7 @@ import jax
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from jaxsync.extend import keeps_current_gpu
+from jaxsync.extend import on_own_devices
 from torch_bridge._base import to_torch
 from torch_bridge._graph import Args, Kwargs, find_nested
 
@@ -62,7 +62,7 @@ def deferred_class(kind: type, fill: Callable[[torch.Tensor], None]) -> type:
 def loaded(tensor: Any) -> Any:
     if isinstance(tensor, Deferred):
         with torch._C.DisableTorchFunction(), _disable_current_modes():  # also during a capture
-            keeps_current_gpu(tensor.fill)(tensor)  # type: ignore[arg-type]
+            on_own_devices(tensor.fill)(tensor)  # type: ignore[arg-type]
         tensor.__class__ = undeferred(type(tensor))
     return tensor
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from flax import nnx
 
-from jaxsync.extend import is_array, keeps_current_gpu
+from jaxsync.extend import is_array, on_own_devices
 from torch_bridge._base import (
     CaptureError,
     UnsupportedOpError,
@@ -43,7 +43,7 @@ class _Results(NamedTuple):
     buffers: Arrays
 
 
-@keeps_current_gpu
+@on_own_devices
 def verify(module: torch.nn.Module, /, *args: object, **kwargs: object) -> VerificationReport:
     """Compares outputs, gradients and buffers with PyTorch's, for `module(*args, **kwargs)`.
 

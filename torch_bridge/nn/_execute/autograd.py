@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
-from jaxsync.extend import keeps_current_gpu
+from jaxsync.extend import on_own_devices
 from torch_bridge.nn._capture import NotCapturable
 from torch_bridge.nn._execute.executable import Differentiable, Executable, Residuals
 from torch_bridge.nn._execute.peers import Peers
@@ -54,7 +54,7 @@ class ForwardPass:
         peers: Those that share its batch statistics, if it has any.
     """
 
-    @keeps_current_gpu
+    @on_own_devices
     def __init__(
         self,
         executable: Executable,
@@ -190,7 +190,7 @@ class _Staged(torch.autograd.Function):
 
     @staticmethod
     @_one_by_one
-    @keeps_current_gpu
+    @on_own_devices
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         executable, stage, live = ctx.node
         ticket, *saved = ctx.saved_tensors
@@ -230,7 +230,7 @@ class _Recomputed(torch.autograd.Function):
     """A gradient that can itself be differentiated, to any order."""
 
     @staticmethod
-    @keeps_current_gpu
+    @on_own_devices
     def forward(
         ctx: Any,
         peers: Peers | None,

@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from jaxsync.extend import keeps_current_gpu
+from jaxsync.extend import on_own_devices
 from torch_bridge._base import to_torch
 from torch_bridge._record import recording_lock, without_process_groups
 from torch_bridge.nn._execute.cluster import Cluster
@@ -31,7 +31,7 @@ from torch_bridge.nn._execute.replay import DeviceSplit
 _groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, RankGroup]" = weakref.WeakKeyDictionary()
 
 
-@keeps_current_gpu
+@on_own_devices
 def rank_group(group: dist.ProcessGroup, module: nn.Module) -> "RankGroup":
     """The first call with a group connects its ranks, so all of them must make it."""
     if group not in _groups:
