@@ -1,5 +1,4 @@
 import gc
-import logging
 import os
 
 import jax
@@ -18,8 +17,8 @@ if "JAX_PLATFORMS" not in os.environ:  # `make gpu` sets it
 
 # A test must not find what another has compiled, so those of the cache turn it on for themselves.
 os.environ["JAXSYNC_CACHE"] = "off"
-# Whether a compilation is announced depends on the time. `sitecustomize.py` does this for children.
-logging.getLogger("jaxsync.compile").disabled = True
+# Whether a compilation is announced depends on the time, and no test's output may.
+os.environ["JAXSYNC_QUIET_COMPILE"] = "1"
 
 settings.register_profile(
     "seeded",

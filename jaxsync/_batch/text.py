@@ -10,20 +10,22 @@ import numpy as np
 
 from jaxsync._core import is_array
 
+_STRINGS = str, bytes, os.PathLike
+
 
 def is_text(value: object) -> bool:
     if type(value) is _NoText:
         return True
     if isinstance(value, list | tuple) and type(value) in (list, tuple):
-        return bool(value) and all(map(_is_one_text, value))
+        return bool(value) and all(isinstance(x, _STRINGS) or is_encoding(x) for x in value)
     if isinstance(value, np.ndarray):
         return not is_array(value)
-    return isinstance(value, str | bytes | os.PathLike) and not isinstance(value, enum.Enum)
+    return isinstance(value, _STRINGS) and not isinstance(value, enum.Enum)
 
 
-def _is_one_text(item: object) -> bool:
-    """A tokenizer's batch also has an `Encoding` for each row, with its tokens and their places."""
-    return isinstance(item, str | bytes | os.PathLike) or type(item).__module__ == "tokenizers"
+def is_encoding(item: object) -> bool:
+    """A tokenizer's batch has an `Encoding` for each row, with the tokens of that row's text."""
+    return type(item).__module__ == "tokenizers"
 
 
 class _NoText(list[str]):

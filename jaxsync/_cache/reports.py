@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ def compiling(what: str, why: str) -> Iterator[list[float]]:
     timer = threading.Timer(
         PATIENCE_SECONDS, lambda: (said.set(), _say("Compiling %s, since %s.", what, why))
     )
-    if _timer.get() is None:
+    if _timer.get() is None and os.environ.get("JAXSYNC_QUIET_COMPILE", "0") in ("0", ""):
         timer.start()
     token = _timer.set(_timer.get() or timer)
     try:

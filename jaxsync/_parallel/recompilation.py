@@ -52,12 +52,11 @@ def _warn(cause: str) -> None:
 def _inputs(forward: Forward, rows: int) -> dict[str, object]:
     signature, skeleton = forward.signature, forward.skeleton
     leaves = dict(zip(signature.paths, signature.specs, strict=True))
-    given = {signature.paths[i]: repr(x) for i, x in forward.others.items() if not is_stand_in(x)}
     return {
         "the list of inputs": list(signature.paths),
         **{
             f"`{path}`": leaves[path] if isinstance(leaves[path], RowArray) else text
-            for path, text in (signature.descriptions() | given).items()
+            for path, text in signature.descriptions().items()
         },
         "the number of rows per device": rows,
         **{
@@ -65,6 +64,11 @@ def _inputs(forward: Forward, rows: int) -> dict[str, object]:
             for path, node in walk(skeleton.build([slot.plain for slot in skeleton.slots]))
             for name, value in attributes(node).items()
             if isinstance(value, int | float | str)
+        },
+        **{
+            f"`{signature.paths[i]}`": repr(x)
+            for i, x in forward.others.items()
+            if not is_stand_in(x)
         },
     }
 

@@ -308,7 +308,7 @@ def test_the_users_settings_win(cache, tmp_path, monkeypatch):
 
 def test_a_long_compilation_is_announced_while_it_goes_on(monkeypatch, caplog):
     log, said = logging.getLogger("jaxsync.compile"), threading.Event()
-    monkeypatch.setattr(log, "disabled", False)
+    monkeypatch.delenv("JAXSYNC_QUIET_COMPILE")
     monkeypatch.setattr(log, "filters", [lambda _: said.set() or True])
     monkeypatch.setattr(reports, "PATIENCE_SECONDS", 0)
 

@@ -12,7 +12,7 @@ from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-import torch_bridge
+import torch_bridge.nn
 from jaxsync import RecompilationWarning, Trainer, deep_pad
 
 LADDER = np.array([16, 32, 64, 128, 192, 256, 384, 512, 768, 1024])
@@ -78,6 +78,11 @@ def test_bad_arguments(options, message):
         deep_pad({"labels": np.ones((2, 3), np.uint8)}, **options)
 
 
+class Reader(torch.nn.Sequential):
+    def forward(self, batch):
+        return self[0](batch["input_ids"])
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("in_torch", [False, True])
 def test_a_tokenizers_batches_share_a_program(in_torch, compilations):
@@ -93,11 +98,13 @@ def test_a_tokenizers_batches_share_a_program(in_torch, compilations):
 
     net = torch.nn.Embedding.from_pretrained(torch.tensor([[1.0], [10], [100]]), freeze=False)
     trainer = Trainer(net, optax.sgd(0), torch_bridge.function(loss) if in_torch else loss)
+    wrapper = torch_bridge.nn.DataParallel(Reader(net), strict=True)
     for texts, mean in [(["a", "a b b", "b a"], 11), (["b", "a", "a"], 4), (["a " * 9, "a"], 5)]:
         batch = deep_pad(tokenizer(texts, padding=True, return_tensors="pt"), fill={"input_ids": 2})
         assert type(batch) is transformers.BatchEncoding and batch.tokens(1)[0] == "a"
         assert float(trainer.step(batch).loss) == pytest.approx(mean)
-    assert len(compilations) == 1
+        assert wrapper(batch).equal(net(batch.input_ids))
+    assert len(compilations) == 1 and "3 calls in JAX; 2 compilations" in str(wrapper.explain())
 
 
 def test_the_warning_shows_the_line_that_ends_it(compilations):

@@ -33,6 +33,7 @@ _BYSTANDERS = {
     *("lightning.Trainer", "pytorch_lightning.Trainer", "transformers.Trainer"),
     *("lightning.Fabric", "lightning_fabric.Fabric", "accelerate.Accelerator"),
     *("torchmetrics.Metric", "torchmetrics.MetricCollection", "torch.Optimizer"),
+    "tokenizers.Encoding",
 }
 
 
