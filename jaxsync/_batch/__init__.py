@@ -13,4 +13,4 @@ from jaxsync._batch.batch import (
     without_rows,
 )
 from jaxsync._batch.signature import DeviceArray, Opaque, RowArray, Signature
-from jaxsync._batch.text import is_encoding, is_row_text, is_text, join_text
+from jaxsync._batch.text import is_row_text, is_text, join_text

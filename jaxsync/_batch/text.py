@@ -17,13 +17,13 @@ def is_text(value: object) -> bool:
     if type(value) is _NoText:
         return True
     if isinstance(value, list | tuple) and type(value) in (list, tuple):
-        return bool(value) and all(isinstance(x, _STRINGS) or is_encoding(x) for x in value)
+        return bool(value) and all(isinstance(x, _STRINGS) or _is_encoding(x) for x in value)
     if isinstance(value, np.ndarray):
         return not is_array(value)
     return isinstance(value, _STRINGS) and not isinstance(value, enum.Enum)
 
 
-def is_encoding(item: object) -> bool:
+def _is_encoding(item: object) -> bool:
     """A tokenizer's batch has an `Encoding` for each row, with the tokens of that row's text."""
     return type(item).__module__ == "tokenizers"
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsync._batch import RowArray, Signature, is_encoding, is_text
+from jaxsync._batch import RowArray, Signature, is_text
 from jaxsync._core import Fixed, Structure, Tracing, flatten, is_array, is_stand_in, offering_keys
 from jaxsync._model import Assignments, Path, Skeleton, call_on_model
 from jaxsync._norm import refusing_plain_linen_batch_norm
@@ -100,10 +100,7 @@ def trace(forward: Forward, tracing: Tracing, watch: Watch) -> Trace:
     watch.add("function", function)
     watch.include(skeleton.python_values())
     for i, (path, spec) in enumerate(zip(signature.paths, signature.specs, strict=True)):
-        value: Any = spec.value if isinstance(spec, Fixed) else others.get(i)
-        # No watch can see into an `Encoding`. Like a string, it is taken for a value.
-        if not (type(value) is list and any(map(is_encoding, value))):
-            watch.add(path, value)
+        watch.add(path, spec.value if isinstance(spec, Fixed) else others.get(i))
 
     def run(state: list[jax.Array], arrays: list[jax.Array], key: jax.Array) -> list[jax.Array]:
         def call(model: Any, nodes: Mapping[Path, object]) -> tuple[list[jax.Array], OutputForm]:

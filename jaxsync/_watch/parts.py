@@ -163,7 +163,8 @@ def _layout(kind: type) -> tuple[type | None, tuple[str, ...]]:
     is_callable = any("__call__" in vars(base) for base in kind.__mro__)
     is_jax = package_of(kind.__module__) in ("jax", "jaxlib") and not issubclass(kind, jax.Ref)
     is_annotation = kind.__module__ == "typing"  # such as a `TypeVar`, in C since Python 3.12
-    if issubclass(kind, _INERT) or is_annotation or (is_jax and not is_callable):
+    is_text = (kind.__module__, kind.__name__) == ("tokenizers", "Encoding")  # of a batch's row
+    if issubclass(kind, _INERT) or is_annotation or is_text or (is_jax and not is_callable):
         return None, ()
     members = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
     slots = (m.__name__ for own in members for m in own if type(m) is types.MemberDescriptorType)

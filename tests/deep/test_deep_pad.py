@@ -104,7 +104,9 @@ def test_a_tokenizers_batches_share_a_program(in_torch, compilations):
         assert type(batch) is transformers.BatchEncoding and batch.tokens(1)[0] == "a"
         assert float(trainer.step(batch).loss) == pytest.approx(mean)
         assert wrapper(batch).equal(net(batch.input_ids))
-    assert len(compilations) == 1 and "3 calls in JAX; 2 compilations" in str(wrapper.explain())
+    assert len(compilations) == 1
+    for _ in range(20):  # it would give up, and raise, if each batch were another call to it
+        wrapper(deep_pad(tokenizer(["a", "b"], return_tensors="pt")))
 
 
 def test_the_warning_shows_the_line_that_ends_it(compilations):
