@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -105,6 +106,25 @@ def mixing_run(batches, devices=None):
     return trainer, trainer.fit(loader, progress=False)["loss"]
 
 
+def run_in_steps(loader, validation, directory, devices=None):
+    """It is stopped where the second host has run out of batches, and then resumed."""
+    for steps in (2, 7):
+        options = {"val_loader": validation, "checkpoints": directory, "progress": False}
+        history = new_trainer(devices).fit(loader, steps=steps, validate_every=2, **options)
+    return history
+
+
+def message_for_a_bad_label(rank):
+    def loss_fn(model, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(
+            model.w * jnp.ones((len(labels), 3)), labels
+        )
+
+    trainer = jaxsync.Trainer(Level(), optax.sgd(0.1), loss_fn)
+    with warnings.catch_warnings(action="ignore"):
+        return message_of(lambda: trainer.fit([np.array([0, 7 * rank])], progress=False))
+
+
 def main(port, rank, job, directory):
     jax.config.update("jax_enable_x64", True)
     jaxsync.use_cpu_devices(2)
@@ -116,6 +136,8 @@ def main(port, rank, job, directory):
     steps = []
     report = {"history": fit(trainer, rank, directory, lambda _, r: steps.append(r.step))}
     report["steps"] = steps
+    report["in steps"] = run_in_steps(TRAIN[rank], VALIDATION[rank], Path(directory, "steps"))
+    report["label error"] = message_for_a_bad_label(rank)
     report["steps run ahead"] = steps_run_ahead(rank)
     report["loader error"] = message_of(lambda: trainer.fit(failing_loader(rank)))
     report["shape error"] = message_of(lambda: trainer.step(np.ones((2, 4 + rank))))

@@ -30,7 +30,7 @@ class Mentions(NamedTuple):
     @classmethod
     def under(cls, roots: tuple[str, ...], slots: Mapping[str, Slot]) -> "Mentions":
         """In the functions under those roots. A method counts once its name has come up."""
-        codes, methods = list[types.CodeType](), defaultdict(list)
+        codes, methods = list[types.CodeType](), defaultdict[str, list[types.CodeType]](list)
         for path, slot in slots.items():
             if path.startswith(roots) and type(slot.value) is types.FunctionType:
                 is_method = isinstance(slot.holder, type) and slot.key != "__call__"
@@ -51,10 +51,10 @@ def last_name(path: str) -> str:
     """Of an attribute or a variable.
 
     Examples:
-        >>> last_name("on_epoch.<state>.losses['a.b'][0]")
+        >>> last_name("on_epoch.<state>.losses['a.b'][0].__code__")
         'losses'
     """
-    return re.findall(r"\w+", re.sub(r"\[.*?\]| of the class", "", path))[-1]
+    return re.findall(r"\w+", re.sub(r"\[.*?\]|\.__\w+__| of the class", "", path))[-1]
 
 
 @functools.lru_cache(1024)

@@ -36,8 +36,9 @@ _WHOLE_STATE = "model, optimizer and frozen paths, or pass `weights_only=True` t
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """Where and how often `fit` saves. It always saves at the end of an epoch, which in a run
-    that is counted in steps comes every `validate_every` steps.
+    """Where and how often `fit` saves.
+
+    It always saves at the end of an epoch, which with `validate_every` comes every so many steps.
 
     Attributes:
         directory: On a local or mounted file system, and shared by all hosts.
@@ -138,16 +139,15 @@ def start_save(directory: Path, run: Run, by_fit: ByFit | None = None) -> None:
 
 def wait_for_save(run: Run, blocking: bool = True) -> None:
     """Raises, once, what the last save raised. Only a second Ctrl-C ends the wait for it."""
-    if (job := run.saving) is None or not (blocking or job.is_done.is_set()):
+    if (job := run.saving) is None or not (blocking or job.done()):
         return
     with run.hosts.failing_together("to save"):
         try:
-            job.is_done.wait()
+            job.exception()
         finally:
-            job.is_done.wait()
+            job.exception()
             run.saving = None
-            if job.error:
-                raise job.error
+            job.result()
 
 
 def restore(
@@ -174,12 +174,14 @@ def restore(
     with signals_held(), run.python.restoring(python, by_hand):
         problems = mismatches(run.engine.store, manifest.types, state.extras)
         hosts.together(lambda: _refuse_mismatches(path, problems, _WHOLE_STATE), "to restore")
-        run.position.taken_back = run.steps - state.counters["steps"]
+        steps = run.steps
         load_state(run.engine.store, state)
         run.engine.pending.clear()
         for programs, padding in zip(run.engine.losses, content.get("padding", []), strict=False):
             programs.inherit_padding(padding)
-        if not run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
+        if run.is_fitting:  # a callback goes back to earlier weights, not to an earlier batch
+            run.position.taken_back = steps - run.engine.steps
+        else:
             run.position, run.restored = position, Restored(path, state.counters["steps"])
             run.saved_in, run.owes_save = path.parent, False
 
@@ -215,6 +217,7 @@ def _start_from(path: Path, arrays: Mapping[str, Any], run: Run) -> None:
         if not run.is_fitting:
             restart(store)
             run.engine.pending.clear()
+            run.python.forget_restore()
             run.position, run.restored = Position(), Restored(path, 0)
             run.saved_in, run.owes_save = None, False
 

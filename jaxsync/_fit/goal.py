@@ -17,7 +17,7 @@ from jaxsync._fit.run import Run
 
 class Goal(NamedTuple):
     unit: Literal["epochs", "steps"]
-    count: int
+    length: int
     #: The steps of an epoch. None if it is a pass.
     epoch_length: int | None = None
     #: The earlier epochs, if they do not count. That makes the call a run of its own.
@@ -44,9 +44,9 @@ class Goal(NamedTuple):
     def is_reached(self, run: Run) -> bool:
         """After the last step, its epoch has still to be closed."""
         is_open = self.unit == "steps" and run.position.batches > 0
-        return self.progress(run) >= self.count + is_open
+        return self.progress(run) >= self.length + is_open
 
     def ends_epoch(self, run: Run, ends_pass: bool) -> bool:
         """Whether the epoch under way has all its steps."""
         is_due = run.steps % self.epoch_length == 0 if self.epoch_length else ends_pass
-        return run.position.batches > 0 and (is_due or self.progress(run) >= self.count)
+        return run.position.batches > 0 and (is_due or self.progress(run) >= self.length)

@@ -40,7 +40,7 @@ def fit(run: Run, recipe: Recipe) -> History:
     goal = recipe.goal
     if goal.after is None and not resuming.resume(recipe.checkpoints, run, goal, recipe.on_epoch):
         return run.position.history.since(0)
-    return _Loop(run, recipe).until_done() if goal.count else History()
+    return _Loop(run, recipe).until_done() if goal.length else History()
 
 
 class _Preempted(BaseException):
@@ -91,7 +91,7 @@ class _Loop:
         stack.callback(checkpoint.wait_for_save, self._run)
         if self._log:
             stack.callback(self._log.flush)
-        total, done = self._goal.count, self._goal.progress(run)
+        total, done = self._goal.length, self._goal.progress(run)
         if self._goal.unit == "epochs":
             batches = length_of(recipe.loader) or 0
             total, done = total * batches, done * batches + self._position.batches
@@ -112,16 +112,17 @@ class _Loop:
         elif kept and isinstance(kept.loader, Iterator):
             reader.unused = kept.unused + kept.waiting
         with reader.opened():
+            lost = {}
             if reader is kept:
                 if saves:
                     reader.go_on()
             elif resumes and mark and (saves or mark.source is None):
-                as_caller(seek, reader, mark, position.batches > 0)
+                lost = as_caller(seek, reader, mark, position.batches > 0)
             else:
                 if self._goal.unit == "epochs":
                     position.batches, position.averages = 0, Averages()
                 reader.begin(position.passes)
-            self._run.python.catch_up(resumes=self._can_pause)
+            self._run.python.catch_up(self._can_pause, lost)
             position.reader, position.early_stop = reader, None
             self._run.saved_in = self._run.saved_in if saves else None
             position.was_run_of_its_own = not self._can_pause
@@ -274,7 +275,7 @@ class _Loop:
             with signals_held():
                 position.history.update_last(figures)
                 if stopper and self._checkpoints:
-                    position.early_stop = EarlyStop(stopper, self._goal.count, self._goal.unit)
+                    position.early_stop = EarlyStop(stopper, self._goal.length, self._goal.unit)
                 reader.end_break()
                 if ends_pass:
                     reader.begin(position.passes)
@@ -321,7 +322,7 @@ class _Loop:
     def _label(self) -> str:
         """Such as `epoch 2/10` while the second is under way, or `step 500/2000`."""
         unit, number = self._goal.unit, self._goal.progress(self._run)
-        return f"{unit[:-1]} {number + (unit == 'epochs')}/{self._goal.count}"
+        return f"{unit[:-1]} {number + (unit == 'epochs')}/{self._goal.length}"
 
     def _start_save(self, figures: Mapping[str, float]) -> None:
         if self._checkpoints:

@@ -7,9 +7,8 @@ A resumed script builds them afresh, and does not call the callbacks of earlier 
 import contextlib
 import io
 import types
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
 
 from flax import nnx
 
@@ -40,6 +39,7 @@ from jaxsync._watch import global_generators, is_immutable
 #: `"values"` and `"generators"`, each by path; and the paths that the run `"needs"` to go on.
 Saved: TypeAlias = dict[str, Any]
 
+_NOTHING: Saved = {"values": {}, "generators": {}}
 _CALLBACKS = "on_epoch", "on_step"
 #: An installed package's object is opened if it has one of these, as a config does, or is callable.
 #: Others, such as a logger's connection, are not ours to change.
@@ -63,10 +63,9 @@ class PythonState:
         #: What each of those paths held at first, to go back to an earlier checkpoint.
         self._originals: dict[str, Stored] = {}
         #: Outside `fit`, the values and generators of a checkpoint that need the callbacks.
-        self._set_aside: Saved = {"values": {}, "generators": {}}
-        self._was_restored = False
-        #: Whether the program has called `restore` itself, and so can act on a warning.
-        self._was_by_hand = True
+        self._set_aside = _NOTHING
+        #: Who has restored those. A program that called `restore` itself can act on a warning.
+        self._restored_by: Literal["the program", "fit"] | None = None
         #: The changed paths without which the run would be another.
         self._needed: set[str] = set()
         #: Those that a restore could not put back: what they were, and what they held instead.
@@ -142,14 +141,15 @@ class PythonState:
         if not self._callbacks:
             failed += self._restore({p: x for p, x in now.items() if not p.startswith("model")})
             set_generator_states(generators_in(self._start.slots), saved["generators"])
-            self._set_aside, self._was_restored, self._was_by_hand = later, True, by_hand
+            self._set_aside, self._restored_by = later, "the program" if by_hand else "fit"
             self._needed = set(saved.get("needs", ()))
             # What this trainer's own run has set is still there.
             missing = self._needed.intersection(failed) - self._changes.keys()
             self._missing = {p: (wanted[p], _held(self._start, p)) for p in missing}
         self._note_changes(with_modes=True)
         self._look_again()
-        _warn_of([p for p in failed if by_hand or p not in self._missing], saved["values"])
+        told_later = () if by_hand else self._missing
+        _warn_of({p: x for p, x in saved["values"].items() if p in failed and p not in told_later})
 
     def require_missing(self) -> None:
         """Refuses to train on, unless the program has set what a restore could not put back."""
@@ -161,26 +161,37 @@ class PythonState:
             self._changes[path] = Change.ALTERED | Change.ASSIGNED
             del self._missing[path]
 
-    def catch_up(self, resumes: bool) -> None:
-        """Restores what had to wait for the callbacks, once the loader is in its place."""
+    def catch_up(self, resumes: bool, lost_by_loader: Mapping[str, Stored]) -> None:
+        """Restores what had to wait for the callbacks, once the loader is in its place.
+
+        `lost_by_loader` is what callbacks had set there, and could not be put back.
+        """
         self.require_missing()
-        if self._was_restored:
-            later = self._set_aside
-            values = later["values"].items()
-            wanted = {path: x for path, x in values if resumes or not path.startswith(_CALLBACKS)}
-            failed = self._restore(wanted)
-            # A callback that is another one now has no use for the values of the old.
-            lost = self._needed.intersection(failed, lost_in(wanted), self._start.slots)
-            if lost and not self._was_by_hand:
-                raise CheckpointError(
-                    f"{_loss_of(min(lost), wanted[min(lost)])} Keep that state in numbers, arrays "
-                    "and lists. To go on without it, call `restore` before `fit`."
-                )
-            _warn_of([p for p in failed if p in lost or not p.startswith(_CALLBACKS)], wanted)
-            set_generator_states(
-                generators_in(self._start.slots), later["generators"] if resumes else {}
+        later = self._set_aside if self._restored_by else _NOTHING
+        wanted = {
+            p: x for p, x in later["values"].items() if resumes or not p.startswith(_CALLBACKS)
+        }
+        failed, named = self._restore(wanted), Mentions.under(_CALLBACKS, self._start.slots).named
+        # A callback that is another one now has no use for the values of the old.
+        lost = {
+            p: wanted[p]
+            for p in self._needed.intersection(failed, lost_in(wanted), self._start.slots)
+        }
+        lost |= {path: x for path, x in lost_by_loader.items() if last_name(path) in named}
+        if lost and self._restored_by == "fit":
+            raise CheckpointError(
+                f"{_loss_of(*next(iter(lost.items())))} Keep that state in numbers, arrays and "
+                "lists. To go on without it, call `restore` before `fit`."
             )
-        self._set_aside, self._was_restored = {"values": {}, "generators": {}}, False
+        others = {path: wanted[path] for path in failed if not path.startswith(_CALLBACKS)}
+        _warn_of({**lost, **lost_by_loader, **others})
+        set_generator_states(
+            generators_in(self._start.slots), later["generators"] if resumes else {}
+        )
+        self.forget_restore()
+
+    def forget_restore(self) -> None:
+        self._set_aside, self._restored_by, self._missing = _NOTHING, None, {}
 
     def undoing(self) -> Callable[[], None]:
         """A function that takes back all that changes from now on."""
@@ -227,7 +238,11 @@ class PythonState:
         theirs = {path: slot for path, slot in slots.items() if not path.startswith(_CALLBACKS)}
         objects = [*self._loaders, *(slot.value for slot in theirs.values())]
         shared = {id(value) for value in objects if not is_immutable(value)}
-        names = {s.key for s in slots.values() if id(s.value) in shared or _is_torchs(s.value)}
+        names = {
+            s.key
+            for s in slots.values()
+            if id(s.value) in shared or _is_from(s.value, "torch.optim", "torch.nn")
+        }
         names |= {s.key for p, s in theirs.items() if p.endswith(">") and type(s.value) in SCALARS}
         return bool(Mentions.under(("on_step",), slots).named & {"model", "restore", *names})
 
@@ -258,7 +273,7 @@ def _gives_rows(value: object) -> bool:
     return (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")) and not is_plain
 
 
-def _is_torchs(value: object, homes: str | tuple[str, ...] = ("torch.optim", "torch.nn")) -> bool:
+def _is_from(value: object, *homes: str) -> bool:
     return any(str(base.__module__).startswith(homes) for base in type(value).__mro__)
 
 
@@ -266,20 +281,17 @@ def _needed_among(paths: set[str], slots: Mapping[str, Slot]) -> set[str]:
     """What the loss or a loop of the user's has set, it sets again. A callback will not."""
     callbacks, loss = (Mentions.under(roots, slots) for roots in (_CALLBACKS, ("model", "loss_fn")))
 
-    def is_needed(path: str, value: object) -> bool:
+    def is_needed(name: str, path: str, value: object) -> bool:
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            return last_name(path) in callbacks.read | loss.read
+            return name in callbacks.read or name in loss.read
         if not path.startswith(_CALLBACKS):
-            return last_name(path) in callbacks.named and not callbacks.is_log(path)
+            return name in callbacks.named and not callbacks.is_log(path)
         # A callback's file or time stamp has no say in the run.
-        is_state = isinstance(value, list | tuple | dict | deque) or not is_library(
-            type(value).__module__
-        )
-        return (is_state or hasattr(value, "shape") or callable(value)) and last_name(
-            path
-        ) in callbacks.read
+        is_data = isinstance(value, Collection | nnx.Module) or callable(value)
+        return name in callbacks.read and (is_data or not is_library(type(value).__module__))
 
-    return {path for path in paths if is_needed(path, slots[path].value)}
+    needed = tuple(f"{p}." for p in paths if is_needed(last_name(p), p, slots[p].value))
+    return {path for path in paths if f"{path}.".startswith(needed)}
 
 
 def _held(values: Values, path: str) -> object:
@@ -289,7 +301,7 @@ def _held(values: Values, path: str) -> object:
 def _is_saved_apart(value: object) -> bool:
     """Or not at all, as the objects of most libraries are."""
     kind = type(value)
-    if _is_torchs(value, "torch.optim"):
+    if _is_from(value, "torch.optim"):
         return True
     if callable(value) or isinstance(value, nnx.Pytree) or not hasattr(value, "__dict__"):
         return False
@@ -310,9 +322,9 @@ def _for_callbacks(saved: Saved) -> Saved:
     }
 
 
-def _warn_of(failed: list[str], saved: Mapping[str, Stored]) -> None:
-    if path := next((path for path in failed if path in saved), None):
-        warn_user(f"{_loss_of(path, saved[path])} Set it before the run goes on.", ResumeWarning)
+def _warn_of(lost: Mapping[str, Stored]) -> None:
+    if first := next(iter(lost.items()), None):
+        warn_user(f"{_loss_of(*first)} Set it before the run goes on.", ResumeWarning)
 
 
 def _loss_of(path: str, stored: Stored) -> str:

@@ -40,7 +40,7 @@ def resume(
     if is_over and owes_save:  # the last save failed
         figures = scalars_in({name: values[-1] for name, values in run.position.history.items()})
         checkpoint.save(directory, run, checkpoint.ByFit(checkpoints, figures))
-    elif is_reached and goal.count:
+    elif is_reached and goal.length:
         reason = _how_to_go_on(run, goal)
         if not (saved_in and saved_in.resolve() == directory.resolve()):
             raise ValueError(f"`fit` would neither train nor save to {str(directory)!r}. {reason}")
@@ -54,7 +54,7 @@ def _stays_stopped(run: Run, goal: Goal, on_epoch: Callable[..., object] | None)
     """Whether the same call was ended by its `on_epoch` before."""
     if (stop := run.position.early_stop) is None:
         return False
-    is_no_longer = goal.unit == stop.unit and goal.count <= stop.length
+    is_no_longer = goal.unit == stop.unit and goal.length <= stop.length
     stays = on_epoch is not None and name_of(on_epoch) == stop.callback and is_no_longer
     outcome = (
         f"To train on, ask for more than {stop.length} {stop.unit}, or leave that callback out."
@@ -68,8 +68,8 @@ def _stays_stopped(run: Run, goal: Goal, on_epoch: Callable[..., object] | None)
 def _how_to_go_on(run: Run, goal: Goal) -> str:
     unit, done = goal.unit, goal.progress(run)
     return (
-        f"This run already has {done} {unit}, and `{unit}` counts those too. For {goal.count} "
-        f"more, pass `{unit}={done + goal.count}`. To begin a new run from a checkpoint's "
+        f"This run already has {done} {unit}, and `{unit}` counts those too. For {goal.length} "
+        f"more, pass `{unit}={done + goal.length}`. To begin a new run from a checkpoint's "
         "weights, call `restore(path, weights_only=True)`."
     )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from jaxsync._fit.position import Position
 from jaxsync._fit.python_state import PythonState
 from jaxsync._hosts import Hosts, expect_preemption
 from jaxsync._step import Engine
-from jaxsync._storage import Job, Packed
+from jaxsync._storage import Packed
 
 
 class Restored(NamedTuple):
@@ -27,7 +28,7 @@ class Run:
     python: PythonState
     position: Position = field(default_factory=Position)
     #: The save under way, or the last one if nobody has looked at its outcome.
-    saving: Job | None = None
+    saving: Future[None] | None = None
     #: What the last save of this `fit` wrote. The next one takes over its memory.
     last_copy: Packed | None = None
     #: What the program has restored, until `fit` with checkpoints has gone on from there.

@@ -259,10 +259,10 @@ class Trainer:
             raise ValueError(
                 "To validate the average, give `Trainer` an `ema`, and `fit` a `val_loader`."
             )
-        require_loader(loader, "loader", goal.count if goal.unit == "epochs" else 1)
+        require_loader(loader, "loader", goal.length if goal.unit == "epochs" else 1)
         if val_loader is not None:
-            each = 1 if goal.unit == "epochs" else goal.epoch_length or length or goal.count or 1
-            require_loader(val_loader, "val_loader", -(-goal.count // each) * (1 + validate_ema))
+            each = 1 if goal.unit == "epochs" else goal.epoch_length or length or goal.length or 1
+            require_loader(val_loader, "val_loader", -(-goal.length // each) * (1 + validate_ema))
         if goal.epoch_length and val_loader is loader and has_persistent_workers(loader):
             raise ValueError(
                 "`val_loader` is `loader`, whose persistent workers serve one iteration at a time. "

@@ -1,5 +1,7 @@
 """Reads a loader epoch by epoch, and notes what it takes to read on from the same batch in another
 process: random states, what the loader changed in itself, and the state of its workers.
+
+In this folder an epoch is the loader's own: one pass over it.
 """
 
 from jaxsync._loaders.bookmark import Bookmark

@@ -7,6 +7,9 @@ Say that a run was saved after 2 batches of its fourth epoch. These ways are tri
 3. The loader has state that was not saved, such as a generator inside a C library. Only reading
    moves that forward, so epochs 1 to 3 are read again, and then way 2 is taken. If way 2 has failed
    before, it is read to its end, and stands in for epoch 1.
+
+A run that is counted in steps validates in the middle of an epoch. What such a break drew from the
+generators, or set in the loader, is done again between the same two batches.
 """
 
 import logging
@@ -14,7 +17,7 @@ import threading
 from collections import deque
 from dataclasses import replace
 
-from jaxsync._changes import ResumeWarning, lost_in, merged, set_generator_states
+from jaxsync._changes import ResumeWarning, Stored, lost_in, merged, set_generator_states
 from jaxsync._core import warn_user
 from jaxsync._loaders.bookmark import Bookmark, Epoch
 from jaxsync._loaders.reader import Reader
@@ -24,15 +27,14 @@ from jaxsync._watch import global_generators
 _log = logging.getLogger("jaxsync")
 
 
-def seek(reader: Reader, mark: Bookmark, is_in_epoch: bool = True) -> None:
+def seek(reader: Reader, mark: Bookmark, is_in_epoch: bool = True) -> dict[str, Stored]:
     """Warns if the rows from there on will not be those of the saved run.
 
-    Between two epochs of a run, it may go on with another loader, from that one's first batch.
+    Between two epochs, a run may go on with another loader, from that one's first batch.
+    Returns what callbacks had set in the loader, and could not be put back.
     """
     loader, epoch, problems = reader.loader, mark.epochs[-1], []
     is_same_kind = mark.kind == type(loader).__name__
-    if is_same_kind:
-        problems += [f"a callback changed `{p}`, which is not saved" for p in lost_in(epoch.values)]
     if mark.kind and not (is_same_kind and length_of(loader) in mark.lengths):
         batches = mark.batches * is_in_epoch
         problems += ["the epoch was begun with another loader"] if batches else []
@@ -40,7 +42,13 @@ def seek(reader: Reader, mark: Bookmark, is_in_epoch: bool = True) -> None:
         mark = Bookmark([Epoch(epoch.number, states)], batches=batches)
     search = _Search(reader, mark)
     is_found = search.run()
-    problems += search.problems + ([] if is_found else ["the loader gives other batches now"])
+    edits = dict(epoch.values) if is_same_kind else {}
+    for _, values in epoch.breaks.values() if is_same_kind else ():
+        edits |= values
+    unbuilt = [path for path in search.failed if path in edits and edits[path][0] != "order"]
+    lost = {path: edits[path] for path in [*lost_in(edits), *unbuilt]}
+    problems += [f"`{path}` holds other data" for path in search.failed]
+    problems += [] if is_found else ["the loader gives other batches now"]
     now = reader.mark
     reader.mark = replace(
         mark,
@@ -50,12 +58,13 @@ def seek(reader: Reader, mark: Bookmark, is_in_epoch: bool = True) -> None:
         before_read=mark.before_read or now.before_read,
         source=now.source,
     )
-    if problems:
+    if problems and not lost:
         warn_user(
             f"The resumed run will not see the rows that it would have seen: {problems[0]}. "
             "Give `fit` the same loader, and let it draw from generators that have a seed.",
             ResumeWarning,
         )
+    return lost
 
 
 class _Search:
@@ -67,7 +76,8 @@ class _Search:
         self._is_between_epochs = (
             bool(self._earlier) and self._epoch.first is None and not mark.batches
         )
-        self.problems: list[str] = []
+        #: The paths whose values could not be put back.
+        self.failed: list[str] = []
 
     def run(self) -> bool:
         mark, earlier, can_ask = self._mark, self._earlier, self._epoch.own_state is not None
@@ -174,15 +184,13 @@ class _Search:
         if states:
             self._reader.set_states(states)
         if values:
-            failed = self._reader.values().restore(values, self._reader.others)
-            self.problems += [f"a callback changed `{path}`, which is not saved" for path in failed]
+            self.failed += self._reader.values().restore(values, self._reader.others)
 
     def _put_back(self, epoch: Epoch, sets_workers: bool) -> None:
         """Reading earlier epochs brings the loader's own workers along, so they are set once."""
         reader, self._breaks = self._reader, epoch.breaks
         reader.forget()
-        failed = reader.values().restore(epoch.values, reader.others)
-        self.problems = [f"`{path}` holds other data" for path in failed]
+        self.failed = reader.values().restore(epoch.values, reader.others)
         for path, states in epoch.workers.items():
             if path in reader.workers and (sets_workers or not path.startswith("loader")):
                 reader.workers[path].set_states(states)

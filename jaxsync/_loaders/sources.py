@@ -26,7 +26,8 @@ def require_loader(loader: object, name: str, passes: int = 1) -> None:
 
 def length_of(loader: object) -> int | None:
     try:
-        return len(loader) if isinstance(loader, Sized) else None
+        # Grain gives that length to a dataset that repeats for ever.
+        return len(loader) if isinstance(loader, Sized) and len(loader) < sys.maxsize else None
     except TypeError:  # a DataLoader has `__len__` even when its dataset has none
         return None
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxsync._batch import RowArray
+from jaxsync._batch import DeviceArray, RowArray
 from jaxsync._core import AXIS, at_least_float32
 from jaxsync._model import dotted, fold_in_all
 from jaxsync._parallel import Launch, without_kept_calls
@@ -95,7 +95,7 @@ def index_error(launch: Launch, context: str = "") -> IndexError | None:
 
 
 def faulty_operation(
-    launch: Launch, model: Sequence[jax.Array], trained: Sequence[int], salt: Sequence[int]
+    launch: Launch, model: Sequence[jax.Array], trained: Sequence[int], salt: Sequence[Any]
 ) -> str | None:
     """The operation in which a NaN or an infinity of the loss, or else of its gradient, began."""
     graph, skeleton = without_kept_calls(launch.trace).graph, launch.trace.forward.skeleton
@@ -135,7 +135,8 @@ def faulty_operation(
         return values[graph.outputs[0]].real
 
     checked.defvjp(lambda op, operand: (operand, None), check)
-    jax.grad(loss)([state[slot] for slot in trained])
+    if trained:
+        jax.grad(loss)([state[slot] for slot in trained])
     return faults[0] if faults else next(filter(None, map(origins.get, graph.outputs)), None)
 
 
@@ -146,6 +147,8 @@ def _gets_through(graph: JaxprGraph, values: dict[Any, Any], value_of: Callable[
             continue
         if not _is_product(op):
             args = [values[x] if x in values else value_of(x) for x in op.inputs]
+            if op.name == "mul":  # XLA turns `losses * (labels >= 0)` into a `where`
+                args = [np.where(b == 0, np.zeros_like(a), a) for a, b in (args, args[::-1])]
             results = zip(op.outputs, _run(op, args), strict=True)
             values |= {x: array for x, array in results if array.dtype == bool or _fault(array) > 1}
         elif any(_fault(values[x]) for x in op.inputs if x in values):
@@ -155,14 +158,13 @@ def _gets_through(graph: JaxprGraph, values: dict[Any, Any], value_of: Callable[
 
 def _whole_batch(launch: Launch) -> list[Any]:
     """Its arrays, as the trace takes them. On several hosts, this host's rows stand for all."""
-    batch, signature = launch.batch, launch.batch.signature
-    rows = np.arange(launch.trace.tracing.rows) % batch.rows
+    batch, rows = launch.batch, np.arange(launch.trace.tracing.rows) % launch.batch.rows
     return [
         value.take(rows, spec.axis)
         if isinstance(spec, RowArray)
         else np.asarray(value[0], spec.dtype)
-        for spec, value in zip(signature.specs, batch.values, strict=True)
-        if spec in signature.array_specs()
+        for spec, value in zip(batch.signature.specs, batch.values, strict=True)
+        if isinstance(spec, RowArray | DeviceArray)
     ]
 
 

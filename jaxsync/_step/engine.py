@@ -43,7 +43,7 @@ class Engine:
 
     def step(self, batch: HostBatch, averages: Averages | None = None) -> StepResult:
         """Starts one update. `averages` gets its metrics once it is done, unless it is skipped."""
-        if jax.config.jax_debug_nans:  # JAX itself would find no NaN in a step that was skipped
+        if jax.debug_nans.value:  # JAX itself would find no NaN in a step that was skipped
             with jax.debug_nans(False):
                 result = self.step(batch, averages)
                 self.pending.settle(locate=self._faulty_operation)

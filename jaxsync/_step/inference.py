@@ -13,7 +13,7 @@ from jaxsync._loaders import require_loader
 from jaxsync._model import ModelState, Skeleton
 from jaxsync._optimizers import Arrays
 from jaxsync._parallel import Body, Programs, Result, join_batches, run_forward, unpad
-from jaxsync._step.diagnosis import index_error
+from jaxsync._step.diagnosis import faulty_operation, index_error
 from jaxsync._step.phases import figure_name
 from jaxsync._step.state import StateStore
 from jaxsync._step.step_result import LAG, Averages
@@ -68,7 +68,14 @@ class Inference:
                 salt = list(map(np.uint32, [*call, position, number]))
                 counts = hosts.counts(rows_by_host)
                 launch = programs.prepare(body, skeleton, batch, store.devices, counts)
-                result = programs.run(launch, None, (arrays, salt), what="the evaluation")
+                is_debugged = jax.debug_nans.value
+                with jax.debug_nans(False):  # JAX cannot run a parallel call piece by piece
+                    result = programs.run(launch, None, (arrays, salt), what="the evaluation")
+                    has_nan = is_debugged and _has_nan(result)
+                    if has_nan and (place := faulty_operation(launch, arrays, (), salt)):
+                        raise FloatingPointError(
+                            f"Batch {position} gave NaN, which began in {place}."
+                        )
                 skeleton = skeleton.with_assignments(launch.trace.assigned)
                 running.append((number, result))
                 if len(running) > LAG:
@@ -95,3 +102,8 @@ class Inference:
         steps, calls = self._last_call
         self._last_call = self._store.steps, calls + 1 if steps == self._store.steps else 0
         return self._store.counters().seed, *self._last_call
+
+
+def _has_nan(result: Result) -> bool:
+    arrays = jax.tree.leaves(result[:2])
+    return any(np.isnan(part.data).any() for array in arrays for part in array.addressable_shards)

@@ -2,7 +2,7 @@
 checked when it is read. What they hold is the business of `_fit`.
 """
 
-from jaxsync._storage.background import Job, start_job, wait_for_jobs
+from jaxsync._storage.background import start_job, wait_for_jobs
 from jaxsync._storage.manifest import FILE_NAME, CheckpointError, Manifest, read_manifest
 from jaxsync._storage.packing import Packed, pack
 from jaxsync._storage.store import (

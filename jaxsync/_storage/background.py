@@ -5,47 +5,33 @@ Signals reach only the main thread, so they never cut a job short.
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
-
-class Job:
-    def __init__(self, work: Callable[[], None]) -> None:
-        self._work: Callable[[], None] | None = work
-        self.is_done = threading.Event()
-        self.error: BaseException | None = None
-
-    def run(self, after: "Job | None") -> None:
-        try:
-            if after:
-                after.is_done.wait()
-            if self._work:
-                self._work()
-        except BaseException as error:
-            self.error = error
-        finally:
-            self._work = None  # which holds a copy of the weights
-            self.is_done.set()
-
-
-_last: Job | None = None
+_last: Future[None] | None = None
 _lock = threading.RLock()
 
 
-def start_job(work: Callable[[], None]) -> Job:
-    """The caller must look at the job's `error` once it is done."""
+def start_job(work: Callable[[], None]) -> Future[None] | None:
+    """The caller must ask for the job's result. None if it is done already."""
     global _last
-    job = Job(work)
-    if is_exiting():  # then Python may refuse to start a thread
-        job.run(_last)
-        return job
+    if is_exiting():  # then Python refuses to start a thread, and has waited for all others
+        work()
+        return None
+
+    def run(before: Future[None] | None) -> None:
+        if before:
+            before.exception()
+        work()
+
+    # A pool that lasted would have no thread in a forked child.
     with _lock:
-        threading.Thread(target=job.run, args=(_last,), name="jaxsync checkpoint").start()
-        _last = job
-    return job
+        _last = ThreadPoolExecutor(1, "jaxsync checkpoint").submit(run, _last)
+        return _last
 
 
 def wait_for_jobs() -> None:
     if _last:
-        _last.is_done.wait()
+        _last.exception()
 
 
 def is_exiting() -> bool:

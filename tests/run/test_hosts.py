@@ -51,6 +51,7 @@ def test_a_run_that_loses_a_host_fails_then_resumes_and_equals_one_process(tmp_p
     history = trainer.fit(joined(TRAIN), 2, val_loader=joined(VALIDATION))
     loss = trainer.step(TRAIN[0][0]).loss
     _, mixing_loss = host_script.mixing_run(joined(TRAIN), [0])
+    in_steps = host_script.run_in_steps(joined(TRAIN), joined(VALIDATION), tmp_path / "one", [0])
     for rank in (0, 1):
         report = json.loads((tmp_path / f"report {rank}.json").read_text())
         assert report["steps"] in ([4, 5, 6], [5, 6])  # the fourth may not have been written yet
@@ -63,6 +64,8 @@ def test_a_run_that_loses_a_host_fails_then_resumes_and_equals_one_process(tmp_p
         assert ["Process 1 failed in `fit`", "a typo"][rank] in report["callback error"]
         assert_close(report["mixing loss"], mixing_loss, 1e-6)  # the weights are float32
         assert "['scale']` is `Shared`, but has another value" in report["shared error"]
+        assert_close(list(report["in steps"].values()), list(in_steps.values()))
+        assert "Index 7 is out of bounds" in report["label error"]
         assert report["steps run ahead"]
         assert report["exit status"] == 143  # also without checkpoints
         assert report["miou"] == [0.5] and ("miou" in report["written"]) == (rank == 0)

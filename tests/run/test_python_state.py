@@ -331,6 +331,19 @@ def test_a_curriculum_comes_back(tmp_path):
     assert run("cut", 4) == run("whole", 4)
 
 
+def test_a_run_does_not_go_on_by_itself_without_what_a_callback_gave_the_loader(tmp_path):
+    def run(epochs):
+        def on_epoch(*_):
+            loader.last = lambda rows: rows**2
+
+        loader = Transforming()
+        level_trainer().fit(loader, epochs, checkpoints=tmp_path, on_epoch=on_epoch)
+
+    run(1)
+    with pytest.raises(CheckpointError, match=r"`loader.last` to <lambda>"):
+        run(2)
+
+
 @pytest.mark.parametrize("stop", [1, 2, 4])
 def test_what_on_step_sets_on_the_loader_comes_back(tmp_path, stop):
     class Growing:

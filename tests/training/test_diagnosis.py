@@ -1,5 +1,7 @@
 """A step that is not finite says what was not, and where that began."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,6 +86,13 @@ def test_debug_nans_goes_through_a_model_and_leaves_good_steps_alone(backend):
             trainer.step((x * np.nan, y, Shared(1.0)))
 
 
+def test_debug_nans_finds_the_operation_in_an_evaluation():
+    trainer = Trainer(Model(), optax.sgd(0.1), bad_loss, devices=[0, 1])
+    for call in (trainer.evaluate, functools.partial(trainer.predict, function=bad_loss)):
+        with jax.debug_nans(True), pytest.raises(FloatingPointError, match="began in `log`"):
+            call([np.ones(3)])
+
+
 def test_a_phase_is_named():
     optimizers, losses = dict.fromkeys("ab", optax.sgd(0.1)), {"a": bad_gradient, "b": bad_loss}
     with pytest.warns(NonFiniteWarning, match="because `b/loss` was nan"):
@@ -94,18 +103,19 @@ def test_an_index_out_of_range_raises_unless_it_is_masked():
     def loss_fn(model, batch):
         ids, scale, labels = batch
         logits = model(ids) * scale[:, None]
-        return Weighted(cross_entropy(logits, labels), (labels != 255) & (labels != -100))
+        factor = 1 + np.random.rand()  # so that the model's call is kept as one operation
+        return Weighted(factor * cross_entropy(logits, labels) * (labels != -100), labels != 255)
 
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Embed(5, 2, rngs=rngs), nnx.Linear(2, 3, rngs=rngs))
     trainer = Trainer(model, optax.sgd(0.1), loss_fn, devices=[0, 1])
     ids, ones, labels = np.arange(4), np.ones(4), np.array([0, 255, -100, 2])
     for batch, message in [
-        ((ids, ones, np.array([300, 255, -100, 2])), "300 .* size 3"),
+        ((ids, ones, np.array([300, 255, -100, 2])), "300 .* size 3.*test_diagnosis.py"),
         ((ids, ones, np.array([0, 255, -100, -7])), "-7 .* size 3"),
         ((ids * 2, ones, labels), "6 .* size 5"),
     ]:
-        with pytest.raises(IndexError, match=f"Index {message}.*test_diagnosis.*changed nothing"):
+        with pytest.raises(IndexError, match=f"Index {message}.*changed nothing"):
             trainer.fit([batch])
     with pytest.raises(IndexError, match=r"Index 6 .* size 5"):
         trainer.evaluate([batch])

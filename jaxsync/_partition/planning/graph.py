@@ -110,7 +110,7 @@ class Op:
 
     def where(self) -> str:
         """The primitive, and the line of the user's that it came from."""
-        tracebacks = (eqn.source_info.traceback for eqn in (self.eqn, *self.calls) if eqn)
+        tracebacks: list[Any] = [e.source_info.traceback for e in (self.eqn, *self.calls) if e]
         frames = (frame for traceback in tracebacks if traceback for frame in traceback.frames)
         line = next((f for f in frames if not is_library_file(f.file_name)), None)
         return f"`{self.name}`" + (f" ({line.file_name}:{line.line_num})" if line else "")
