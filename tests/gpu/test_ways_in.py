@@ -28,6 +28,16 @@ def test_the_whole_batch_runs_on_all_gpus(wrap):
     assert "Whole run: 1 call in JAX" in explain(model)
 
 
+class Noise(torch.Tensor):
+    def to(self, *args, **kwargs):
+        raise AssertionError("Torch's wrapper never calls this.")
+
+
+def test_a_subclass_of_tensor_comes_back():
+    output = parallelize(mlp().cuda())(torch.randn(7, 3).as_subclass(Noise))
+    assert type(output) is Noise and output.is_cuda
+
+
 @needs_two_gpus
 def test_transformers_trainer_wraps_it_for_several_gpus(tmp_path):
     import transformers

@@ -137,7 +137,7 @@ class DataParallel(TorchDataParallel):
 
     def explain(self) -> str:
         """Says what ran in JAX and what in torch, as `torch_bridge.nn.explain` does."""
-        return self._router.explain(self.module)
+        return self._router.history.report()
 
     def scatter(
         self,

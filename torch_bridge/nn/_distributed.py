@@ -46,7 +46,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def explain(self) -> str:
         """Says what this rank ran in JAX and what in torch, as `torch_bridge.nn.explain` does."""
-        return self._router.explain(self.module)
+        return self._router.history.report()
 
     @torch.compiler.disable
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:

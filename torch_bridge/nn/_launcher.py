@@ -134,6 +134,7 @@ def _report() -> str:
 
 def _print_reports(of_children: Any, process: int) -> None:
     if os.getpid() == process:
-        sys.stdout.flush()
+        with contextlib.suppress(OSError, ValueError):  # it may be closed
+            sys.stdout.flush()
         with of_children:
             sys.stderr.write(_report() + of_children.read() or _NOTHING_RAN)

@@ -77,7 +77,7 @@ def set_sbn_eps_mode(mode: str) -> None:
     if mode not in ("plus", "clamp"):
         raise ValueError(f"`mode` must be 'plus' or 'clamp', but is {mode!r}.")
     LayerSettings.eps_mode = mode
-    _Synchronized.forward = _Synchronized._clamped if mode == "clamp" else _BatchNorm.forward  # type: ignore[method-assign]
+    _Synchronized.forward = _Synchronized._clamped if mode == "clamp" else _BatchNorm.forward  # type: ignore[method-assign, assignment]
 
 
 @contextlib.contextmanager

@@ -31,7 +31,9 @@ def runs_itself(module: nn.Module) -> bool:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return hasattr(type(module), "_router")
+    """Whether it is one of ours."""
+    is_torchs = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return is_torchs and hasattr(type(module), "_router")
 
 
 def holds_weights_itself(module: nn.Module) -> bool:

@@ -242,11 +242,8 @@ class Router:
 
     def record(self, module: nn.Module, visits: Counter[Visit], devices: int) -> None:
         if visits and not is_in_backward():
-            self.history.begin(module)
+            self.history.begin(module)  # copies have begun it under their own identities
             self.history.add(module, visits, devices)
-
-    def explain(self, module: nn.Module) -> str:
-        return self.history.report()
 
 
 def router_for(module: nn.Module, strict: bool) -> Router:
@@ -337,12 +334,9 @@ class _Call:
         if peers and is_shared and not path:  # a peer may wait in a layer that this one skipped
             peers.vote("the end of `forward`", 0)
         # Glue around parts in JAX is allowed. If the input is at fault, torch has said so by now.
-        if holds_weights_itself(module) or not (path or self._has_used_jax()):
+        if holds_weights_itself(module) or not (path or any(x.place == JAX for x in self.visits)):
             self._router.refuse_if_strict(module, path, outcome.reason)
         return result
-
-    def _has_used_jax(self) -> bool:
-        return any(visit.place == JAX for visit in self.visits)
 
     def _route_submodules(self, restores_buffers: bool = True) -> None:
         if self._submodules is None:

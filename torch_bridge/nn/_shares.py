@@ -92,7 +92,7 @@ def _is_cut(whole: object, pieces: list[Any], dim: int) -> bool:
 def on_gpu(tree: Any, gpu: int | torch.device, also_from_cpu: bool = False) -> Any:
     leaves, _, structure = flatten(tree, "input")
     moved = [
-        x.to(gpu, non_blocking=True)
+        Tensor.to(x, gpu, non_blocking=True)  # torch's wrapper calls no subclass's own `to`
         if isinstance(x, Tensor) and (x.is_cuda or also_from_cpu)
         else x
         for x in leaves

@@ -163,6 +163,21 @@ def test_an_optimizer_in_the_module_is_no_part_of_the_signature(falls_back):
     ]
 
 
+def test_what_forward_does_to_an_optimizer_is_done(falls_back):
+    falls_back("uses a SGD")
+
+    def program(model, net):
+        net.optimizer = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            weighted_sum(model(X)).backward()
+
+    def forward(self, x):
+        self.optimizer.zero_grad()
+        return self.layer(x)
+
+    assert_same(lambda: Lambda(forward, layer=block()), program)
+
+
 def test_it_can_still_be_converted():
     net = on_three(nn.Linear(3, 2))
     expected = F.linear(X.float(), net.weight, net.bias).detach()

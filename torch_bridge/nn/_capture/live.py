@@ -3,7 +3,7 @@
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,13 @@ from jaxsync.extend import MISSING, Flat, Snapshot, flatten, is_immutable
 from torch_bridge._base import CaptureError, UnsupportedOpError
 from torch_bridge._capture import Change, Report, TorchWatch, Trial, traced_in
 from torch_bridge._graph import Traced, Value
-from torch_bridge._record import BranchChoices, is_our_fault, is_thread_based
+from torch_bridge._record import (
+    BranchChoices,
+    is_our_fault,
+    is_thread_based,
+    recording_lock,
+    without_process_groups,
+)
 from torch_bridge._state import Copier
 from torch_bridge.nn._capture.recorder import PartRecorder, ancestry
 from torch_bridge.nn._capture.signature import (
@@ -40,22 +46,26 @@ class Captured(NamedTuple):
     rebound: set[int]
 
 
-class _Tripwire(nn.Module):
-    """Takes a bystander's place in a twin. It is a module, since some bystanders are."""
+class _Tripwire:
+    """Takes a bystander's place in a twin."""
 
     watched_attributes = ()
 
     def __init__(self, name: str, recorder: PartRecorder) -> None:
         super().__init__()
-        self._name, self._recorder = name, weakref.ref(recorder)
+        vars(self).update(_name=name, _recorder=weakref.proxy(recorder))
 
-    def _trip(self, *args: object, **kwargs: object) -> NoReturn:
-        self._recorder().refuse(NotCapturable(f"it uses a {self._name}"))  # type: ignore[union-attr]
+    def _trip(self, *args: object, **kwargs: object) -> Any:
+        self._recorder.refuse(NotCapturable(f"it uses a {self._name}"))
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name.startswith("__") else self._trip()
+        return object.__getattribute__(self, name) if name.startswith("__") else self._trip()
 
-    forward = __getitem__ = __iter__ = __contains__ = _trip
+    forward = __setattr__ = __getitem__ = __iter__ = __contains__ = _trip
+
+
+class _ModuleTripwire(_Tripwire, nn.Module):
+    """For a submodule, which `modules()` and `parameters()` may pass through."""
 
 
 class _TwinCopier(Copier):
@@ -67,7 +77,8 @@ class _TwinCopier(Copier):
 
     def __call__(self, value: Any) -> Any:
         if is_bystander(value) and id(value) not in self.memo:
-            return self._keep(value, _Tripwire(type(value).__name__, self._recorder))
+            kind = _ModuleTripwire if isinstance(value, nn.Module) else _Tripwire
+            return self._keep(value, kind(type(value).__name__, self._recorder))
         if issubclass(type(value), StandInForward):
             return self(value.__wrapped__)
         return super().__call__(value)
@@ -140,7 +151,8 @@ class LiveTrial:
         """Calls a copy of the module on a copy of `arguments`, whose tensors `replace` makes."""
         copier = _TwinCopier(self._choices, self.recorder, replace)
         root = copier(self._module)
-        return call_as_trained(root, root.forward, copier(arguments), self._choices), copier
+        with recording_lock, without_process_groups():  # other ranks may not be doing this
+            return call_as_trained(root, root.forward, copier(arguments), self._choices), copier
 
     def _twin(self) -> Copier:
         """Copies the module and its arguments. Tensors in them become the graph's inputs."""
