@@ -31,6 +31,7 @@ from torch_bridge._base.registry import (
 from torch_bridge._base.tensors import (
     has_jax_dtype,
     jax_dtype,
+    reading_no_values,
     to_jax,
     to_numpy,
     to_torch,

@@ -1,5 +1,8 @@
 """Copies arrays between torch and JAX, and translates their dtypes."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +22,13 @@ _NAMES = [
 ]
 _NUMPY_DTYPES = {getattr(torch, name): jnp.dtype(name) for name in _NAMES}
 _TORCH_DTYPES = {ours: theirs for theirs, ours in _NUMPY_DTYPES.items()}
+
+
+@contextlib.contextmanager
+def reading_no_values() -> Iterator[None]:
+    """Around the bridge's bookkeeping. A watch would look at each `.shape` and `.dtype` in it."""
+    with torch._C.DisableTorchFunction():
+        yield
 
 
 def jax_dtype(dtype: torch.dtype) -> np.dtype:

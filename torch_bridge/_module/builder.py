@@ -49,7 +49,7 @@ class Builder:
     Each node gets an origin: a copy of its module with meta tensors in place of the weights.
 
     Args:
-        known: What a conversion has already, by the `id` of a module, a weight or a plain value.
+        known: What an earlier conversion made, by the `id` of a module, a weight or a plain value.
             Such a node is updated in place, such a variable is kept, and such a value is shared.
     """
 

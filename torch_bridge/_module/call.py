@@ -87,7 +87,7 @@ def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
 
 
 def bridging() -> contextlib.AbstractContextManager[None]:
-    """Spares an enclosing watch the bridge's own code. A capture's watch tells it all the rest."""
+    """Hides the bridge's own code from an enclosing watch. The capture's watch joins that one."""
     depends_on("torch's settings", torch_settings)
     depends_on("torch's global hooks", _has_any_global_hook)
     return unwatched()
@@ -233,7 +233,7 @@ def _run(
 
 
 def draw_key(flat: FlatModel) -> jax.Array:
-    """From the model's stream. A function that draws may be given a model without one."""
+    """A key from the model's stream. A function that draws may be given a model without one."""
     for node in flat.nodes:
         if "_rngs" in vars(node):
             return vars(node)["_rngs"]()

@@ -184,7 +184,7 @@ class _Tracer:
         return self.recorder.adopt(leaf).cell.read() if isinstance(leaf, torch.Tensor) else leaf
 
     def _lasts(self, change: Change) -> bool:
-        """Not if it is scratch, or a weight's new value, which `take_updates` has taken back."""
+        """Whether the change is to be kept. Scratch is not, and weights are the graph's results."""
         is_weight = change.name in self.flat.positions[change.node]
         is_update = is_weight and getattr(change.module, change.name, None) is not change.value
         return not (is_update or change.name in self.flat.scratch)

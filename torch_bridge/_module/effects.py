@@ -50,7 +50,11 @@ class Run(NamedTuple):
 
 
 def settle(run: Run, run_again: Callable[[], Run], title: str, has_arrays: bool) -> list[Change]:
-    """The assignments to repeat on the converted model. Raises for what would be lost."""
+    """The assignments to repeat on the converted model. Raises for what would be lost.
+
+    The code runs a second time if it has kept a tensor, or if a `jit` would never run it again.
+    What changes in both runs is state. What changes only in the first belongs to a cache.
+    """
     changes, watch = run.report.changes, run.report.watch
     _release_tensors(run.report.writes)
     writes = watch.writes()
@@ -74,7 +78,7 @@ def settle(run: Run, run_again: Callable[[], Run], title: str, has_arrays: bool)
         if path in stored or caches.get(path) is MISSING:
             raise _lost(path, "`{}` changes on every call, and holds a tensor or a layer")
 
-    # What describes a hook, or a tensor in a dict that layers may share, can be in any module.
+    # A cache's flags are in its own module. Those of a hook or a shared dict may be in any.
     nodes = {change.node for change in changes if change.path in caches}
     is_anywhere = stored or any(change.name in _HOOK_TABLES for change in changes)
     dropped = [
@@ -170,7 +174,7 @@ def _release_tensors(writes: list[Place]) -> None:
 
 
 def _is_cache(change: Change) -> bool:
-    """Raises if it is neither that nor a plain value."""
+    """True for a cache, False for a plain value. Any other change of a module raises."""
     module, name = change.module, change.name
     if name in module._modules or change.value is MISSING or name == "__class__":
         raise CaptureError(

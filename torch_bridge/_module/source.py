@@ -48,7 +48,7 @@ class SourceTwin(Twin):
         return copy.differs()
 
     def _edits(self, in_use: list[Any]) -> list[Any]:
-        """This runs before each step, so the fingerprints wait until something else has changed."""
+        """Runs before each step, so it compares identities before any fingerprints."""
         are_same = all(self._identity(c.tensor) == self._identities[id(c.tensor)] for c in in_use)
         are_same &= _are_identical(self._entries(), self._old_entries)
         if are_same and not (self._snapshot.gap or self._snapshot.changed()):
@@ -58,11 +58,12 @@ class SourceTwin(Twin):
         return edits
 
     def _entries(self) -> list[object]:
-        """The modules' classes, and all that their own and torch's dicts hold. No Python runs."""
+        """The modules' classes, and the keys and values of their dicts, listed by C code alone."""
         dicts, chain = self._dicts, itertools.chain.from_iterable
         return [*map(type, self._modules), *chain(dicts), *chain(map(dict.values, dicts))]
 
     def _look(self) -> None:
+        """Notes the present state, for `_edits` to compare with."""
         self._modules = [layer.module for layer in self._layers.values()]
         own = list(map(vars, self._modules))
         tables = [

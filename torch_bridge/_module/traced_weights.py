@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_bridge._base import CaptureError, leaves_in
+from torch_bridge._base import CaptureError, leaves_in, reading_no_values
 from torch_bridge._graph import CPU, Cell, Source, Traced, Value
 from torch_bridge._record import Recorder, recording, refuse_gradient
 from torch_bridge._state import OBSTACLE, Derivation, FlatModel, Replica, Weight, device_of
@@ -32,7 +32,10 @@ class TracedWeights:
     def rebuild(self) -> None:
         """Makes the replica anew, for the same inputs."""
         flat, recorder = self._flat, self._recorder
-        self._tensors = list(map(traced, self.inputs))
+        with reading_no_values():
+            self._tensors = list(map(traced, self.inputs))
+        for tensor, weight in zip(self._tensors, flat.weights, strict=True):
+            tensor.is_trained = weight.is_trained
         self.replica = Replica(flat, self._tensors, self._constant, self._derive, True)
         for tensor, value in zip(self._tensors, self.inputs, strict=True):
             if tensor.is_trained and (obstacle := getattr(tensor, OBSTACLE, None)):
@@ -61,7 +64,7 @@ class TracedWeights:
             zip(self._tensors, self._flat.weights, strict=True)
         ):
             cell, value, meta, attributes = self._initial[position]
-            if tuple(tensor.shape) != value.shape:
+            if tensor.cell.value.shape != value.shape:
                 raise CaptureError(f"The call resizes `{weight.path}`. Weights keep their shapes.")
             _check_same_attributes(tensor, attributes, weight.path)
             if values[position] is not value:

@@ -221,7 +221,7 @@ class Twin:
                     paired.add(id(module))
                     tables = module._parameters | module._buffers | module._modules
                     layer = _Layer(node, module, {k for k in tables if tables[k] is not None})
-                else:  # it has all but the right submodules already
+                else:  # a new module, whose submodules `pull` then replaces
                     layer = _Layer(node, replica().modules[number], set())
             layers[id(node)] = layer
         self._layers = layers
@@ -342,7 +342,7 @@ class Twin:
 
 
 def _held(layer: _Layer) -> dict[str, Any]:
-    """All in which a node differs from the module that it was converted from, or once did."""
+    """What to copy from a node to its twin: its contents, its mode, and each edited attribute."""
     node, origin = layer.node, layer.node._origin
     names = (layer.names & vars(origin.module).keys()) | dict(origin.edits()).keys()
     edited = {name: origin.attribute(name) for name in names if _is_plain(origin.module, name)}

@@ -19,10 +19,11 @@ from torch_bridge._base import (
     flatten,
     jax_dtype,
     leaves_in,
+    reading_no_values,
     to_torch,
     torch_dtype,
 )
-from torch_bridge._graph import CPU, Traced
+from torch_bridge._graph import CPU
 from torch_bridge._state.copying import DERIVED, Copier, fingerprint
 from torch_bridge._state.node import MODULE_INTERNALS, Node, is_editable, join, walk
 from torch_bridge._state.sharing import DERIVATION, Derivation
@@ -74,6 +75,7 @@ def _is_plain(value: object) -> bool:
 class FlatModel:
     """The nodes and the weights of one or more converted modules, each listed once."""
 
+    @reading_no_values()
     def __init__(self, *roots: Node) -> None:
         walked = list(walk(*roots))
         self.paths = tuple(path for path, _, _ in walked)
@@ -123,6 +125,7 @@ class FlatModel:
         root = self.roots[bisect.bisect(self.roots, number) - 1]
         return join(self.nodes[root]._origin.path, self.paths[number])
 
+    @reading_no_values()
     def device(self, arguments: Iterable[object] = ()) -> torch.device:
         """Where the model's code finds its weights and arguments: on the first GPU among them."""
         sources = (node._origin.module for node in self.nodes)
@@ -206,11 +209,10 @@ class Replica:
             for name in values.keys() - MODULE_INTERNALS - DERIVED - flat.scratch:
                 if id(value := values[name]) not in copier.memo and _is_plain(value):
                     copier.memo[id(value)] = value
-        for tensor, weight in zip(tensors, flat.weights, strict=True):
-            if weight.is_trained:
-                tensor.requires_grad_()
-            if isinstance(tensor, Traced):
-                tensor.is_trained = weight.is_trained
+        with reading_no_values():
+            for tensor, weight in zip(tensors, flat.weights, strict=True):
+                if weight.is_trained:
+                    tensor.requires_grad_()
         for number in range(len(self.modules)):
             self._redirect_references(number, copier)
         by_node = self.by_node = {
@@ -235,6 +237,7 @@ class Replica:
         like = [torch.empty(w.shape, dtype=w.dtype, device="meta") for w in flat.weights]
         return cls(flat, like)
 
+    @reading_no_values()
     def flipped(self) -> list[int]:
         """The positions of the parameters that have been frozen or unfrozen."""
         pairs = enumerate(zip(self.flat.weights, self.tensors, strict=True))

@@ -114,7 +114,7 @@ def _integer_power(x: Array, y: Array) -> Array:
 @register_op("aten.abs")
 def absolute(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
-        return x * jnp.sign(x)  # Unlike jnp.abs, this has no gradient at zero.
+        return x * sign(x)  # Unlike jnp.abs, this has no gradient at zero, or at NaN.
     return jnp.abs(x)
 
 
@@ -139,6 +139,14 @@ def round_half_to_even(x: Array, *, decimals: int = 0) -> Array:
     if decimals < 0:
         return jnp.round(div(x, scale)) * scale
     return div(jnp.round(widen(x) * scale), scale)
+
+
+@register_op("aten.lerp")
+def lerp(start: Array, end: Array, weight: Operand) -> Array:
+    start, end, weight = promote(start, end, weight)
+    span = end - start
+    # Measuring from the nearer end makes both ends exact.
+    return jnp.where(jnp.abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span)
 
 
 @register_op("aten.frexp")

@@ -1,4 +1,4 @@
-"""Binary cross entropy, whose decompositions have no finite gradient at their ends.
+"""Losses whose decompositions have no finite gradient where torch's kernels have one.
 
 Torch decomposes the other losses, and `rewrites.py` reduces them over the whole batch.
 """
@@ -10,10 +10,28 @@ import numpy as np
 from torch_bridge._base import register_op
 from torch_bridge.ops._promotion import widen
 from torch_bridge.ops._whole_batch import MEAN, reduce_loss
+from torch_bridge.ops.arithmetic import absolute
 
 
 def _weighted(losses: jax.Array, weight: jax.Array | None) -> jax.Array:
     return losses if weight is None else losses * weight
+
+
+@register_op("aten.huber_loss")
+def huber_loss(
+    x: jax.Array, target: jax.Array, reduction: int = MEAN, delta: float = 1
+) -> jax.Array:
+    near = jnp.minimum(error := absolute(widen(x) - target), delta)
+    return reduce_loss(0.5 * near**2 + delta * (error - near), reduction)
+
+
+@register_op("aten.smooth_l1_loss")
+def smooth_l1_loss(
+    x: jax.Array, target: jax.Array, reduction: int = MEAN, beta: float = 1
+) -> jax.Array:
+    if not beta:
+        return reduce_loss(absolute(widen(x) - target), reduction)
+    return huber_loss(x, target, reduction, beta) / beta
 
 
 @jax.custom_jvp

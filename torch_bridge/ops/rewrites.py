@@ -59,7 +59,6 @@ def _reduce(losses: Tensor, reduction: str) -> Tensor:
     F.multi_margin_loss,
     F.multilabel_soft_margin_loss,
     F.poisson_nll_loss,
-    F.smooth_l1_loss,
     F.soft_margin_loss,
     F.triplet_margin_loss,
     F.triplet_margin_with_distance_loss,

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from bridge.op_harness import assert_like_torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -152,3 +153,14 @@ def test_large_constants_that_need_no_int64():
 
 def test_large_constants_with_x64(x64):
     assert_like_torch(lambda x: x * 2**40 + (2**60 + 1), torch.arange(3))
+
+
+def test_targets_that_are_masked_after_the_loss_need_not_be_finite():
+    functions = {
+        "abs": lambda x, y: (x - y).abs()[:5],
+        "l1": lambda x, y: F.l1_loss(x, y, reduction="none")[:5],
+        "huber": lambda x, y: F.huber_loss(x, y, reduction="none", delta=2.0)[:5],
+        "smooth l1": lambda x, y: F.smooth_l1_loss(x, y, reduction="none")[:5],
+    }
+    target = torch.tensor([0, 0.5, 1, -2, 3, torch.inf, torch.nan])
+    assert_like_torch(functions, torch.zeros(7), target)

@@ -57,6 +57,16 @@ ROW_BY_ROW = {
     "products": lambda x, i: [x @ x, torch.einsum("bij,bkj->bik", x, x), torch.cdist(x, x)],
     "solvers": lambda x, i: [x.inverse(), x.det(), torch.linalg.solve(x, x), x.slogdet()],
     "factorizations": lambda x, i: [torch.linalg.svd(x), torch.linalg.eigh(x), torch.linalg.qr(x)],
+    "decomposed": lambda x, i: [F.glu(x), F.softshrink(x), x.addcmul(x, x), x.nan_to_num()],
+    "grid": lambda x, i: F.affine_grid(x[:, :2, :3], [len(x), 1, 3, 3], False),
+    "padding": lambda x, i: [F.pad(x, (1, 1), m) for m in ("constant", "reflect", "replicate")],
+    "losses": lambda x, i: [
+        F.smooth_l1_loss(x, x.mT, reduction="none"),
+        F.kl_div(x, x.mT, reduction="none"),
+        F.cosine_embedding_loss(x[:, 0], x[:, 1], i, reduction="none"),
+        F.multi_margin_loss(x[:, 0], i, reduction="none"),
+        F.multilabel_margin_loss(x[:, 0], x[:, 1].long(), reduction="none"),
+    ],
     "spectra": lambda x, i: torch.fft.irfft2(torch.fft.rfft2(x)),
     "spectrogram": lambda x, i: torch.istft(
         torch.stft(x.flatten(1), 8, window=torch.ones(8), return_complex=True),
