@@ -129,7 +129,7 @@ class Trial:
 
     def _attributes(self, watch: TorchWatch | None = None) -> dict[Any, tuple[object, Hashable]]:
         """Each attribute's value and summary, by its module's position and its name."""
-        found = {}
+        found: dict[Any, tuple[object, Hashable]] = {}
         # Many layers may hold one config. A layer's own attributes are listed in their turn.
         summaries: dict[int, Hashable] = {key: key for key in self._paths}
         for number, (path, module) in enumerate(self._modules):

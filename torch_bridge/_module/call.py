@@ -86,7 +86,7 @@ def call(node: Node, method: str, /, *args: object, **kwargs: object) -> Any:
         return replay(captured, flat, arrays, (args, kwargs))
 
 
-def bridging() -> contextlib.AbstractContextManager[None]:
+def bridging() -> contextlib.AbstractContextManager[object]:
     """Hides the bridge's own code from an enclosing watch. The capture's watch joins that one."""
     depends_on("torch's settings", torch_settings)
     depends_on("torch's global hooks", _has_any_global_hook)

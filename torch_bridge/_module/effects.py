@@ -152,7 +152,7 @@ def _read_back(writes: list[Place], run: Run, run_again: Callable[[], Run]) -> l
             place.assign(_WriteOnly())
         if places:
             run_again().report.watch.undo()
-    except (TypeError, AttributeError):
+    except Exception:  # the same code has just run twice with the real values
         return [place.path for place in places]
     finally:
         _take_back(places)

@@ -29,7 +29,7 @@ _MESSAGE = (
 )
 
 
-class NoTorchClass(type(nnx.Module)):  # type: ignore[misc]
+class NoTorchClass(nnx.module.ModuleMeta):
     """The class of `TorchModule`."""
 
     def __eq__(cls, other: object) -> bool:

@@ -163,7 +163,7 @@ class TorchModule(Node, metaclass=NoTorchClass):
             isinstance(x, kinds) for x in (found, *leaves_in(found))
         ):
             value = call_method(self, "__getattribute__", name)
-            return _read_only(type(value))(value) if type(found) in (list, dict) else value
+            return _READ_ONLY[type(found)](value) if type(found) in _READ_ONLY else value
         return found
 
     def _table(self, name: str, own: object) -> object:
@@ -268,7 +268,6 @@ def _is_torch_part(value: object) -> bool:
     return issubclass(type(value), nn.Module) or isinstance(value, nn.Parameter | nn.Buffer)
 
 
-@functools.cache
 def _read_only(kind: type) -> type:
     """For the copy of a plain list or dict that holds layers or tensors."""
 
@@ -282,6 +281,9 @@ def _read_only(kind: type) -> type:
         clear reverse sort update setdefault"""
     members = {name: refuse for name in edits.split() if hasattr(kind, name)}
     return type(kind.__name__, (kind,), members | {"__reduce__": lambda x: (kind, (x.copy(),))})
+
+
+_READ_ONLY = {kind: _read_only(kind) for kind in (list, dict)}
 
 
 def _overrides(node: Node, method: str) -> bool:
