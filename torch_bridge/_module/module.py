@@ -283,7 +283,7 @@ def _read_only(kind: type) -> type:
     return type(kind.__name__, (kind,), members | {"__reduce__": lambda x: (kind, (x.copy(),))})
 
 
-_READ_ONLY = {kind: _read_only(kind) for kind in (list, dict)}
+_READ_ONLY: dict[type, type] = {kind: _read_only(kind) for kind in (list, dict)}
 
 
 def _overrides(node: Node, method: str) -> bool:
