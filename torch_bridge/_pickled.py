@@ -11,7 +11,7 @@ from torch_bridge._verify import Difference, VerificationReport
 from torch_bridge._weights import IncompatibleKeys
 from torch_bridge.nn._adoption import with_our_steps
 from torch_bridge.nn._explain import Explanation
-from torch_bridge.nn._parallelize import ParallelForward
+from torch_bridge.nn._parallelize import ParallelMethod
 from torch_bridge.nn._routing import Router
 
 __all__ = [
@@ -24,7 +24,7 @@ __all__ = [
     "IncompatibleKeys",
     "Origin",
     "OutOfRangeError",
-    "ParallelForward",
+    "ParallelMethod",
     "Param",
     "Router",
     "TorchContainer",

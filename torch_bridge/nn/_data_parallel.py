@@ -212,6 +212,12 @@ class DataParallel(TorchDataParallel):
             known=self._router.by_replica,
         )
 
+    def _run_method(self, method: Method, /, *args: object, **kwargs: object) -> object:
+        """Its own code runs in torch. The module and submodules that it calls go to the router."""
+        self._gpu_and_arguments(self.module, ((), {}))  # raises if JAX cannot use that GPU
+        split = DeviceSplit(jax_devices(self._ids()), self.dim, rows=0)
+        return self._router.run(self.module, (args, kwargs), split, method)
+
     def _by_replica(self, arguments: Arguments, forward: Method) -> object:
         flat, count = flatten(arguments, "input"), len(self._ids())
         sizes = share_sizes(rows_in(flat.leaves, self.dim), count)
@@ -284,15 +290,9 @@ class DataParallel(TorchDataParallel):
             if name.startswith("__") or "module" not in vars(self).get("_modules", ()):
                 raise
         found = getattr(self.module, name)
-        if not (isinstance(found, types.MethodType) and found.__self__ is self.module):
-            return found
-
-        @functools.wraps(found)
-        def in_parallel(*args: object, **kwargs: object) -> object:
-            split = DeviceSplit(jax_devices(self._ids()), self.dim, rows=0)
-            return self._router.run(self.module, (args, kwargs), split, found)
-
-        return in_parallel
+        if isinstance(found, types.MethodType) and found.__self__ is self.module:
+            return functools.wraps(found)(functools.partial(self._run_method, found))
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         tables = (vars(self).get(table, ()) for table in ("_parameters", "_buffers", "_modules"))

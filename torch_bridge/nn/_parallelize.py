@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from torch_bridge.nn._adoption import TorchWrapper, adopt_future_wrappers
-from torch_bridge.nn._capture import StandInForward, is_bystander
+from torch_bridge.nn._capture import StandInForward
 from torch_bridge.nn._data_parallel import DataParallel, require_module
 from torch_bridge.nn._execute import DeviceLike, device_ids_of
 from torch_bridge.nn._routing import ROUTER, Router, is_routed
 
-#: Holds a `forward` that had been set on the module itself before `parallelize`.
-_OWN_FORWARD = "_forward_in_torch"
+#: The methods through which transformers and Lightning use a model, beside `forward`.
+_METHODS = "generate", "training_step", "validation_step", "test_step", "predict_step"
+#: The attribute for a method that had been set on the module itself before `parallelize`.
+_OWN = "_{}_in_torch"
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -27,11 +29,11 @@ def parallelize(
 
     Its class, the signature of its `forward` and the keys of its `state_dict` stay as they are.
     So transformers' `Trainer`, Accelerate and Lightning take it, and their checkpoints load
-    without this library. `generate` and any other method run in parallel where they call
-    `forward`. Copies and pickles stay parallel. `del module.forward` undoes it.
+    without this library. Copies and pickles stay parallel.
 
-    The submodules of a `LightningModule`, or of a container such as `ModuleDict`, are parallel
-    when they are called directly too. If a library wraps the module in torch's `DataParallel` or
+    `generate` and Lightning's steps run in parallel where they call the module or any submodule,
+    and other methods where they call the module. A container such as `ModuleDict` has each of its
+    members made parallel. If a library wraps the module in torch's `DataParallel` or
     `DistributedDataParallel`, that wrapper becomes ours.
 
     Args:
@@ -49,59 +51,64 @@ def parallelize(
         vars(module).pop("_router", None)
         module.module = parallelize(module.module, ids or None, strict=strict)  # which adopts it
         return module
-    held, router = vars(module), Router(strict, ids)
-    has_forward = "forward" in held or type(module).forward is not nn.Module.forward
-    if has_forward and not (ROUTER in held and "forward" in held):
-        held.update({_OWN_FORWARD: held["forward"]} if "forward" in held else {})
-        held["forward"] = ParallelForward(module)
+    held, router, kind = vars(module), Router(strict, ids), type(module)
+    has_forward = "forward" in held or kind.forward is not nn.Module.forward
+    names = ["forward"] * has_forward + [name for name in _METHODS if hasattr(kind, name)]
+    for name in names:
+        if not (ROUTER in held and name in held):
+            held.update({_OWN.format(name): held[name]} if name in held else {})
+            held[name] = ParallelMethod(module, name)
     held[ROUTER] = router
     adopt_future_wrappers()
-    if hasattr(type(module), "training_step") or not has_forward:
-        for child in module.children():
-            if any(True for _ in child.parameters()) and not is_bystander(child):
-                parallelize(child, ids or None, strict=strict)
+    for child in () if names else module.children():
+        parallelize(child, ids or None, strict=strict)
     return module
 
 
-class ParallelForward(StandInForward):
-    """The `forward` of a module that was given to `parallelize`.
+class ParallelMethod(StandInForward):
+    """The `forward`, or another method, of a module that was given to `parallelize`.
 
     It looks like a bound method, so that a library which wraps it, as Accelerate does for mixed
     precision, binds the result to the module. Then a copy of the module does not call the original.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module  # which is still empty, if it is being unpickled
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name  # the module is still empty, if it is being unpickled
         adopt_future_wrappers()
 
     @property
     def own(self) -> Callable[..., object] | None:  # type: ignore[override]
-        return vars(self.module).get(_OWN_FORWARD)
+        return vars(self.module).get(_OWN.format(self.name))
 
     @property
     def __func__(self) -> Callable[..., object]:
-        def forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-            return ParallelForward(module)(*args, **kwargs)
+        name = self.name
 
-        forward.__signature__ = inspect.signature(type(self.module).forward)  # type: ignore[attr-defined]
-        return forward
+        def method(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+            return ParallelMethod(module, name)(*args, **kwargs)
+
+        method.__signature__ = inspect.signature(getattr(type(self.module), name))  # type: ignore[attr-defined]
+        return method
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ParallelForward, (self.module,)
+        return ParallelMethod, (self.module, self.name)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-            return torch.compiler.disable(ParallelForward.__call__)(self, *args, **kwargs)
+            return torch.compiler.disable(ParallelMethod.__call__)(self, *args, **kwargs)
         if torch.compiler.is_exporting() or is_routed(self.module):
             return self.__wrapped__(*args, **kwargs)
         caller = sys._getframe(1).f_locals.get("self")
         if isinstance(caller, nn.Module) and caller is not self.module and caller.forward is self:
-            caller.forward = ParallelForward(caller)  # a shallow copy, which got the original's
+            # A shallow copy of the module has the original's stand-in.
+            caller.forward = ParallelMethod(caller, self.name)
             return caller.forward(*args, **kwargs)
         wrapper = DataParallel.__new__(DataParallel)  # its `__init__` might move the module
         nn.Module.__init__(wrapper)
         wrapper._modules["module"] = self.module
-        return wrapper._run((args, kwargs), self)
+        if self.name == "forward":
+            return wrapper._run((args, kwargs), self)
+        return wrapper._run_method(self.__wrapped__, *args, **kwargs)

@@ -1,6 +1,7 @@
 """`parallelize` under the real transformers, Accelerate and Lightning, against the bare module."""
 
 import copy
+import functools
 import sys
 
 import pytest
@@ -105,7 +106,7 @@ def test_accelerate_in_bfloat16(comes_first):
 
 
 @pytest.mark.parametrize("precision", ["64-true", "bf16-mixed"])
-@pytest.mark.parametrize("way", ["calls itself", "calls its network", "its network is given"])
+@pytest.mark.parametrize("way", ["calls itself", "calls layers", "its network is given"])
 def test_lightning(way, precision, tmp_path):
     import lightning
     from torchmetrics import MeanAbsoluteError
@@ -119,7 +120,8 @@ def test_lightning(way, precision, tmp_path):
             return self.net(x)
 
         def training_step(self, batch):
-            output = (self if way == "calls itself" else self.net)(batch[0])
+            parts = {"calls itself": [self], "calls layers": self.net[:2]}.get(way, [self.net])
+            output = functools.reduce(lambda x, part: part(x), parts, batch[0])
             self.log("error", self.error(output, batch[1]))
             return F.mse_loss(output, batch[1])
 

@@ -39,10 +39,10 @@ class Net(nn.Module):
         return self.layers(x)
 
     def generate(self, x):
-        return self(self.forward(x))
+        return self(self.forward(self.layers(x)))
 
-    def encode(self, x):
-        return self.layers(x)
+    def twice(self, x):
+        return self(self(x))
 
     def slopes(self, x):
         return torch.func.jacrev(self.layers[0])(x)
@@ -124,10 +124,9 @@ def test_methods_go_through_it(wrap):
         return output
 
     model = assert_same(Net, program, wrap)
+    assert in_jax(model) == ["layers", "(top)"]
+    model.twice(X)
     assert in_jax(model) == ["(top)"]
-    if wrap is None:
-        model.encode(X)
-        assert in_jax(model) == ["layers"]
 
 
 def test_a_method_may_transform_or_save_the_module(falls_back):

@@ -48,13 +48,15 @@ class StandInForward:
 
     watched_attributes = ()
     module: nn.Module
+    #: `parallelize` replaces a few other methods too.
+    name = "forward"
     #: What it stands for, if that is set on the module itself and not on its class.
     own: Callable[..., object] | None
 
     @property
     def __wrapped__(self) -> Callable[..., object]:
         kind = type(self.module)
-        return self.own or inspect.getattr_static(kind, "forward").__get__(self.module, kind)
+        return self.own or inspect.getattr_static(kind, self.name).__get__(self.module, kind)
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
