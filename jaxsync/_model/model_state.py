@@ -79,10 +79,16 @@ class Skeleton:
 
     def salted(self, arrays: Sequence[jax.Array], salt: Sequence[ArrayLike]) -> list[jax.Array]:
         """The plain arrays, with each number of `salt` folded into every random key."""
-        return [
-            key_data(fold_in_all(_wrap_key(slot, array), salt)) if slot.is_a(nnx.RngKey) else array
-            for slot, array in zip(self.slots, arrays, strict=True)
-        ]
+        # Each layer with dropout has a key, and XLA compiles a loop for each use of the generator.
+        alike: dict[object, list[int]] = {}
+        for i, slot in enumerate(self.slots):
+            if slot.is_a(nnx.RngKey):
+                alike.setdefault((slot.key_impl, slot.plain), []).append(i)
+        salted = dict(enumerate(arrays))
+        for same in alike.values():
+            keys = _wrap_key(self.slots[same[0]], jnp.stack([arrays[i] for i in same]))
+            salted.update(zip(same, key_data(fold_in_all(keys, salt)), strict=True))
+        return list(salted.values())
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ sharded, the second half runs after `jax.pmap`, where XLA gives each device its 
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -107,7 +107,7 @@ class StepOptions:
     remat: bool
     clip_grad_norm: float | None
     #: From the number of steps so far to one minus the decay.
-    ema: Callable[[int], ArrayLike] | None
+    ema: Callable[[int], ArrayLike] | None = field(compare=False)
     shard_optimizer: bool
 
 

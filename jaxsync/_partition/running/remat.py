@@ -35,7 +35,7 @@ def checkpointed(function: Callable[[], Arrays]) -> Arrays:
 
     def zeros() -> Arrays:
         with jax.enable_x64(True):  # so that an int64 stays one
-            return [jnp.zeros(x.shape, x.dtype) for x in types]
+            return [lax.full_like(x, 0) for x in types]
 
     return lax.cond(lax.optimization_barrier(jnp.asarray(True)), function, zeros)
 
