@@ -48,6 +48,9 @@ def new_workspace(
     fitting = max(sizes) if sum(sizes) > 2 * sum(weights) else 0
     if sizes:  # padded copies of the largest, as pooling makes them, fit into none of those
         sizes += [max(sizes) * 9 // 8] * 2
+    large = [i for i in worth_recycling(weights) if weights[i] > fitting]
+    # A device's own addend lives only until it is summed, so the gradients take turns in these.
+    sizes += sorted(weights[i] for i in large)[-2:] * (len(launch.devices) > 1)
 
     def buffer(shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
         return launch.devices.own_copy(np.empty(shape, dtype))
@@ -58,7 +61,7 @@ def new_workspace(
         return [buffer(p.shape, p.dtype)]
 
     return Workspace(
-        {i: buffers_of(parameters[i]) for i in worth_recycling(weights) if weights[i] > fitting},
+        {i: buffers_of(parameters[i]) for i in large},
         tuple(buffer((-(-size // 4),), np.float32) for size in sizes),
     )
 
