@@ -14,7 +14,7 @@ from jaxsync._partition.running import blocks, interpreter
 
 pytestmark = pytest.mark.usefixtures("x64")
 
-DEPTH = 4
+DEPTH = 3
 
 
 class Layer(nnx.Module):

@@ -21,6 +21,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jaxsync._partition.planning import Plan, Step
+from jaxsync._partition.running.custom_rules import CUSTOM_RULES, plan_derivative
 from jaxsync._partition.running.fingerprints import fingerprint, step_fingerprint
 from jaxsync._partition.running.share import is_wide
 
@@ -48,19 +49,18 @@ def _outline(step: Step) -> Hashable:
 
 
 def _key(block: Plan) -> Hashable:
-    values = (value for step in block.all_steps() for value in (*step.inputs, *step.outputs))
-    if not jax.enable_x64.value and any(map(is_wide, values)):  # `jit` would narrow them
-        return None
-    return fingerprint(block), tuple(_code_in(block))
-
-
-def _code_in(plan: Plan) -> Iterator[object]:
-    """A fingerprint has only the names and the text of these, which two closures may share."""
-    for step in plan.all_steps():
-        yield step.op.primitive
-        yield from () if step.bodies else jaxprs_in_params(step.op.params)
-        for rule in step.rules.values():
-            yield from _code_in(rule)
+    """None for a block with values that `jit` would narrow, or cannot pass, such as references."""
+    steps = list(block.all_steps())
+    for sharded in (value for step in steps for value in (*step.inputs, *step.outputs)):
+        is_array = isinstance(sharded.value.aval, jax.core.ShapedArray)
+        if not is_array or (is_wide(sharded) and not jax.enable_x64.value):
+            return None
+    # A fingerprint has only a primitive's name, and only the text of a program that is not planned.
+    # Two closures may share those.
+    rules = [plan_derivative(step) for step in steps if step.name in CUSTOM_RULES]
+    steps += (step for rule in rules if rule for step in rule.all_steps())
+    code = [(s.op.primitive, *jaxprs_in_params(s.op.params)) for s in steps if not s.bodies]
+    return fingerprint(block), tuple(code)
 
 
 def _groups(steps: Sequence[Step], text: np.ndarray) -> Iterator[_Group]:
