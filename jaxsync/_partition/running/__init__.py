@@ -1,7 +1,8 @@
 """Runs a plan from `_partition.planning` on one device's share of the batch, inside `jax.pmap`.
 
 It masks padding, completes reductions over the devices, gathers rows, and carries derivative rules
-and random draws over from the whole batch.
+and random draws over from the whole batch. `blocks` and `draws` keep the program short for JAX and
+XLA, and `remat` trades time for memory.
 """
 
 from jaxsync._partition.running.custom_rules import (
