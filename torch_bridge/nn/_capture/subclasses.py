@@ -35,7 +35,7 @@ class Subclassed:
         self._arguments = self.plain = arguments
         found = {id(x): x for x in leaves_in(arguments) if _is_subclassed(x)}
         self._tensors: list[Any] = list(found.values())
-        self.key = tuple((type(x), *vars(x)) for x in self._tensors)
+        self.key: tuple[object, ...] = tuple((type(x), *vars(x)) for x in self._tensors)
         #: From `check`, or from an earlier call with the same key.
         self.ancestors: Ancestors = []
         if found:
