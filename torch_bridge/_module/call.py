@@ -229,7 +229,7 @@ def _run(
         signature = lowered.signature(), jax_dtype(torch.int64)
         lowered.compiled = (_compiled.get(signature) or lowered).compiled
         _compiled[signature] = lowered
-    return (lowered.compiled if is_eager else lowered.run)(arrays, key)
+    return (lowered.compiled if is_eager else lowered.run)(arrays, key, tuple(captured.updated))
 
 
 def draw_key(flat: FlatModel) -> jax.Array:
