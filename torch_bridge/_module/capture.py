@@ -12,7 +12,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from jaxsync.extend import Structure, Watch, is_watched
 from torch_bridge._base import CaptureError, flatten
 from torch_bridge._capture import Change, TorchWatch, Trial
-from torch_bridge._graph import LoweredGraph, Source, Value
+from torch_bridge._graph import LoweredGraph, Source, Value, digest
 from torch_bridge._module.arguments import GivenArguments
 from torch_bridge._module.effects import Run, settle
 from torch_bridge._module.repeated import RepeatedCalls
@@ -69,6 +69,7 @@ class UnlistedModule(BaseException):
 
 def capture(flat: FlatModel, method: Callee, leaves: list[object], structure: Structure) -> Capture:
     """`leaves` and `structure` make up `(args, kwargs)`, with an `ArraySpec` for each array."""
+    _check_assigned(flat)
     tracer = _Tracer(flat, method, leaves, structure)
     run = tracer.run(repeats_calls=callable(method) and is_watched())
     try:
@@ -94,6 +95,19 @@ def capture(flat: FlatModel, method: Callee, leaves: list[object], structure: St
     is_reusable = is_pure and has_arrays and not (assigned or flipped)
     updated, guard = list(run.updates), watch if is_reusable else None
     return Capture(lowered, run.leaves, run.structure, updated, flipped, assigned, guard)
+
+
+def _check_assigned(flat: FlatModel) -> None:
+    """Refuses `model.fc = layer` followed by an edit of `layer`, of which the model has a copy."""
+    for number, node in enumerate(flat.nodes):
+        assigned = list(node._origin.just_assigned.values())
+        node._origin.just_assigned.clear()
+        if any((x := reference()) is not None and digest(x) != old for reference, old in assigned):
+            raise ValueError(
+                f"A torch layer or parameter was edited after it was assigned to "
+                f"`{flat.full_path(number) or 'the model'}`, which holds a copy and so missed the "
+                "edit. Assign it after editing it, or edit it inside `model.apply(fn)`."
+            )
 
 
 class _Tracer:

@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import weakref
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from jaxsync.extend import is_array, is_immutable, keeps_current_gpu
 from torch_bridge._base import CaptureError, flatten, flatten_call, leaves_in, to_jax, to_torch
+from torch_bridge._graph import digest
 from torch_bridge._module.call import call
 from torch_bridge._module.exact_types import layers_for_a_loop
 from torch_bridge._module.source import SourceTwin, twin_of
@@ -55,6 +57,7 @@ class _Samples(Exception):
 def _run_in_torch(node: Node, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     twin, generator = twin_of(node), torch.get_rng_state()
     given = flatten_call(args, kwargs)
+    weights = [] if isinstance(twin, SourceTwin) else _torch_parameters(given.leaves)
     leaves = [_in_torch(twin, leaf) for leaf in given.leaves]
     if any(new is not old for new, old in zip(leaves, given.leaves, strict=True)):
         args, kwargs = given.structure.unflatten(leaves)
@@ -66,7 +69,18 @@ def _run_in_torch(node: Node, method: str, args: tuple[Any, ...], kwargs: dict[s
     if has_drawn and any(type(leaf) is torch.Tensor for leaf in leaves_in(result)):
         torch.set_rng_state(generator)
         raise _Samples
-    return _converted(twin, node, result, gives_variables=method in _ON_VARIABLES)
+    result = _converted(twin, node, result, gives_variables=method in _ON_VARIABLES)
+    taken = twin.converted().keys() if weights else ()
+    for weight in (weight for weight in weights if id(weight) in taken):
+        node._origin.just_assigned[id(weight)] = weakref.ref(weight), digest(weight)
+    return result
+
+
+def _torch_parameters(values: list[Any]) -> list[nn.Parameter]:
+    """Those among `values`, and those of the torch modules among them."""
+    tables = [x._parameters | x._modules for x in values if issubclass(type(x), nn.Module)]
+    inner = [x for table in tables for x in _torch_parameters(list(table.values()))]
+    return [x for x in values if isinstance(x, nn.Parameter)] + inner
 
 
 def _in_torch(twin: Twin, value: object) -> object:

@@ -126,7 +126,10 @@ class TorchModule(Node, metaclass=NoTorchClass):
                 "of your own."
             )
         has_setter = isinstance(getattr(self.__class__, name, None), property)
-        if _is_torch_part(value) or (has_setter and not hasattr(type(self), name)):
+        bound = (value.func, *value.args) if type(value) is functools.partial else ()
+        if bound[:1] == (call_method,) and bound[1:] == (self, name) and name in vars(self):
+            delattr(self, name)  # the method is put back, after it was replaced for a while
+        elif _is_torch_part(value) or (has_setter and not hasattr(type(self), name)):
             call_method(self, "__setattr__", name, value)
         else:
             super().__setattr__(name, value)

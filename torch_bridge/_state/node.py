@@ -53,6 +53,8 @@ class Origin:
         #: The module and the parameters that it was converted from, which a torch optimizer trains.
         self.source: weakref.ref[torch.nn.Module] | None = None
         self.source_parameters: dict[str, weakref.ref[torch.Tensor]] = {}
+        #: Torch weights that were assigned since its last capture, with digests of their values.
+        self.just_assigned: dict[int, tuple[weakref.ref[Any], Hashable]] = {}
         #: The modules of this node's earlier origins, to which its parents may still refer.
         self.earlier: tuple[torch.nn.Module, ...] = ()
         #: What its node's mutable attributes held when Flax last took the node apart.
@@ -69,6 +71,7 @@ class Origin:
         """For the same node, whose module has changed in more than its plain attributes."""
         made = Origin(module, self.path, self.axis_name, self.scratch)
         made.source, made.source_parameters = self.source, self.source_parameters
+        made.just_assigned = self.just_assigned
         made.earlier = (*self.earlier, self.module) if self.path else ()
         return made
 

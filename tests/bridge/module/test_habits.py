@@ -189,6 +189,7 @@ HABITS = {
     "replace a layer that a list keeps": lambda m: setattr(m, "head", nn.Identity()),
     "assign a list of layers": lambda m: setattr(m, "layers", [*m.layers[1:], nn.Tanh()]),
     "wrap forward": lambda m: setattr(m.head, "forward", lambda x, old=m.head.forward: old(x) * 2),
+    "put forward back": lambda m: [setattr(m.head, "forward", f) for f in (abs, m.head.forward)],
     "bind forward": lambda m: setattr(
         m.head, "forward", types.MethodType(lambda self, x: x * self.bias, m.head)
     ),
@@ -311,6 +312,16 @@ def test_a_layer_that_a_loss_freezes_for_one_call_gets_no_gradient_from_it():
         return loss
 
     assert nnx.grad(loss_fn)(convert(Net()))["head"]["bias"][0] == len(X)
+
+
+def test_an_edit_of_a_layer_after_it_was_assigned_is_refused():
+    model, layer = convert(Net()), nn.Linear(3, 3)
+    model.body.append(nn.Sequential(layer, model.head))
+    layer.bias.data.zero_()
+    with pytest.raises(ValueError, match="assigned to `body`"):
+        model(X)
+    model.body[2] = layer
+    assert model(X).shape == X.shape and not model.body[2].bias[...].any()
 
 
 def is_linear(layer):
