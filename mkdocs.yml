@@ -25,6 +25,7 @@ nav:
   - pytorch.md
   - training.md
   - optimizers.md
+  - compilation.md
   - rows.md
   - checkpoints.md
   - hosts.md

@@ -12,5 +12,5 @@ from jaxsync._batch.batch import (
     without_marks,
     without_rows,
 )
-from jaxsync._batch.signature import DeviceArray, Opaque, RowArray, Signature
+from jaxsync._batch.signature import DeviceArray, Opaque, RowArray, Signature, describe
 from jaxsync._batch.text import is_row_text, is_text, join_text

@@ -18,9 +18,6 @@ class RowArray:
     row_shape: tuple[int, ...]
     dtype: np.dtype
 
-    def __str__(self) -> str:
-        return f"rows of {self.dtype}{list(self.row_shape)}"
-
 
 @dataclass(frozen=True)
 class DeviceArray:
@@ -45,6 +42,13 @@ class Opaque:
 Spec = RowArray | DeviceArray | Opaque | Fixed
 
 
+def describe(spec: object) -> str:
+    """An array's dtype and shape, or another leaf's value."""
+    if isinstance(spec, RowArray):
+        return f"rows of {spec.dtype}{list(spec.row_shape)}"
+    return f"{spec.dtype}{list(spec.shape)}" if isinstance(spec, DeviceArray) else str(spec)
+
+
 class Signature(NamedTuple):
     """What batches that run through the same program have in common."""
 
@@ -63,20 +67,10 @@ class Signature(NamedTuple):
     def array_specs(self) -> list[RowArray | DeviceArray]:
         return [spec for spec in self.specs if isinstance(spec, RowArray | DeviceArray)]
 
-    def descriptions(self) -> dict[str, str]:
-        """Each leaf but text, by path: an array's dtype and shape, or another leaf's value."""
-        described = {}
-        for spec, path in zip(self.specs, self.paths, strict=True):
-            if isinstance(spec, DeviceArray):
-                described[path] = f"{spec.dtype}{list(spec.shape)}"
-            elif not isinstance(spec, Opaque):
-                described[path] = str(spec)
-        return described
-
     def describe_arrays(self) -> str:
-        described, leaves = self.descriptions(), zip(self.specs, self.paths, strict=True)
-        arrays = [path for spec, path in leaves if isinstance(spec, RowArray | DeviceArray)]
-        return ", ".join(f"`{path}` with {described[path]}" for path in arrays)
+        leaves = zip(self.specs, self.paths, strict=True)
+        arrays = [(spec, path) for spec, path in leaves if isinstance(spec, RowArray | DeviceArray)]
+        return ", ".join(f"`{path}` with {describe(spec)}" for spec, path in arrays)
 
     def unflatten(self, arrays: Sequence[jax.Array], others: Mapping[int, object]) -> list[object]:
         """One device's arguments. `others` are leaves to put in by their index."""

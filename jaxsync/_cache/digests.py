@@ -4,7 +4,7 @@ It covers all that a value holds, as pickle would. The code of a library is cove
 since `keys.py` adds the state of the libraries' files. The user's own code has no digest, because
 nothing says what else it reads. So `optax.adam(optax.cosine_decay_schedule(0.1, 100))` has one,
 which covers the 0.1 and the 100 in its closures, and `optax.adam(lambda step: args.lr)` has none.
-A class of ours that holds such code can give a `description()` to be digested in its place.
+A class of ours that holds such code can give a `description` to be digested in its place.
 """
 
 import dataclasses
@@ -67,8 +67,8 @@ def _parts(value: Any) -> Iterable[object]:
     if is_array(value):
         is_weak, array = getattr(value, "weak_type", False), np.asarray(value)
         return array.dtype, array.shape, is_weak, array.tobytes()
-    if package_of(type(value).__module__) == "jaxsync" and hasattr(value, "description"):
-        return type(value), value.description()
+    if package_of(type(value).__module__) == "jaxsync" and hasattr(type(value), "description"):
+        return type(value), value.description
     if dataclasses.is_dataclass(value):  # its `__dict__` may hold caches too
         fields = [getattr(value, one.name) for one in dataclasses.fields(value) if one.compare]
         return type(value), fields
@@ -97,7 +97,7 @@ def _library_primitives() -> set[Primitive]:
     return {x for module in modules for x in vars(module).values() if Primitive in type(x).__mro__}
 
 
-def _equations(jaxpr: Jaxpr) -> list[object]:
+def _equations(jaxpr: Any) -> list[object]:
     """With each variable as the number of its first appearance."""
     numbers: dict[object, int] = {}
 

@@ -29,9 +29,12 @@ def compiling(what: str, why: str) -> Iterator[list[float]]:
         1
     """
     start, seconds, said = time.perf_counter(), list[float](), threading.Event()
-    timer = threading.Timer(
-        PATIENCE_SECONDS, lambda: (said.set(), _say("Compiling %s, since %s.", what, why))
-    )
+
+    def announce() -> None:
+        said.set()
+        _say("Compiling %s, since %s.", what, why)
+
+    timer = threading.Timer(PATIENCE_SECONDS, announce)
     if _timer.get() is None and os.environ.get("JAXSYNC_QUIET_COMPILE", "0") in ("0", ""):
         timer.start()
     token = _timer.set(_timer.get() or timer)

@@ -92,6 +92,7 @@ class OptaxRule:
     def state_types(self) -> list[jax.ShapeDtypeStruct]:
         return [*self.own_types, *[self.own_types[i] for i in self.bias_counts] * len(self.cohorts)]
 
+    @property
     def description(self) -> object:
         """For the cache of programs. An update with the user's code in it is known by its trace."""
         try:

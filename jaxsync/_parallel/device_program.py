@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,27 +40,13 @@ class DeviceProgram:
     def fingerprint(self) -> tuple[Hashable, object]:
         return fingerprint(self.plan), _interface(self.trace)
 
-    def described_with(self, *body: object) -> object:
-        """All that a `body` can read here, for a key that holds in other processes too.
-
-        None if differentiating the plan would run a rule of the user's.
-        """
-        if self.has_users_rules:
-            return None
-        # A fingerprint has only a primitive's name, and only the text of a program in `params`.
-        ops = dict.fromkeys(step.op for step in self.plan.all_steps())
-        details = [
-            (
-                op.primitive,
-                op.uses_batch_size,
-                bool(op.bodies) or op.name == "constant" or op.params,
-            )
-            for op in ops
-        ]
+    @functools.cached_property
+    def description(self) -> object:
+        """All that a body can read here, for a key that holds in other processes too."""
         slots = self.trace.forward.skeleton.slots
         kinds = [(slot.kind and slot.kind.__mro__, slot.key_impl) for slot in slots]
         plan, interface = self.fingerprint
-        return body, plan, details, self.plan.tracing, repr((interface, kinds))
+        return plan, list(_details(self.plan)), self.plan.tracing, repr((interface, kinds))
 
     @functools.cached_property
     def new_state(self) -> dict[int, ShardedValue]:
@@ -123,6 +109,15 @@ class DeviceProgram:
                     shape, in_a_part if params["peers"].axis_name else on_a_device
                 )
             check_count(math.prod(shape[axis] for axis in params["axes"]), *params["minimum"])
+
+
+def _details(plan: Plan) -> Iterator[object]:
+    """A fingerprint has only a primitive's name, and only the text of a program in its `params`."""
+    for step in plan.all_steps():
+        is_covered = step.op.bodies or step.op.name == "constant"
+        yield step.op.primitive, step.op.uses_batch_size, None if is_covered else step.op.params
+        for rule in step.rules.values():
+            yield from _details(rule)
 
 
 def _interface(run: Trace) -> object:

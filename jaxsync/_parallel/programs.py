@@ -254,7 +254,11 @@ class Programs:
         if mapped := self._executables.get(key):
             return mapped(*operands)
         on_device, then = _on_device(body, program, size)
-        describe = functools.partial(program.described_with, body, size, self._is_outermost)
+
+        def describe() -> object:
+            # A derivative rule of the user's runs again when the plan is differentiated.
+            return None if program.has_users_rules else (body, size, program.description)
+
         mapped = parallelize(on_device, launch.devices, self._is_outermost, then, describe)
         why = note_compilation(self._compilations, launch.trace.forward, size, launch.reason)
         with compiling(what, why):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxsync._batch import RowArray
+from jaxsync._batch import RowArray, describe
 from jaxsync._core import is_stand_in, warn_user
 from jaxsync._deep import padded_length
 from jaxsync._model import attributes, dotted, walk
@@ -33,7 +33,7 @@ def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: st
                 changing += [name] * (len(values) == MANY_VALUES)
     seen["reruns"] += [reason] if reason else []
     for name in changing[:1]:
-        shown = ", ".join(str(value)[:60] for value in seen[name])
+        shown = ", ".join(describe(value)[:60] for value in seen[name])
         _warn(f"{name} keeps changing: {shown}. {_advice(seen[name])}")
     if reason and len(seen["reruns"]) == MANY_PROGRAMS:
         _warn(
@@ -41,7 +41,7 @@ def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: st
             "arithmetic only: no shape, no slice and no `if`."
         )
     if new and not is_first:
-        return f"{new[0][0]} is now {str(new[0][1])[:60]}"
+        return f"{new[0][0]} is now {describe(new[0][1])[:60]}"
     return reason or "this is its first call"
 
 
@@ -51,13 +51,11 @@ def _warn(cause: str) -> None:
 
 def _inputs(forward: Forward, rows: int) -> dict[str, object]:
     signature, skeleton = forward.signature, forward.skeleton
-    leaves = dict(zip(signature.paths, signature.specs, strict=True))
+    leaves = zip(signature.paths, signature.specs, strict=True)
     return {
         "the list of inputs": list(signature.paths),
-        **{
-            f"`{path}`": leaves[path] if isinstance(leaves[path], RowArray) else text
-            for path, text in signature.descriptions().items()
-        },
+        # As text, so that no object of the user's is kept.
+        **{f"`{path}`": x if isinstance(x, RowArray) else describe(x) for path, x in leaves},
         "the number of rows per device": rows,
         **{
             f"the model's `{dotted((*path, name))}`": repr(value)
@@ -66,7 +64,7 @@ def _inputs(forward: Forward, rows: int) -> dict[str, object]:
             if isinstance(value, int | float | str)
         },
         **{
-            f"`{signature.paths[i]}`": repr(x)
+            f"the value of `{signature.paths[i]}`": repr(x)
             for i, x in forward.others.items()
             if not is_stand_in(x)
         },
