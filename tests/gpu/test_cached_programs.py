@@ -5,10 +5,10 @@ import gc
 import jax
 import numpy as np
 import torch
+from gpu.support import needs_two_gpus
 
 import jaxsync
 import torch_bridge.nn
-from gpu.support import needs_two_gpus
 
 pytestmark = needs_two_gpus
 
