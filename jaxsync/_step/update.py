@@ -231,7 +231,9 @@ class Update:
         is_finite = jnp.sqrt(faults.astype(jnp.float32)) == 0
 
         def unless_skipped(now: jax.Array, was: jax.Array) -> jax.Array:
-            return now if now is was else lax.select(is_finite, now.astype(was.dtype), was)
+            # `where` is a call for XLA to inline, and is needed only if the type has changed.
+            select = lax.select if (now.shape, now.dtype) == (was.shape, was.dtype) else jnp.where
+            return now if now is was else select(is_finite, now, was)
 
         model = list(map(unless_skipped, replaced(state.model, staged.model), state.model))
         slots = self.phases[-1].slots

@@ -45,7 +45,7 @@ def with_scaled_gradient(i, x):
 def with_hidden_rule(i, x):
     """Both closures print alike, inside a loop that is not planned."""
     scaled = jax.custom_jvp(lambda x: x)
-    scaled.defjvp(lambda xs, ts: (xs[0], ts[0] * (i + 2.0)))
+    scaled.defjvp(lambda xs, ts: (xs[0], ts[0] * (jnp.sin, jnp.cos, jnp.tanh)[i](xs[0])))
     return lax.map(scaled, x)
 
 

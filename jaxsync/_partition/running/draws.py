@@ -61,7 +61,7 @@ def draw_ahead(
                 known.update(pair for s in steps for pair in zip(s.outputs, results, strict=True))
                 continue
             operands = list(map(stacked, zip(*(step.inputs for step in steps), strict=True)))
-            results = jax.vmap(functools.partial(run, first, share=share))(operands)
+            results = jax.vmap(functools.partial(run, first), (0, None))(operands, share)
             for i, stack in enumerate(results):
                 values = [step.outputs[i] for step in steps]
                 places.update((value, (stack, row)) for row, value in enumerate(values))
