@@ -13,7 +13,13 @@ from jaxsync._partition.planning.layout import Layout
 from jaxsync._partition.planning.placement import resized_params
 from jaxsync._partition.planning.plan import Action, Plan, ShardedValue, Step
 from jaxsync._partition.planning.planner import BY_ROWS, make_plan
-from jaxsync._partition.planning.rules import CONVOLUTIONS, ELEMENTWISE, is_listed, scan_counts
+from jaxsync._partition.planning.rules import (
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    is_listed,
+    is_threefry,
+    scan_counts,
+)
 from jaxsync._partition.planning.scalars import with_own_scalars
 from jaxsync._partition.planning.scaling import (
     copy_scaling,

@@ -54,11 +54,6 @@ class SymbolicArray:
     #: The axes that grow with the batch. A hint, from `scaling`.
     growing_axes: tuple[int, ...] = ()
 
-    @property
-    def has_threefry_keys(self) -> bool:
-        """Other generators, such as `rbg`, draw for a whole array of keys from its first."""
-        return str(self.aval.dtype) == "key<fry>"
-
 
 def _array(aval: Any, producer: "Op | None" = None) -> SymbolicArray:
     shape = getattr(aval, "shape", ())  # a token has none

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 import jax.numpy as jnp
 
-from jaxsync._partition.planning.graph import Op
+from jaxsync._partition.planning.graph import Op, SymbolicArray
 from jaxsync._partition.planning.indexing import gather_links, scatter_links
 
 Link = tuple[int | None, ...]
@@ -116,10 +116,15 @@ def _stacking(op: Op) -> Iterator[Link]:
         yield tuple(axis + (v.ndim > rank and axis >= op.params["axis"]) for v in values)
 
 
+def is_threefry(keys: SymbolicArray) -> bool:
+    """Other generators, such as `rbg`, draw for a whole array of keys from its first."""
+    return str(keys.aval.dtype) == "key<fry>"
+
+
 def _random(op: Op) -> Iterator[Link]:
     """A key for each row, or one key whose counters are cut: see `running/random.py`."""
     keys, (result,) = op.inputs[0], op.outputs
-    if not keys.has_threefry_keys:
+    if not is_threefry(keys):
         return
     yield from ((axis,) * (len(op.inputs) + 1) for axis in range(keys.ndim))
     is_counted = op.name != "random_gamma" and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
@@ -186,7 +191,7 @@ _RULES: dict[str, Callable[[Op], Iterable[Link]]] = {
         ("random_bits random_split random_gamma", _random),
         (
             "random_seed random_fold_in",
-            lambda op: _elementwise(op) if op.outputs[0].has_threefry_keys else (),
+            lambda op: _elementwise(op) if is_threefry(op.outputs[0]) else (),
         ),
         ("gather", gather_links),
         ("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", scatter_links),

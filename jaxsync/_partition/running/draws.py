@@ -21,7 +21,7 @@ import numpy as np
 from jax import lax
 
 from jaxsync._core import taken_apart
-from jaxsync._partition.planning import Action, Plan, ShardedValue, Step
+from jaxsync._partition.planning import Action, Plan, ShardedValue, Step, is_threefry
 from jaxsync._partition.running.fingerprints import step_fingerprint
 from jaxsync._partition.running.share import Arrays, Known, Share, keeping_types
 
@@ -77,7 +77,7 @@ def _can_be_early(step: Step, share: Share) -> bool:
     for value, layout, *_ in (*step.inputs, *step.outputs):
         shape = layout.resized(value.shape, share.padded_rows(layout)) if layout else value.shape
         # Under `vmap`, other generators than the default one draw other numbers.
-        is_exact = jnp.issubdtype(value.aval.dtype, jnp.integer) or value.has_threefry_keys
+        is_exact = jnp.issubdtype(value.aval.dtype, jnp.integer) or is_threefry(value)
         if not is_exact or math.prod(shape) > _LARGEST_EARLY_DRAW:
             return False
     return True
