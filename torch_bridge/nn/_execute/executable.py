@@ -4,6 +4,7 @@ All of them run with JAX's 64-bit types on, so that int64 and float64 stay what 
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from jaxsync.extend import compiling, keeps_current_gpu
+from jaxsync.extend import compiling, keeps_current_gpu, worth_recycling
 from torch_bridge._base import has_users_lowerings, jax_dtype
 from torch_bridge._graph import LoweredGraph, Range, Value
 from torch_bridge.nn._execute.division import Function, RowAxis, best_division
@@ -25,7 +26,7 @@ from torch_bridge.nn._execute.peers import Axis, Peers
 from torch_bridge.nn._execute.program import Arrays, Program, RecyclingProgram
 from torch_bridge.nn._execute.segments import CHEAP, SegmentedProgram, axis_env
 from torch_bridge.nn._execute.stages import Stages, bits, union
-from torch_bridge.nn._execute.transfers import Operands, Output, transfers_for
+from torch_bridge.nn._execute.transfers import Operands, Output, Transfers, transfers_for
 
 _executables: "weakref.WeakValueDictionary[Hashable, Executable]" = weakref.WeakValueDictionary()
 
@@ -113,6 +114,7 @@ class Executable:
             position, axis = division.rows
         self.transfers = transfers_for(blueprint.devices, axis, types[position].shape[axis])
         self._types, self._shardings = types, self.transfers.shardings(types, self.weights)
+        self._spares = _spares(graph, self.transfers)
         #: How many of the inputs are tensors, and not cuts.
         self.tensors = len(blueprint.inputs) - len(self.stages.cuts)
         #: For each residual, the input that it is, if it need not be computed.
@@ -136,7 +138,7 @@ class Executable:
         function: Callable[..., tuple[Arrays, Any]],
         operands: Sequence[object],
         sharding_of: Callable[[int, tuple[int, ...]], NamedSharding] | None,
-        with_spares: bool = False,
+        spares: Sequence[jax.ShapeDtypeStruct] | None = None,
         describe: Callable[[], object] = lambda: None,
     ) -> Program:
         """Takes the arguments of `RecyclingProgram`."""
@@ -144,7 +146,7 @@ class Executable:
             whole = self.transfers.whole
             return SegmentedProgram(function, operands, self.axes, whole, sharding_of is not None)
         devices = self.transfers.devices
-        return RecyclingProgram(function, operands, sharding_of, devices, with_spares, describe)
+        return RecyclingProgram(function, operands, sharding_of, devices, spares, describe)
 
     def _linearize(self, operands: Operands) -> tuple[Arrays, tuple[Arrays, jax.Array]]:
         arrays = unpacked(operands)
@@ -230,7 +232,7 @@ class Executable:
                     functools.partial(self._transpose, active, bundles),
                     [residuals, cotangents],
                     lambda position, _: shardings[position],
-                    with_spares=True,
+                    self._spares,
                     describe=self._described("backward", active, self._forward.wiring),
                 )
             self._backward[active] = program, bundles
@@ -296,6 +298,20 @@ class Differentiable:
             pullback = functools.partial(_pullback, self._function, active, wanted)
             self._derivatives[active, wanted] = Differentiable(pullback, self._executable)
         return self._derivatives[active, wanted]
+
+
+def _spares(graph: LoweredGraph, transfers: Transfers) -> list[jax.ShapeDtypeStruct]:
+    """Buffers for the cotangent of each convolution.
+
+    XLA leaves the kernels' gradients for last, so the backward pass holds all those at once.
+    """
+    count = len(transfers.devices)
+    products = (x for x in graph.used if x.call and "convolution" in x.call.op.__name__)
+    sizes = sorted(-(-math.prod(x.shape) * x.dtype.itemsize // (4 * count)) for x in products)
+    return [
+        jax.ShapeDtypeStruct((sizes[i] * count,), jnp.float32, sharding=transfers.by_first_axis)
+        for i in worth_recycling([4 * size for size in sizes])
+    ]
 
 
 def _type_of(value: Value) -> jax.ShapeDtypeStruct:

@@ -95,8 +95,8 @@ class RecyclingProgram(Program):
     Args:
         operands: Arrays, or their specs with shardings.
         sharding_of: Where a result lies, from its position and shape. If None, none is recycled.
-        with_spares: Whether to offer XLA a second buffer for each replicated result. A gradient
-            exists twice, before and after its sum over the devices.
+        spares: Buffers that XLA may use for temporaries. With them, it also gets a second buffer
+            for each replicated result: a gradient exists before and after its sum over the devices.
         describe: For the cache of programs. On a hit there, `function` is not traced.
     """
 
@@ -106,7 +106,7 @@ class RecyclingProgram(Program):
         operands: Sequence[object],
         sharding_of: Callable[[int, tuple[int, ...]], NamedSharding] | None,
         devices: Sequence[jax.Device],
-        with_spares: bool = False,
+        spares: Sequence[Spec] | None = None,
         describe: Callable[[], object] = lambda: None,
     ) -> None:
         jitted, self._is_cpu = jax.jit(function), devices[0].platform == "cpu"
@@ -127,7 +127,8 @@ class RecyclingProgram(Program):
             Spec(results[i].shape, results[i].dtype, sharding=sharding_of(i, results[i].shape))  # type: ignore[misc]
             for i in recycled
         ]
-        super().__init__(recycled, specs + [x for x in specs if with_spares and _is_summed(x)])
+        spares = [] if spares is None or not self._is_cpu else [*filter(_is_summed, specs), *spares]
+        super().__init__(recycled, [*specs, *spares])
         compiled = compile_cached(
             functools.partial(_recycling, checked, self._recycled, self._specs),
             [self._specs, *operands],
@@ -181,7 +182,7 @@ def _recycling(
     if not specs[len(recycled) :]:
         return results, others, []
     # Filled last, so that XLA can put temporaries there until then.
-    last: Any = sum(results[position].ravel()[0].real for position in recycled)
+    last: Any = sum(x.ravel()[0].real for x in results if x.size)
     spares = [
         jax.lax.with_sharding_constraint(spare(spec, last), spec.sharding)
         for spec in specs[len(recycled) :]

@@ -29,7 +29,7 @@ from jax.extend.core import (
 from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 
-from jaxsync.extend import cpu_compiler_options, worth_recycling
+from jaxsync.extend import compile_cached, cpu_compiler_options, worth_recycling
 from torch_bridge.nn._capture import NotCapturable
 from torch_bridge.nn._execute.peers import Axis
 from torch_bridge.nn._execute.program import Arrays, Program, Spec
@@ -105,15 +105,14 @@ class SegmentedProgram(Program):
         def run_segment(donated: Arrays, inputs: Arrays) -> Arrays:
             return jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*inputs)
 
-        lowered = jax.jit(
-            run_segment,
-            donate_argnums=0,
-            keep_unused=True,
-            out_shardings=sharding,
-            compiler_options=cpu_compiler_options() if self._is_cpu else None,
-        ).lower(donated, [_spec(x.aval, sharding) for x in segment.inputs])
-        key = lowered.as_text(), sharding
-        return _compiled.get(key) or _compiled.setdefault(key, lowered.compile())
+        operands = donated, [_spec(x.aval, sharding) for x in segment.inputs]
+        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": sharding}
+        options["compiler_options"] = cpu_compiler_options() if self._is_cpu else None
+        text = jax.jit(run_segment, keep_unused=True, **options).lower(*operands).as_text()
+        if (compiled := _compiled.get((text, sharding))) is None:
+            devices = list(sharding.device_set)
+            compiled = compile_cached(run_segment, operands, devices, lambda: text, **options)
+        return _compiled.setdefault((text, sharding), compiled)
 
     def __call__(self, *operands: object, peers: Any) -> tuple[Arrays, Any, Arrays]:
         arrays = [*self._constants, *jax.tree.leaves(operands)]
