@@ -8,6 +8,7 @@ NAMES = (
     "against",
     "contrastive",
     "wrapper",
+    "ranks",
     "batch_norm",
     "synchronization",
     "overhead",
@@ -24,7 +25,10 @@ NAMES = (
 
 
 def main(name: str = "", *options: str) -> None:
-    groups = {"": ("train_step", "against", "first_step", "contrastive", "wrapper"), "all": NAMES}
+    groups = {
+        "": ("train_step", "against", "first_step", "contrastive", "wrapper", "ranks"),
+        "all": NAMES,
+    }
     if name not in (*groups, *NAMES):
         sys.exit(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}, or all.")
     for chosen in groups.get(name, (name,)):

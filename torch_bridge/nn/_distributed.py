@@ -48,7 +48,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Says what this rank ran in JAX and what in torch, as `torch_bridge.nn.explain` does."""
         return self._router.history.report()
 
-    @torch.compiler.disable
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Torch's steps, around this rank's call in JAX."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(DistributedDataParallel.forward)(self, *inputs, **kwargs)
+        inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_type == "cuda":
             require_jax_on_gpus()

@@ -145,7 +145,7 @@ class Part:
         given = signature.add(signature.root), signature.add(arguments.plain)
         budget = self._budgets[mode := _mode(signature)]
         devices, dim, _, peers = context.split
-        sharing = peers and (type(peers), peers.axis)
+        sharing: Hashable = (type(peers), peers.axis) if peers else None
         key = given, arguments.key, mode, torch_settings(), devices, dim, sharing
         variants = self._variants.get(key) or deque(maxlen=MAX_VARIANTS)
         for outcome, watch, outside, ancestors in variants:

@@ -198,21 +198,22 @@ def join():
 
 
 def evaluation_on_one_rank():
+    """Torch's class would broadcast the buffers, for which all ranks must come."""
     model, net = twins(Residual, forward_sync_buffers=False)
     pass_over(model, net, batches())
     assert_trained_alike(model, net)
     if RANK == 0:
         x = randn(2, 2, 3, 3)
         with torch.no_grad():
-            assert_alike(copy.deepcopy(model).eval()(x), net.eval()(x))
-            assert_alike(model.eval()(x), net(x))
+            assert_alike(model.eval()(x), net.eval()(x))
+            assert_alike(copy.deepcopy(model)(x), net(x))
         assert in_jax(model) == ["(top)"]
     pass_over(model.train(), net.train(), batches(1))
     assert_trained_alike(model, net)
 
 
 def autocast():
-    model, net = (one.float() for one in twins(lambda: Residual().float()))
+    net = randomized(Residual()).float()
     model = DistributedDataParallel(copy.deepcopy(net))
     given = {rank: (x.float(),) for rank, (x,) in batches().items()}
     with torch.autocast("cpu", torch.bfloat16):
@@ -251,10 +252,15 @@ def ranks_in_different_layers():
         model(*batches()[RANK])
 
 
+def torchs_options():
+    for options in ({"static_graph": True}, {"gradient_as_bucket_view": True}):
+        assert in_jax(train(Residual, wrapper=options)) == ["(top)"]
+    with pytest.raises(RuntimeError, match="TorchScript cannot"):
+        DistributedDataParallel(torch.jit.script(nn.BatchNorm1d(2)))(torch.ones(2, 2))
+
+
 def data_parallel_in_a_process_group():
     net = randomized(Residual(nn.SyncBatchNorm))
-    dist.broadcast_object_list(state := [net.state_dict()])
-    net.load_state_dict(state[0])
     model = DataParallel(copy.deepcopy(net), [0])
     assert_alike(model(*batches()[RANK]), side_by_side(net, batches())[RANK])
     with pytest.raises(RuntimeError, match="DistributedDataParallel"):

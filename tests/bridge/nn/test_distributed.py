@@ -13,7 +13,7 @@ ON_TWO_RANKS = """
     one_rank_falls_back frozen_batch_norm activation_checkpoints no_sync unused_parameters
     gradient_penalty two_wrappers join evaluation_on_one_rank autocast detector
     ranks_in_different_layers data_parallel_in_a_process_group saving
-    an_error_reaches_all_and_they_can_go_on work_after_the_others_have_gone
+    torchs_options an_error_reaches_all_and_they_can_go_on work_after_the_others_have_gone
 """
 ON_THREE_RANKS = ["a_subgroup", "groups_of_layers", "join", "resuming"]
 

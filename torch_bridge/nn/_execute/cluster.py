@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import os
 import socket
 import threading
 from typing import Any
@@ -25,7 +26,7 @@ class Cluster:
     """
 
     def __init__(self, group: dist.ProcessGroup, gpu: int | None) -> None:
-        self.store = dist.PrefixStore("torch_bridge", group.get_group_store())
+        self.store: Any = dist.PrefixStore("torch_bridge", group.get_group_store())
         self._rank, self._size = group.rank(), group.size()
         #: The address at which the other ranks reach this one. On one host it is loopback.
         self.address = self._own_address()
@@ -48,7 +49,7 @@ class Cluster:
         )
 
     def _own_address(self) -> str:
-        store: Any = self.store
+        store = self.store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
         master = getattr(store, "host", None) or socket.gethostname()
@@ -63,16 +64,22 @@ class Cluster:
 
     def _start(self, gpu: int | None) -> None:
         global _coordinator
-        is_ipv6 = ":" in self.address
-        with socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET) as probe:
-            probe.bind((self.address, 0))
-            host = f"[{self.address}]" if is_ipv6 else self.address
-            own = f"{host}:{probe.getsockname()[1]}"
-        _coordinator = self._gather("coordinator", own)[0]
+        family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
+        probe, listener = (socket.create_server((self.address, 0), family=family) for _ in range(2))
+        with probe, listener:
+            own = self.address, probe.getsockname()[1], listener.getsockname()[1]
+            host, port, store_port = self._gather("coordinator", own)[0]
+            # Torch's own store may end with the process group, so `_leave_together` gets another.
+            descriptor = listener.detach() if self._rank == 0 else None
+        store = dist.TCPStore(host, store_port, None, self._rank == 0, master_listen_fd=descriptor)
+        _coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         # JAX's Gloo listens at the host name's address, and cannot be given another.
         is_narrow = _address_towards(socket.gethostname()) == self.address
         if gpu is not None or not all(self._gather("narrow", is_narrow)):
             jax.config.update("jax_cpu_collectives_implementation", None)
+        # Else gRPC would look for the other ranks behind the user's web proxy.
+        direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+        os.environ["no_grpc_proxy"] = f"{direct},{host}"  # noqa: SIM112
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         jax.distributed.initialize(
             _coordinator,
@@ -83,7 +90,7 @@ class Cluster:
             coordinator_bind_address=_coordinator,
             shutdown_timeout_seconds=_SHUTDOWN_SECONDS,
         )
-        threading.Thread(target=_leave_together, args=[self.store.clone()], daemon=False).start()
+        threading.Thread(target=_leave_together, args=[store], daemon=False).start()
 
 
 def _leave_together(store: dist.Store) -> None:
@@ -92,11 +99,11 @@ def _leave_together(store: dist.Store) -> None:
     Otherwise that one would wait at its exit for the others, while they wait for it in a sum.
     Now it exits, so those fail as they do in torch, and a rank with work of its own goes on.
     """
-    main, key = threading.main_thread(), f"left/{_coordinator}"
-    with contextlib.suppress(dist.DistError):  # the store's process may be the one that is gone
-        while main.is_alive() and not store.check([key]):
+    main = threading.main_thread()
+    with contextlib.suppress(RuntimeError):  # the store's process may have died
+        while main.is_alive() and not store.check(["left"]):
             main.join(_POLL_SECONDS)
-        store.set(key, "")
+        store.set("left", "")
     jax.distributed.shutdown()
 
 

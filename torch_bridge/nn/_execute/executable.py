@@ -17,7 +17,7 @@ from jax.interpreters import partial_eval
 from jax.sharding import NamedSharding
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from jaxsync.extend import compiling, keeps_current_gpu, worth_recycling
+from jaxsync.extend import compiling, on_own_devices, worth_recycling
 from torch_bridge._base import has_users_lowerings, jax_dtype
 from torch_bridge._graph import LoweredGraph, Range, Value
 from torch_bridge.nn._execute.division import Function, RowAxis, best_division
@@ -57,7 +57,7 @@ class Residuals(NamedTuple):
     operands: Operands
 
 
-@keeps_current_gpu
+@on_own_devices
 def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
     """The executable, and whether it had to be compiled. Modules with equal graphs share one."""
     inputs, weights, outputs, checks, *settings = blueprint
@@ -65,16 +65,14 @@ def executable_for(blueprint: Blueprint) -> tuple["Executable", bool]:
     key = graph.signature(sites=False), weights, *settings
     if (known := _executables.get(key)) is not None:
         return known, False
-    shapes = [list(x.shape) for x in inputs[weights:][:3]]
-    with compiling(
-        "the model's forward pass", f"this is its first such call, on the shapes {shapes}"
-    ):
-        made = _executables[key] = Executable(blueprint, graph, key)
+    made = _executables[key] = Executable(blueprint, graph, key)
     return made, True
 
 
 class Executable:
     """One graph on several devices. `key` is equal only for those that compile to the same."""
+
+    watched_attributes = ()  # the traced function reaches it, but reads nothing that changes
 
     def __init__(self, blueprint: Blueprint, graph: LoweredGraph, key: Hashable) -> None:
         self._key = None if has_users_lowerings() else key

@@ -91,16 +91,17 @@ class OverAxis:
         return self.op.__name__
 
     def __call__(self, *args: object) -> object:
+        lowering: Any = self.op if self.op is jax_batch_norm else find_lowering(self.op)
         # The graph restores the context after each call.
-        current_op.set(dataclasses.replace(current_op.get(), axis_name=self.axis))
-        return (self.op if self.op is jax_batch_norm else find_lowering(self.op))(*args)  # type: ignore[misc]
+        current_op.set(dataclasses.replace(current_op.get(), axis_name=self.axis))  # type: ignore[arg-type]
+        return lowering(*args)
 
 
 def synchronize(calls: Sequence[Call], peers: Peers, trial: LiveTrial, path: str) -> list[Call]:
     """Edits the captured calls that take batch statistics, and returns them."""
     by_path, edited = dict(trial.signature.root.named_modules(prefix=path)), []
     # Code may reach a layer that is not its submodule, so the running mean is the surer sign.
-    by_mean = {
+    by_mean: dict[object, nn.Module | None] = {
         trial.recorder.inputs.get(trial.signature.positions[id(layer.running_mean)]): layer
         for layer in trial.signature.modules
         if isinstance(layer, _BatchNorm) and layer.running_mean is not None

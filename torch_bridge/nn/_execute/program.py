@@ -4,6 +4,7 @@ Only this file's own buffers are ever donated, and never a user's tensor.
 """
 
 import abc
+import contextlib
 import functools
 import hashlib
 import threading
@@ -138,9 +139,10 @@ class RecyclingProgram(Program):
             compiler_options=cpu_compiler_options() if self._is_cpu else None,
         )
         self._run = with_memory_check(compiled, devices)
+        self._lock = _launch_lock if len(devices) > 1 else contextlib.nullcontext()
 
     def __call__(self, *operands: object, peers: Peers | None) -> tuple[Arrays, Any, Arrays]:
-        with _launch_lock:
+        with self._lock:
             results, others, spares = self._run(self._free_buffers(), *operands)
             if self._is_cpu:  # the operands are torch's memory, which it may write to after this
                 jax.block_until_ready((results, others))

@@ -55,9 +55,9 @@ class RankGroup:
 
     def _connect(self) -> None:
         store = dist.PrefixStore(str(next(self._connections)), self._cluster.store)
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[call-arg]
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._cluster.address)]
-        options._timeout = store.timeout
+        options._timeout = self._cluster.store.timeout
         self._gloo = dist.ProcessGroupGloo(store, self.axis.index, len(self.axis.members), options)  # type: ignore[arg-type]
 
     def hang_up(self) -> None:
@@ -128,6 +128,16 @@ class Ranks(Peers):
             )
         return Axis(tuple(members), self.axis.own)
 
+    def share_statistics_in(self, module: nn.Module) -> bool:
+        for one in module.modules() if self._kind is _BatchNorm else ():
+            is_scripted = isinstance(one, torch.jit.ScriptModule)
+            if is_scripted and one.training and "BatchNorm" in one.original_name:  # type: ignore[operator]
+                raise RuntimeError(
+                    "A batch norm in TorchScript cannot take the statistics of all ranks. Wrap "
+                    "the module as it was before `torch.jit.script`, or put that part in eval mode."
+                )
+        return super().share_statistics_in(module)
+
     def vote(self, place: str, ballot: int) -> list[int]:
         label = zlib.crc32(place.encode())
         rows = (
@@ -173,7 +183,7 @@ def with_ranks(split: DeviceSplit, module: nn.Module) -> DeviceSplit:
         return split
     if len(split.devices) > 1:
         require_one_rank(module)
-    group = rank_group(dist.group.WORLD, module)
+    group = rank_group(dist.group.WORLD, module)  # type: ignore[arg-type]
     return split._replace(
         devices=(group.device,), peers=_SyncBatchNormRanks(group, group.axis.members)
     )

@@ -6,12 +6,11 @@ for each other in different layers. Here no program holds a collective. The trac
     x = conv(input)    sums = stats(x)  |  psum  |  y = relu(normalize(x))    z = conv(y) ...
 
 Python runs the segments in turn, and has the peers add up between them. The order is the trace's,
-whatever the shapes. Repeated blocks give equal segments, which are compiled once.
+whatever the shapes. Repeated blocks give equal segments, which the cache of programs compiles once.
 """
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,10 +42,6 @@ CHEAP = {
 }
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call"}
 
-_compiled: "weakref.WeakValueDictionary[Hashable, jax.stages.Compiled]" = (
-    weakref.WeakValueDictionary()
-)
-
 
 class _Segment(NamedTuple):
     inputs: list[Var]
@@ -54,7 +49,7 @@ class _Segment(NamedTuple):
     #: The values that no later segment reads.
     dead: list[Var]
     #: The `psum` that comes before it, if it is not the first.
-    psum: JaxprEqn | None
+    psum: Any
     eqns: list[JaxprEqn]
 
 
@@ -73,10 +68,10 @@ class SegmentedProgram(Program):
         sharding: NamedSharding,
         recycles: bool,
     ) -> None:
-        trace = functools.partial(jax.make_jaxpr, axis_env=axis_env(axes))
+        trace: Any = functools.partial(jax.make_jaxpr, axis_env=axis_env(axes))
         nested, types = trace(function, return_shape=True)(*operands)
         flat = trace(functools.partial(_inlined, nested))(*nested.in_avals)
-        self._jaxpr = _flat_jaxpr(flat)
+        self._jaxpr: Any = _flat_jaxpr(flat)
         self._constants, self._tree = (
             jax.device_put(flat.consts, sharding),
             jax.tree.structure(types),
@@ -105,14 +100,14 @@ class SegmentedProgram(Program):
         def run_segment(donated: Arrays, inputs: Arrays) -> Arrays:
             return jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*inputs)
 
-        operands = donated, [_spec(x.aval, sharding) for x in segment.inputs]
-        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": sharding}
-        options["compiler_options"] = cpu_compiler_options() if self._is_cpu else None
-        text = jax.jit(run_segment, keep_unused=True, **options).lower(*operands).as_text()
-        if (compiled := _compiled.get((text, sharding))) is None:
-            devices = list(sharding.device_set)
-            compiled = compile_cached(run_segment, operands, devices, lambda: text, **options)
-        return _compiled.setdefault((text, sharding), compiled)
+        return compile_cached(
+            run_segment,
+            [donated, [_spec(x.aval, sharding) for x in segment.inputs]],
+            list(sharding.device_set),
+            donate_argnums=0,
+            out_shardings=sharding,
+            compiler_options=cpu_compiler_options() if self._is_cpu else None,
+        )
 
     def __call__(self, *operands: object, peers: Any) -> tuple[Arrays, Any, Arrays]:
         arrays = [*self._constants, *jax.tree.leaves(operands)]
@@ -124,7 +119,7 @@ class SegmentedProgram(Program):
             known.update(zip(outputs, arrays, strict=True))
             for x in dead:
                 del known[x]
-        results, others = self._tree.unflatten(known[x] for x in self._jaxpr.outvars)
+        results, others = jax.tree.unflatten(self._tree, [known[x] for x in self._jaxpr.outvars])
         if self._is_cpu:  # the operands are torch's memory, which it may write to after this
             jax.block_until_ready((results, others))
         return results, others, [results[i] for i in self._recycled]
