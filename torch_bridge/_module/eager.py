@@ -11,6 +11,7 @@ import torch
 from flax import nnx
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxsync.extend import is_array, is_immutable, keeps_current_gpu
 from torch_bridge._base import CaptureError, flatten, flatten_call, leaves_in, to_jax, to_torch
@@ -27,6 +28,8 @@ _ON_VARIABLES = {
     *("parameters", "named_parameters", "get_parameter", "requires_grad_"),
     *("buffers", "named_buffers", "get_buffer"),
 }
+#: For each torch parameter that was assigned, the `just_assigned` of the layer that got it.
+_assigned_to = WeakIdKeyDictionary()
 
 
 @keeps_current_gpu
@@ -69,9 +72,18 @@ def _run_in_torch(node: Node, method: str, args: tuple[Any, ...], kwargs: dict[s
     if has_drawn and any(type(leaf) is torch.Tensor for leaf in leaves_in(result)):
         torch.set_rng_state(generator)
         raise _Samples
+    with without_loading():
+        held = set(map(id, twin.module_of(node).parameters() if weights else ()))
+    weights = [weight for weight in weights if id(weight) in held]
+    if any(id(weight) in _assigned_to.get(weight, ()) for weight in weights):
+        raise ValueError(
+            "This torch layer or parameter has just been assigned elsewhere, where it was copied, "
+            "so the two would not be tied. Share the copy, as in `model.second = model.first`, or "
+            "assign a `copy.deepcopy`."
+        )
     result = _converted(twin, node, result, gives_variables=method in _ON_VARIABLES)
-    taken = twin.converted().keys() if weights else ()
-    for weight in (weight for weight in weights if id(weight) in taken):
+    for weight in weights:
+        _assigned_to[weight] = node._origin.just_assigned
         node._origin.just_assigned[id(weight)] = weakref.ref(weight), digest(weight)
     return result
 

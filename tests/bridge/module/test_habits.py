@@ -324,6 +324,16 @@ def test_an_edit_of_a_layer_after_it_was_assigned_is_refused():
     assert model(X).shape == X.shape and not model.body[2].bias[...].any()
 
 
+def test_a_parameter_that_is_assigned_twice_is_refused_and_its_copy_can_be_shared():
+    model, weight = convert(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))), nn.Parameter(X[:3])
+    model[0].weight, before = weight, model[1].weight
+    with pytest.raises(ValueError, match="would not be tied"):
+        model[1].weight = weight
+    assert model[1].weight is before
+    model[1].weight = model[0].weight
+    assert len(list(model.parameters())) == 3
+
+
 def is_linear(layer):
     return type(layer) is nn.Linear
 
