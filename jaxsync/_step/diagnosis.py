@@ -41,9 +41,12 @@ def first_not_finite(arrays: Mapping[int, jax.Array]) -> jax.Array:
     return jnp.array([*arrays, NONE], np.int32)[(first >= ends).sum()]
 
 
-def name_of_slot(launch: Launch, number: int) -> str:
-    slot = launch.trace.forward.skeleton.slots[number]
-    return f"the {'gradient of' if slot.is_a(nnx.Param) else 'statistic'} `{dotted(slot.path)}`"
+def names_by_slot(launch: Launch) -> dict[int, str]:
+    slots = enumerate(launch.trace.forward.skeleton.slots)
+    return {
+        i: f"the {'gradient of' if s.is_a(nnx.Param) else 'statistic'} `{dotted(s.path)}`"
+        for i, s in slots
+    }
 
 
 def index_error(launch: Launch, context: str = "") -> IndexError | None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxsync._core import first_copy, on_own_devices, warn_user
 from jaxsync._grad import Metrics, Sum
 from jaxsync._parallel import Checked, Launch
-from jaxsync._step.diagnosis import LOSS, NONE, index_error, name_of_slot
+from jaxsync._step.diagnosis import LOSS, NONE, index_error, names_by_slot
 from jaxsync._step.phases import figure_name
 
 #: How many steps may be under way before the oldest is waited for and checked.
@@ -147,11 +147,11 @@ class PendingSteps:
                 return error
         found = np.asarray(report.not_finite)
         phase, launch = list(launches.items())[number := int(np.argmax(found != NONE))]
-        if found[number] < 0:
-            name, loss = figure_name(phase, "loss"), report.means[figure_name(phase, "loss")].value
-            cause = f"{f'`{name}`' if phase else 'the loss'} was {float(first_copy(loss)):.4g}"
+        if name := names_by_slot(launch).get(found[number]):
+            cause = f"{name} was not finite"
         else:
-            cause = f"{name_of_slot(launch, found[number])} was not finite"
+            loss = float(first_copy(report.means[figure_name(phase, "loss")].value))
+            cause = f"`{phase}/loss` was {loss:.4g}" if phase else f"the loss was {loss:.4g}"
         if found[number] == LOSS and (error := index_error(launch, context)):
             return error
         if locate:

@@ -298,7 +298,7 @@ def test_a_broken_install_is_not_blamed_on_the_checkpoint(tmp_path, monkeypatch)
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("has_trained", [False, True])
+@pytest.mark.parametrize("has_trained", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_the_weights_alone_start_a_new_run(backend, has_trained, tmp_path):
     def build(model):
         is_torch = isinstance(model, torch.nn.Module)

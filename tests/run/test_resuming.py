@@ -171,24 +171,30 @@ def pressing_ctrl_c(files, pressed, phase):
 
 
 @pytest.mark.parametrize(
-    ("kind", "files"),
+    ("length", "files"),
     [
-        ("own list", ["loader_kinds.py", "_fit/position.py"]),
-        pytest.param("own list", ["_fit/loop.py", "_loaders/"], marks=pytest.mark.sweep),
+        ({"epochs": 6}, ["loader_kinds.py", "_fit/position.py"]),
+        pytest.param({"epochs": 6}, ["_fit/loop.py", "_loaders/"], marks=pytest.mark.sweep),
+        pytest.param(
+            {"steps": 24, "validate_every": 4},
+            ["_fit/loop.py", "_loaders/"],
+            marks=pytest.mark.sweep,
+        ),
     ],
 )
-def test_ctrl_c_at_any_moment_of_a_run_loses_nothing(tmp_path, monkeypatch, kind, files):
+def test_ctrl_c_at_any_moment_of_a_run_loses_nothing(tmp_path, monkeypatch, length, files):
     def fit(trainer, loader, directory):
         checkpoints = Checkpoints(tmp_path / directory, every_steps=4)
-        return trainer.fit(loader, 6, checkpoints=checkpoints, progress=False)
+        return trainer.fit(loader, **length, checkpoints=checkpoints, progress=False)
 
     # Python drops an exception that lands in a finalizer.
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
     seed_everything()
-    history = fit(whole := level_trainer(), SAVED[kind](), "whole")
+    history = fit(whole := level_trainer(), SAVED["own list"](), "whole")
     seed_everything()
-    trainer, loader, pressed = level_trainer(), SAVED[kind](), set()
-    trainer.fit(loader, 1, checkpoints=tmp_path / "cut")
+    trainer, loader, pressed = level_trainer(), SAVED["own list"](), set()
+    first = length | {"steps": 4} if "steps" in length else {"epochs": 1}
+    trainer.fit(loader, **first, checkpoints=tmp_path / "cut")
     while trainer.epochs < 6:
         with pressing_ctrl_c(files, pressed, lambda: trainer.steps % STEPS == 0):
             fit(trainer, loader, "cut")

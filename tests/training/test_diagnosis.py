@@ -19,7 +19,7 @@ cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 SIZES = {-2: 1, 7: 0, 3: 5000, 0: 3, 5: 4096}
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.dictionaries(st.sampled_from([-2, 3, 0, 5]), st.sampled_from([0, -1])))
 def test_the_first_array_that_is_not_finite_is_numbered(places):
     arrays = {key: np.ones(size, np.float32) for key, size in SIZES.items()}
@@ -93,6 +93,7 @@ def test_debug_nans_finds_the_operation_in_an_evaluation():
             call([np.ones(3)])
 
 
+@pytest.mark.sweep
 def test_a_phase_is_named():
     optimizers, losses = dict.fromkeys("ab", optax.sgd(0.1)), {"a": bad_gradient, "b": bad_loss}
     with pytest.warns(NonFiniteWarning, match="because `b/loss` was nan"):

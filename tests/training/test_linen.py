@@ -141,7 +141,10 @@ PUBLISHED = {
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name",
+    ["labels", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("mask", "frozen prefix"))],
+)
 def test_the_optimizer_sees_linens_own_params(name):
     module, variables = initialized(Net([5, 2]))
     variables = jax.tree.map(np.float64, variables)

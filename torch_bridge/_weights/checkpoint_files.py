@@ -1,9 +1,7 @@
 """Reads one checkpoint file, known by its content, without running any code from it."""
 
-import itertools
 import pickle
 import re
-import tarfile
 import threading
 import warnings
 import zipfile
@@ -96,22 +94,7 @@ def read_file(path: Path) -> object:
         return _read_torch(path)
     if head.startswith(pickle.PROTO):
         return _read_torch(path)
-    if _is_legacy_tar(path):
-        raise CheckpointError(
-            f"{path} is in the tar format of torch's first releases, which cannot be read without "
-            f"the risk of running code. {_SAVE_AGAIN}"
-        )
     raise CheckpointError(f"{path} {_describe_other_file(head)}")
-
-
-def _is_legacy_tar(path: Path) -> bool:
-    try:
-        with tarfile.open(path, "r:") as archive:
-            return {"pickle", "storages", "tensors"} <= {
-                x.name for x in itertools.islice(archive, 8)
-            }
-    except tarfile.TarError:
-        return False
 
 
 def _read_safetensors(path: Path) -> dict[str, torch.Tensor]:
@@ -185,7 +168,11 @@ def _describe_other_file(head: bytes) -> str:
     if re.search(rb"(?i)<!doctype html|<html", head):
         return "is a web page, not the weights. Download the raw file."
     if head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar":
-        return "is a gzip or tar archive. Unpack it and pass the checkpoint inside."
+        return (
+            "is a gzip or tar archive. Unpack it and pass the checkpoint inside. It may also be in "
+            "the tar format of torch's first releases, which cannot be read without the risk of "
+            f"running code. {_SAVE_AGAIN}"
+        )
     if len(head) < 9:
         return f"is truncated: it has only {len(head)} bytes. {_DOWNLOAD_AGAIN}"
     return f"is neither a `torch.save` nor a safetensors file: it starts with {head[:16]!r}."
