@@ -131,7 +131,7 @@ class Trainer:
         self._run = Run(engine, hosts, PythonState(self._store, loss_fn, optimizer))
         self._inference = Inference(self._store, hosts)
         if not hosts.are_several:  # where a step may wait for a host that has gone
-            weakref.finalize(self, engine.pending.settle)
+            weakref.finalize(self, engine.pending.without_launches().settle)
 
     @property
     def model(self) -> Any:

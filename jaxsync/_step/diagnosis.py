@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxsync._batch import DeviceArray, RowArray
 from jaxsync._core import AXIS, at_least_float32
-from jaxsync._model import dotted, fold_in_all
+from jaxsync._model import Slot, dotted, fold_in_all
 from jaxsync._parallel import Launch, without_kept_calls
 from jaxsync._partition import CONVOLUTIONS, JaxprGraph, Op
 
@@ -41,12 +41,8 @@ def first_not_finite(arrays: Mapping[int, jax.Array]) -> jax.Array:
     return jnp.array([*arrays, NONE], np.int32)[(first >= ends).sum()]
 
 
-def names_by_slot(launch: Launch) -> dict[int, str]:
-    slots = enumerate(launch.trace.forward.skeleton.slots)
-    return {
-        i: f"the {'gradient of' if s.is_a(nnx.Param) else 'statistic'} `{dotted(s.path)}`"
-        for i, s in slots
-    }
+def name_of_slot(slot: Slot) -> str:
+    return f"the {'gradient of' if slot.is_a(nnx.Param) else 'statistic'} `{dotted(slot.path)}`"
 
 
 def index_error(launch: Launch, context: str = "") -> IndexError | None:

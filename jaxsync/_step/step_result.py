@@ -1,5 +1,6 @@
 """The results of training steps, read a few steps late so that no step waits for the device."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 
 from jaxsync._core import first_copy, on_own_devices, warn_user
 from jaxsync._grad import Metrics, Sum
+from jaxsync._model import Slot
 from jaxsync._parallel import Checked, Launch
-from jaxsync._step.diagnosis import LOSS, NONE, index_error, names_by_slot
+from jaxsync._step.diagnosis import LOSS, NONE, index_error, name_of_slot
 from jaxsync._step.phases import figure_name
 
 #: How many steps may be under way before the oldest is waited for and checked.
@@ -111,51 +113,76 @@ def _added(name: str, earlier: list[Any] | None, value: jax.Array) -> np.ndarray
     return new if earlier is None else new + earlier[0]
 
 
+class _Pending(NamedTuple):
+    result: StepResult
+    averages: Averages | None
+    phases: list[str | None]
+    slots: Sequence[Slot]
+
+
 class PendingSteps:
     """Reports skipped steps. Raises for a failed check, and after `limit` of them in a row."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._pending: deque[tuple[StepResult, Averages | None, Launches]] = deque()
+        self._pending: deque[_Pending] = deque()
+        #: By step, its call in each phase.
+        self._launches: dict[int, list[Launch]] = {}
 
     def add(self, result: StepResult, averages: Averages | None, launches: Launches) -> None:
         """`averages` gets the step's figures once it is done, unless it was skipped."""
-        self._pending.append((result, averages, launches))
+        first, *_ = self._launches[result.step] = list(launches.values())
+        self._pending.append(
+            _Pending(result, averages, list(launches), first.trace.forward.skeleton.slots)
+        )
 
     def clear(self) -> None:
         self._pending.clear()
+        self._launches.clear()
+
+    def without_launches(self) -> "PendingSteps":
+        """The same queue, for a trainer's finalizer. A launch holds the loss, which may hold it."""
+        view = copy.copy(self)
+        view._launches = {}
+        return view
 
     def settle(self, leaving: int = 0, locate: Locate | None = None) -> None:
         """With `locate`, any skipped step raises."""
         while len(self._pending) > leaving:
-            result, averages, launches = self._pending.popleft()
-            if result.skipped:
-                if error := self._report(result, launches, locate):
-                    # Later skipped steps have the same cause, so they must not raise a second time.
-                    self._pending = deque(entry for entry in self._pending if not entry[0].skipped)
-                    raise error
-            elif averages is not None:
-                averages.add(result._report.means)
+            step = self._pending.popleft()
+            launches = self._launches.pop(step.result.step, [])
+            if not step.result.skipped:
+                if step.averages is not None:
+                    step.averages.add(step.result._report.means)
+            elif error := self._report(step, launches, locate):
+                # Later skipped steps have the same cause, so they must not raise a second time.
+                for later in [later for later in self._pending if later.result.skipped]:
+                    self._pending.remove(later)
+                    self._launches.pop(later.result.step, None)
+                raise error
 
     def _report(
-        self, result: StepResult, launches: Launches, locate: Locate | None
+        self, step: _Pending, launches: list[Launch], locate: Locate | None
     ) -> Exception | None:
         """Warns of a skipped step, or gives the error for it."""
+        result = step.result
         report, context = result._report, f" That was in step {result.step}, which changed nothing."
         for checked in report.checked:
             if error := checked.error(float(result.loss), context):
                 return error
         found = np.asarray(report.not_finite)
-        phase, launch = list(launches.items())[number := int(np.argmax(found != NONE))]
-        if name := names_by_slot(launch).get(found[number]):
-            cause = f"{name} was not finite"
+        phase = step.phases[number := int(np.argmax(found != NONE))]
+        if found[number] in range(len(step.slots)):
+            cause = f"{name_of_slot(step.slots[found[number]])} was not finite"
         else:
             loss = float(first_copy(report.means[figure_name(phase, "loss")].value))
             cause = f"`{phase}/loss` was {loss:.4g}" if phase else f"the loss was {loss:.4g}"
-        if found[number] == LOSS and (error := index_error(launch, context)):
+        if found[number] == LOSS and launches and (error := index_error(launches[number], context)):
             return error
         if locate:
-            place = locate(launch, number) or "an operation that was finite when it ran again"
+            place = (
+                locate(launches[number], number) or "an operation that was finite when it ran again"
+            )
             return FloatingPointError(f"In step {result.step}, {cause}. That began in {place}.")
         if (in_a_row := int(report.skipped_in_a_row)) >= self._limit:
             return FloatingPointError(

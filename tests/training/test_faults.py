@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 import warnings
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,21 @@ def test_the_last_steps_of_a_loop_are_reported_too():
             else:
                 del trainer
                 gc.collect()
+
+
+def test_a_trainer_that_its_loss_holds_is_freed_with_steps_under_way():
+    class Experiment:
+        def __init__(self):
+            self.trainer = Trainer(Scaled(), sgd(), self.loss, devices=[0])
+
+        def loss(self, model, x):
+            return model.w * x
+
+    trainer = weakref.ref((experiment := Experiment()).trainer)
+    trainer().step(np.ones(2))
+    del experiment
+    gc.collect()
+    assert trainer() is None
 
 
 def test_a_compute_dtype_that_no_layer_takes_is_pointed_out():
