@@ -69,7 +69,7 @@ class PythonState:
         #: The changed paths without which the run would be another.
         self._needed: set[str] = set()
         #: Those that a restore could not put back: what they were, and what they held instead.
-        self._missing: dict[str, tuple[Stored, object]] = {}
+        self.missing: dict[str, tuple[Stored, object]] = {}
         self._look_again()
 
     @contextlib.contextmanager
@@ -145,21 +145,21 @@ class PythonState:
             self._needed = set(saved.get("needs", ()))
             # What this trainer's own run has set is still there.
             missing = self._needed.intersection(failed) - self._changes.keys()
-            self._missing = {p: (wanted[p], _held(self._start, p)) for p in missing}
+            self.missing = {p: (wanted[p], _held(self._start, p)) for p in missing}
         self._note_changes(with_modes=True)
         self._look_again()
-        told_later = () if by_hand else self._missing
+        told_later = () if by_hand else self.missing
         _warn_of({p: x for p, x in saved["values"].items() if p in failed and p not in told_later})
 
     def require_missing(self) -> None:
         """Refuses to train on, unless the program has set what a restore could not put back."""
-        for path, (what, stand_in) in list(self._missing.items()):
+        for path, (what, stand_in) in list(self.missing.items()):
             if _held(self._values(), path) is stand_in:
                 raise CheckpointError(
                     f"{_loss_of(path, what)} Call `restore`, assign it, and then go on."
                 )
             self._changes[path] = Change.ALTERED | Change.ASSIGNED
-            del self._missing[path]
+            del self.missing[path]
 
     def catch_up(self, resumes: bool, lost_by_loader: Mapping[str, Stored]) -> None:
         """Restores what had to wait for the callbacks, once the loader is in its place.
@@ -191,7 +191,7 @@ class PythonState:
         self.forget_restore()
 
     def forget_restore(self) -> None:
-        self._set_aside, self._restored_by, self._missing = _NOTHING, None, {}
+        self._set_aside, self._restored_by, self.missing = _NOTHING, None, {}
 
     def undoing(self) -> Callable[[], None]:
         """A function that takes back all that changes from now on."""

@@ -201,7 +201,8 @@ class Trainer:
 
         It returns without waiting for the devices. On several hosts, each passes its own rows.
         """
-        self._run.python.require_missing()
+        if self._run.python.missing:
+            self._run.python.require_missing()
         for shared in self._run.hosts.batches([batch]):
             result = self._run.engine.step(shared)
             self._store.refresh_model()
