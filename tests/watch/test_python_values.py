@@ -726,3 +726,20 @@ def test_a_loss_that_can_reach_large_tensors_runs_again_only_for_those_it_reads(
             runs = sum("The function runs" in message for message in caplog.messages)
             seen.append((float(result.loss), float(result.metrics["shown"]), runs))
     assert seen == [(1, 1, 1), (1, 1, 1), (2, 1, 2), (2, 2, 3)]
+
+
+def test_another_branch_of_a_derivative_rule_inside_a_map_over_rows_is_compiled():
+    config = {"reverses": False}
+
+    @jax.custom_jvp
+    def passed(x):
+        return x
+
+    passed.defjvp(lambda xs, ts: (xs[0], -ts[0] if config["reverses"] else ts[0]))
+    model = nnx.Linear(2, 1, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    trainer = Trainer(model, optax.sgd(1), lambda m, x: jax.lax.map(passed, m(x)), devices=[0, 1])
+    weights = []
+    for config["reverses"] in (False, True, True, False):
+        trainer.step(X)
+        weights.append(float(trainer.model.kernel[0, 0]))
+    assert_close(weights, [-1, 0, 1, 0], tolerance=1e-6)

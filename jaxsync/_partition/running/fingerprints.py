@@ -13,7 +13,16 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from jaxsync._partition.planning import Action, Op, Plan, ShardedValue, Step, resized_params
+from jaxsync._core import Tracing
+from jaxsync._partition.planning import (
+    Action,
+    Op,
+    Plan,
+    ShardedValue,
+    Step,
+    make_plan,
+    resized_params,
+)
 from jaxsync._partition.running.custom_rules import CUSTOM_RULES, plan_derivative
 
 # Sizes are proportional to the rows, so any one number of rows shows them all.
@@ -35,7 +44,8 @@ def fingerprint(plan: Plan, inside: Sequence[str] = ()) -> Hashable:
     places = {sharded: place for place, sharded in enumerate(plan.inputs)}
     steps: list[Hashable] = [tuple(map(_type, plan.inputs))]
     for step in plan.steps:
-        steps.append((tuple(map(places.get, step.inputs)), step_fingerprint(step, inside)))
+        rules = () if step.bodies else _hidden_rules(step.op, plan.tracing, inside)
+        steps.append((tuple(map(places.get, step.inputs)), step_fingerprint(step, inside), rules))
         places.update((sharded, place) for place, sharded in enumerate(step.outputs, len(places)))
     return plan.tracing.as_written, tuple(steps), tuple(places[sharded] for sharded in plan.outputs)
 
@@ -76,6 +86,14 @@ def _rule(step: Step, inside: Sequence[str]) -> Hashable:
     if step.name == "custom_vjp_call":  # under `grad`, its results come from the forward rule
         rules.append(plan_derivative(step, "forward"))
     return tuple(rule and fingerprint(rule, [*inside, name]) for rule in rules)
+
+
+def _hidden_rules(op: Op, tracing: Tracing, inside: Sequence[str]) -> Hashable:
+    """A body that runs as it is counts by its text, which does not show its derivative rules."""
+    if not (op.bodies and any(inner.name in CUSTOM_RULES for inner in op.with_nested())):
+        return ()
+    plans = (make_plan(tracing, body, [None] * len(body.inputs), {}) for body in op.bodies)
+    return tuple(fingerprint(plan, inside) for plan in plans)
 
 
 def _comparable(value: object, op: Op) -> Hashable:
