@@ -1,6 +1,6 @@
 """Times a step of `DistributedDataParallel` on two ranks, ours and torch's, and of `DataParallel`.
 
-All three take the same batch and the same cores, in turns. On a CPU torch's class cannot
+All take the same batch and the same cores, in turns. On a CPU torch's class cannot
 synchronize batch norm, so there it does less.
 """
 
@@ -25,8 +25,7 @@ from benchmarks.wrapper import DEVICE, classifier_loop
 from torch_bridge.nn import DataParallel, DistributedDataParallel
 
 RANKS = 2
-WORK = ROWS | {"tiny": lambda: stack(2)}
-OURS, THEIRS, ALONE = "Ours, on two ranks", "Torch's, on two ranks", "DataParallel, in one process"
+WORK = ROWS | {"tiny": lambda: stack(2, True)}
 
 _one_process: list[Step] = []
 
@@ -54,6 +53,7 @@ def on_each_rank(row: str, rounds: int) -> None:
     on_hosts, work = dist.new_group(backend="gloo"), own_share(WORK[row]())
     net = copy.deepcopy(work.net)
     net = nn.SyncBatchNorm.convert_sync_batchnorm(net) if DEVICE == "cuda" else net
+    with_views = DistributedDataParallel(copy.deepcopy(work.net), gradient_as_bucket_view=True)
     ours = DistributedDataParallel(work.net, strict=True)
     theirs = nn.parallel.DistributedDataParallel(net)
 
@@ -65,16 +65,17 @@ def on_each_rank(row: str, rounds: int) -> None:
             dist.barrier(on_hosts)
 
         runs = {
-            OURS: classifier_loop(ours, work),
-            THEIRS: classifier_loop(theirs, work),
-            ALONE: alone,
+            "Ours": classifier_loop(ours, work),
+            "Torch's": classifier_loop(theirs, work),
+            "Our DataParallel, in one process": alone,
+            "Ours, with gradient_as_bucket_view": classifier_loop(with_views, work),
         }
         times = interleave(runs, rounds, repeats=2)
     if dist.get_rank() == 0:
         print(f"{work.title}\n{ours.explain().splitlines()[-1]}")
         for name, seconds in times.items():
             print(f"{name}: {spread(seconds)} ms")
-        own, torchs, single = map(statistics.median, times.values())
+        own, torchs, single, _ = map(statistics.median, times.values())
         print(f"Ours takes {own / single:.2f} times one process's time, {own / torchs:.2f} torch's")
     dist.destroy_process_group()
 

@@ -251,6 +251,13 @@ def ranks_in_different_layers():
     with pytest.raises(RuntimeError, match="must call the same batch norms"):
         model(*batches()[RANK])
 
+    def both(self, x):
+        return [self.main(x + 0 * x.sum().item()), self.side(x)][RANK]
+
+    model, _ = twins(lambda: Lambda(both, **dict(Residual().named_children())))
+    with pytest.raises(RuntimeError, match=r"backward pass of `(main|side)`.*elsewhere"):
+        model(*batches()[RANK]).sum().backward()
+
 
 def torchs_options():
     for options in ({"static_graph": True}, {"gradient_as_bucket_view": True}):

@@ -85,7 +85,8 @@ class ForwardPass:
         elif executable.checked_on and has_failed:
             raise NotCapturable("an index or a value is out of range")
 
-    def with_gradients(self) -> list[Tensor]:
+    def with_gradients(self, name: str) -> list[Tensor]:
+        """The outputs, joined to autograd. Peers check by `name` that they are in the same part."""
         stages, results = self._executable.stages, list(self.results)
         ticket = torch.from_numpy(self._ticket)
         for stage in stages.stages:
@@ -93,10 +94,8 @@ class ForwardPass:
             with torch.enable_grad():
                 inputs = [*self._inputs, *(_Handle.apply(results[cut]) for cut in stages.cuts)]
                 inputs = [x if i in sources else x.detach() for i, x in enumerate(inputs)]
-                node, own = (
-                    _Node(self._executable, stage, self._live),
-                    [results[i] for i in stage.outputs],
-                )
+                node = _Node(self._executable, stage, self._live, f"{name}, {stage.outputs}")
+                own = [results[i] for i in stage.outputs]
                 attached = _apply(_Staged, self._peers, node, own, ticket, *inputs)
             for index, result in zip(stage.outputs, attached, strict=True):
                 results[index] = result
@@ -107,6 +106,7 @@ class _Node(NamedTuple):
     executable: Executable
     stage: Stage
     live: dict[int, str]
+    name: str
 
 
 def _apply(function: Any, peers: Peers | None, *args: object) -> tuple[Tensor, ...]:
@@ -119,12 +119,12 @@ def _remember(ctx: Any, peers: Peers | None, results: Sequence[Tensor]) -> tuple
     return tuple(results)
 
 
-def _given(ctx: Any, gradients: Gradients) -> dict[int, Tensor]:
+def _given(ctx: Any, gradients: Gradients, place: str) -> dict[int, Tensor]:
     """The results' gradients. One that only a peer's loss needs still reaches shared statistics."""
     is_needed = [gradient is not None for gradient in gradients]
     if ctx.peers:
         is_needed = ctx.peers.sum_tensors(
-            ctx.peers.axis, "", torch.tensor(is_needed).int()
+            ctx.peers.axis, f"the backward pass of {place}", torch.tensor(is_needed).int()
         ).tolist()
     return {
         i: torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
@@ -192,11 +192,11 @@ class _Staged(torch.autograd.Function):
     @_one_by_one
     @on_own_devices
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
-        executable, stage, live = ctx.node
+        executable, stage, live, name = ctx.node
         ticket, *saved = ctx.saved_tensors
         count, remaining = len(saved) + len(live), iter(saved)
         inputs = [ctx.parameters[i][0] if i in live else next(remaining) for i in range(count)]
-        given = {stage.outputs[i]: gradient for i, gradient in _given(ctx, gradients).items()}
+        given = {stage.outputs[i]: gradient for i, gradient in _given(ctx, gradients, name).items()}
         if not given:
             return (None,) * (4 + count)
         active, reached = tuple(given), executable.reached_from(tuple(given))
@@ -247,7 +247,7 @@ class _Recomputed(torch.autograd.Function):
     @_one_by_one
     def backward(ctx: Any, *gradients: Tensor | None) -> Gradients:
         inputs = ctx.saved_tensors
-        given = _given(ctx, gradients)
+        given = _given(ctx, gradients, "a gradient")
         with jax.enable_x64(True):
             is_used = ctx.function.used_by(tuple(given))
         wanted = tuple(i for i, used in enumerate(is_used) if used and ctx.needs_input_grad[3 + i])

@@ -77,9 +77,9 @@ class Cluster:
         is_narrow = _address_towards(socket.gethostname()) == self.address
         if gpu is not None or not all(self._gather("narrow", is_narrow)):
             jax.config.update("jax_cpu_collectives_implementation", None)
-        # Else gRPC would look for the other ranks behind the user's web proxy.
-        direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
-        os.environ["no_grpc_proxy"] = f"{direct},{host}"  # noqa: SIM112
+        if os.environ.keys() & {"grpc_proxy", "https_proxy", "http_proxy"}:  # which gRPC would use
+            direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+            os.environ["no_grpc_proxy"] = f"{direct},{host}"  # noqa: SIM112
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         jax.distributed.initialize(
             _coordinator,

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -57,8 +57,8 @@ class Peers(abc.ABC):
         """The sum over `axis`, on this peer's device."""
 
     @abc.abstractmethod
-    def sum_tensors(self, axis: Axis, label: Hashable, tensor: Tensor) -> Tensor:
-        """The same in torch, with autograd. `label` names the layer."""
+    def sum_tensors(self, axis: Axis, place: str, tensor: Tensor) -> Tensor:
+        """The same in torch, with autograd. All must be at the same place."""
 
     def apply(self, function: type[torch.autograd.Function], *args: object) -> tuple[Tensor, ...]:
         """Applies an autograd function whose backward pass calls `sum`."""
@@ -74,7 +74,7 @@ class Peers(abc.ABC):
         if (axis := self.axis_of(module)) is None:
             yield
             return
-        add_up = functools.partial(self.sum_tensors, axis, path)
+        add_up = functools.partial(self.sum_tensors, axis, f"the statistics of `{path}`")
         with _TorchBatchNorm(axis, add_up), summing_with(add_up):
             yield
 

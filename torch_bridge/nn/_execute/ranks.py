@@ -11,12 +11,13 @@ import itertools
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -67,7 +68,7 @@ class RankGroup:
     def sum_on_hosts(self, members: Sequence[int], tensor: Tensor) -> Tensor:
         if self._gloo is None:
             self._connect()
-        own, pending = tensor.detach().cpu().contiguous(), []
+        own, pending = tensor.cpu().contiguous(), []
         parts = [own if rank == self.axis.own else torch.empty_like(own) for rank in members]
         try:
             for peer, part in zip(map(self.axis.members.index, members), parts, strict=True):
@@ -82,7 +83,7 @@ class RankGroup:
                 f"Rank {self.axis.own} waited for the others in batch norm, but one has failed, "
                 "ended or timed out. Its own output gives the cause."
             ) from error
-        return torch.stack(parts).sum(0, dtype=own.dtype).to(tensor.device)
+        return torch.stack(parts).sum(0, dtype=own.dtype)
 
     def sum_on_devices(self, members: Sequence[int], vector: jax.Array) -> jax.Array:
         if self._devices is None:
@@ -117,7 +118,7 @@ class Ranks(Peers):
         self._group, self._present, self.axis = group, present, group.axis
 
     def axis_of(self, module: nn.Module | None) -> Axis | None:
-        if not (isinstance(module, self._kind) and module.training):
+        if not (isinstance(module, self._kind) and module.training and len(self.axis.members) > 1):
             return None
         if (own := getattr(module, "process_group", None)) is None:
             return self.axis
@@ -139,19 +140,21 @@ class Ranks(Peers):
         return super().share_statistics_in(module)
 
     def vote(self, place: str, ballot: int) -> list[int]:
-        label = zlib.crc32(place.encode())
-        rows = (
-            torch.tensor([[label, ballot]])
-            * (torch.tensor(self._present) == self.axis.own)[:, None]
-        )
-        labels, ballots = self._group.sum_on_hosts(self._present, rows).T.tolist()
-        if others := [r for r, at in zip(self._present, labels, strict=True) if at != label]:
+        own = ballot * (torch.tensor(self._present) == self.axis.own)
+        return self._sum_in_step(self._present, place, own).tolist()
+
+    def _sum_in_step(self, members: Sequence[int], place: str, tensor: Tensor) -> Tensor:
+        """A checksum of `place` goes along, so that two layers are never taken for one."""
+        checksum = zlib.crc32(place.encode())
+        own = F.pad(tensor.double().ravel(), (0, 1), value=checksum)
+        total = self._group.sum_on_hosts(members, own.cpu())
+        if total[-1] != checksum * len(members):
             raise RuntimeError(
-                f"Rank {self.axis.own} has come to {place}, but the ranks {others} are elsewhere. "
-                "All ranks must call the same batch norms, in the same order. Where a rank has "
-                "nothing for one, give it a batch without rows."
+                f"Rank {self.axis.own} has come to {place}, but another is elsewhere. All ranks "
+                "must call the same batch norms in the same order, and use their results. Where a "
+                "rank has nothing for one, give it a batch without rows."
             )
-        return ballots
+        return total[:-1].view(tensor.shape).to(tensor)
 
     def _among(self, axis: Axis) -> list[int]:
         return [rank for rank in self._present if rank in axis.members]
@@ -159,8 +162,8 @@ class Ranks(Peers):
     def sum(self, axis: Axis, vector: jax.Array) -> jax.Array:
         return self._group.sum_on_devices(self._among(axis), vector)
 
-    def sum_tensors(self, axis: Axis, label: Hashable, tensor: Tensor) -> Tensor:
-        return _Sum.apply(functools.partial(self._group.sum_on_hosts, self._among(axis)), tensor)
+    def sum_tensors(self, axis: Axis, place: str, tensor: Tensor) -> Tensor:
+        return _Sum.apply(functools.partial(self._sum_in_step, self._among(axis), place), tensor)
 
     @contextlib.contextmanager
     def synchronizing(self, module: nn.Module, path: str) -> Iterator[None]:

@@ -56,7 +56,7 @@ class Replay:
     def __init__(self, trial: LiveTrial, outcome: Captured, split: DeviceSplit, path: str) -> None:
         self._recorder, tensors = trial.recorder, trial.signature.tensors
         self._arguments, self._draws = trial.recorder.arguments, trial.recorder.random_draws
-        self._rebound = outcome.rebound
+        self._rebound, self._path = outcome.rebound, path
         self._structure, self._assigned = outcome.returned.structure, outcome.assigned
         values: list[Value] = []
         self._outputs: list[Output] = []
@@ -170,7 +170,7 @@ class Replay:
                     target.copy_(forward.results[output])
                 else:  # as in batch norm's own kernel, this does not count as a new version
                     target.data.copy_(forward.results[output])
-        outputs = forward.with_gradients()
+        outputs = forward.with_gradients(f"`{self._path}`")
         with torch.enable_grad():
             for position, output, _ in (w for w in self._writes if w.has_gradient):
                 tensors[position].copy_(outputs[output])

@@ -119,12 +119,12 @@ class Threads(Peers):
 
         return self._meet(("sum", vector.shape), vector, add_up)
 
-    def sum_tensors(self, axis: Axis, label: Hashable, tensor: Tensor) -> Tensor:
+    def sum_tensors(self, axis: Axis, place: str, tensor: Tensor) -> Tensor:
         def add_up(tensors: list[Tensor]) -> list[Tensor]:
             total = torch.stack([x.to(tensors[0].device) for x in tensors]).sum(0)
             return [total.to(own.device) for own in tensors]
 
-        return self._meet(("tensors", label, tensor.shape), tensor, add_up)
+        return self._meet(("tensors", place, tensor.shape), tensor, add_up)
 
     def apply(self, function: type[torch.autograd.Function], *args: object) -> tuple[Tensor, ...]:
         def join(members: list[Any]) -> list[tuple[Tensor, ...]]:
