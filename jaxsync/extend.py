@@ -7,6 +7,7 @@ from jaxsync._cache import compile_cached, compiling, remembered
 from jaxsync._core import (
     LRU,
     Flat,
+    StandIn,
     Structure,
     chunk_sizes,
     flatten,
@@ -84,6 +85,7 @@ __all__ = [
     "ParallelCall",
     "Place",
     "Snapshot",
+    "StandIn",
     "StateArray",
     "Structure",
     "UpdateRule",

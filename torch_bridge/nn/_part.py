@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from jaxsync.extend import LRU, Snapshot, compiling, fingerprint, padded_length
+from jaxsync.extend import LRU, Snapshot, StandIn, compiling, fingerprint, padded_length
 from torch_bridge._base import CaptureError, UnsupportedOpError
 from torch_bridge._record import (
     BranchChoices,
@@ -20,7 +20,14 @@ from torch_bridge._record import (
     summing_with,
     torch_settings,
 )
-from torch_bridge.nn._capture import Ancestors, LiveTrial, NotCapturable, Signature, Subclassed
+from torch_bridge.nn._capture import (
+    Ancestors,
+    LiveTrial,
+    NotCapturable,
+    Signature,
+    Subclassed,
+    with_names_replaced,
+)
 from torch_bridge.nn._execute import DeviceSplit, Peers, Replay, SharedWeights
 from torch_bridge.nn._explain import KEEPS_CHANGING, History
 from torch_bridge.ops import device_sum
@@ -146,9 +153,12 @@ class Part:
         budget = self._budgets[mode := _mode(signature)]
         devices, dim, _, peers = context.split
         sharing: Hashable = (type(peers), peers.axis) if peers else None
-        key = given, arguments.key, mode, torch_settings(), devices, dim, sharing
-        variants = self._variants.get(key) or deque(maxlen=MAX_VARIANTS)
-        for outcome, watch, outside, ancestors in variants:
+        setting = arguments.key, mode, torch_settings(), devices, dim, sharing
+        variants = self._variants.get(key := (given, setting)) or deque(maxlen=MAX_VARIANTS)
+        # A graph that reads no names, such as those of a batch's files, is kept without them.
+        blank = None if variants else with_names_replaced(arguments.plain, lambda _: "")
+        nameless = blank and (given[0], given[1][1:], signature.add(blank), setting)
+        for outcome, watch, outside, ancestors in variants or self._variants.get(nameless) or ():
             whole = signature.copy() if outside else signature
             if not watch.changed() and all(whole.add(x) == was for x, was in outside):
                 budget.hit()
@@ -161,7 +171,7 @@ class Part:
             if isinstance(self._last, Declined):
                 return self._last, signature
         elif not (is_padded or budget.admits(sighting, context)):
-            # Values that change no graph, such as a batch's file names, need not hold children up.
+            # Values that change no graph, such as a step's number, need not hold children up.
             changing = sighting if budget.spent >= FREE_COMPILATIONS else context.changing_parent
             declined = self._refusals.get(mode) or Declined(KEEPS_CHANGING, changing)
             if context.is_checkpointed:
@@ -189,9 +199,26 @@ class Part:
         # The effect has taken place in this call. A later one that finds the old value needs torch.
         has_effect = trial.effect and not isinstance(outcome, Declined)
         later = Declined(f"it sets `{trial.effect}`") if has_effect else outcome
+        if (
+            nameless
+            and isinstance(later, Replay)
+            and self._ignores_names(later, trial, arguments, context)
+        ):
+            key, variants = nameless, self._variants.get(nameless) or variants
         variants.appendleft(_Variant(later, trial.watch, trial.outside, arguments.ancestors))
         self._variants[key] = variants
         return outcome, trial.signature
+
+    def _ignores_names(
+        self, known: Replay, trial: LiveTrial, arguments: Subclassed, context: CallContext
+    ) -> bool:
+        """Captures the call again with stand-ins. They miss `type(name)`; graphs do not."""
+        read = set[int]()
+        hidden = with_names_replaced(arguments.plain, lambda name: StandIn(name, 0, read))
+        again = LiveTrial(trial.signature.root, self._path, hidden, self._choices)
+        found = self._capture(again, arguments, context)
+        again.watch.undo()
+        return not read and isinstance(found, Replay) and found.executable is known.executable
 
     def _capture(
         self, trial: LiveTrial, arguments: Subclassed, context: CallContext

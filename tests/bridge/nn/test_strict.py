@@ -76,12 +76,12 @@ def test_changing_lengths_are_told_what_to_add(caplog, falls_back):
 
 
 @torch.no_grad()
-def test_file_names_in_the_batch_keep_the_weights_in_jax(falls_back):
+def test_a_number_that_changes_keeps_the_weights_in_jax(falls_back):
     falls_back("keep changing")
     net = randomized(Lambda(lambda self, batch: self.layer(batch["x"]), layer=nn.Linear(3, 1)))
     model = DataParallel(net, [0, 1], strict=True)
     for step in range(6):
-        model({"x": X, "files": [f"{step}.png"]})
+        model({"x": X, "step": step})
     assert in_jax(model) == ["layer"]
 
 

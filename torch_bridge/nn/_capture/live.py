@@ -22,6 +22,7 @@ from torch_bridge._record import (
     without_process_groups,
 )
 from torch_bridge._state import Copier
+from torch_bridge.nn._capture.arguments import Arguments, Edits, dicts_in, take_back_edits
 from torch_bridge.nn._capture.recorder import PartRecorder, ancestry
 from torch_bridge.nn._capture.signature import (
     NotCapturable,
@@ -30,13 +31,11 @@ from torch_bridge.nn._capture.signature import (
     is_bystander,
 )
 
-Arguments = tuple[tuple[object, ...], dict[str, object]]
-
 
 class Captured(NamedTuple):
     """What a replay has to do."""
 
-    #: The result, and the values of `assigned`.
+    #: The result with the edits of dicts among the arguments, and the values of `assigned`.
     returned: Flat
     #: The attributes that it set, each with its module's position in the signature.
     assigned: list[tuple[int, str]]
@@ -120,6 +119,7 @@ class LiveTrial:
         self.watch = Snapshot({})
         #: A place outside the module that the call has set. A replay would not.
         self.effect: str | None = None
+        self.edits: Edits = {}
 
     def run(self) -> Captured:
         """Raises `CaptureError` or `UnsupportedOpError` if the call has to run in torch."""
@@ -139,6 +139,11 @@ class LiveTrial:
             self.effect = place.path
             if traced_in(place.read()) or _describes_a_tensor(place.read()):
                 raise NotCapturable(f"it keeps a tensor in `{place.path}`")
+        dicts = dicts_in(self._arguments)
+        if self.edits and any(place.holder is x for place in self.watch.places() for x in dicts):
+            raise NotCapturable(
+                "it edits a dict among its arguments that it also reaches otherwise"
+            )
         if not report.writes:
             report.watch.accept()
         assigned = [change[:2] for change in report.changes]
@@ -178,6 +183,7 @@ class LiveTrial:
         has_gradient = torch.is_grad_enabled()
 
         def forward(*args: object, **kwargs: object) -> object:
+            before = list(map(dict, dicts_in((args, kwargs))))
             try:
                 result = call_as_trained(root, root.forward, (args, kwargs), self._choices)
             except Exception as error:
@@ -188,7 +194,8 @@ class LiveTrial:
                 raise recorder.failure or NotCapturable(reason) from error
             if torch.is_grad_enabled() != has_gradient:
                 raise NotCapturable("it switches gradients on or off for its caller")
-            return result
+            self.edits = take_back_edits((args, kwargs), before)
+            return result, self.edits
 
         report = trial.run(forward, twin(self._arguments), watch, None)
         if report.edits_arguments or watch.gap:

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from jaxsync.extend import fingerprint
+from jaxsync.extend import fingerprint, is_stand_in
 from torch_bridge._base import CaptureError
 from torch_bridge._state import DERIVED
 
@@ -100,7 +100,7 @@ class Signature:
         self.modules: list[nn.Module] = []
         self._size = 0
 
-    def add(self, value: object) -> Hashable:
+    def add(self, value: object) -> tuple[Any, ...]:
         """The value's key. Raises `NotCapturable` on meeting something that only torch can run."""
         first, key = len(self.tensors), fingerprint(value, self._substitute)
         new = self.tensors[first:]
@@ -114,7 +114,7 @@ class Signature:
     def _substitute(self, value: Any) -> object:
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
-        if is_bystander(value):
+        if is_bystander(value) or is_stand_in(value):
             return ()
         if issubclass(type(value), nn.Module):  # `isinstance` would believe a proxy
             return self._module(value)

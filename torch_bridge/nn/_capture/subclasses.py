@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from jaxsync.extend import fingerprint, flatten
 from torch_bridge._base import leaves_in
+from torch_bridge.nn._capture.arguments import repeat_edits
 from torch_bridge.nn._capture.live import LiveTrial
 from torch_bridge.nn._capture.signature import NotCapturable
 
@@ -44,8 +45,10 @@ class Subclassed:
             leaves, _, structure = flatten(arguments, objects=True)
             self.plain = structure.unflatten(self._aliases.get(id(x), x) for x in leaves)
 
-    def restored(self, result: object) -> object:
-        """The plain call's result, as the subclasses would have made it."""
+    def restored(self, replayed: Any) -> object:
+        """Finishes a replay of the plain call. Its result is as the subclasses would make it."""
+        result, edits = replayed
+        repeat_edits(self._arguments, edits)
         if not self._tensors:
             return result
         leaves, _, structure = flatten(result, objects=True)
@@ -78,7 +81,7 @@ class Subclassed:
             (plain, _), (real, copies) = run(Blank), run(None)
             torch.testing.assert_close(_values(plain), _values(real), equal_nan=True)
             self.ancestors = [_ancestors(y, copies) for y in real]
-            if not uses and _metadata(copies) == _metadata(tensors):
+            if not (uses or trial.edits) and _metadata(copies) == _metadata(tensors):
                 return
         raise NotCapturable(f"it depends on its input being a {type(tensors[0]).__name__}")
 
