@@ -31,7 +31,7 @@ from torch_bridge.nn._execute import (
 from torch_bridge.nn._explain import Visit
 from torch_bridge.nn._modules import buffers_restored_on_error
 from torch_bridge.nn._per_replica import run_as_meant, with_whole_token_count
-from torch_bridge.nn._replicas import first_difference, has_hooks, run_side_by_side, shallow_copy
+from torch_bridge.nn._replicas import differ, has_hooks, run_side_by_side, shallow_copy
 from torch_bridge.nn._routing import Router, router_for
 from torch_bridge.nn._shares import (
     Shares,
@@ -40,7 +40,7 @@ from torch_bridge.nn._shares import (
     on_gpu,
     recognized,
     rows_in,
-    share_sizes,
+    shares_of,
 )
 
 Method = Callable[..., object] | None
@@ -124,7 +124,7 @@ class DataParallel(TorchDataParallel):
             return torch.compiler.disable(DataParallel.forward)(self, *inputs, **kwargs)
         steps = "scatter", "parallel_apply", "gather"
         if not (self._replicates() or any(map(self._overrides, steps))):
-            return self._run((inputs, kwargs))
+            return self._run(self.module, (inputs, kwargs))
         shares, keywords = self.scatter(inputs, kwargs, ids := self._ids())
         if not shares and not keywords:
             shares, keywords = [()], [{}]
@@ -147,8 +147,7 @@ class DataParallel(TorchDataParallel):
     ) -> Any:
         """The positional and the keyword arguments of each device that has rows."""
         whole = tuple(inputs), kwargs or {}
-        flat = flatten(whole, "input")
-        shares = cut(flat, share_sizes(rows_in(flat.leaves, self.dim), len(device_ids)), self.dim)
+        shares = shares_of(whole, len(device_ids), self.dim)
         return Shares((a for a, _ in shares), whole[0]), Shares((k for _, k in shares), whole[1])
 
     def replicate(self, module: Any, device_ids: Sequence[int | torch.device]) -> list[Any]:
@@ -173,13 +172,13 @@ class DataParallel(TorchDataParallel):
                 "of keywords. Give the same number of each."
             )
         shares = [tuple(x) if isinstance(x, list | tuple) else (x,) for x in inputs]
-        difference = first_difference(replicas[0], [r for r in replicas if r is not replicas[0]])
         is_one_batch = all(isinstance(x, Shares) and x.is_intact() for x in (inputs, kwargs))
-        if len(shares) > 1 and (difference or not is_one_batch):
+        if len(shares) > 1 and (not is_one_batch or differ(replicas)):
             return self._side_by_side(replicas, list(zip(shares, kwargs, strict=True)))
         whole = (inputs.whole, kwargs.whole) if is_one_batch else (shares[0], kwargs[0])  # type: ignore[attr-defined]
-        is_changed = replicas[0] is not self.module and first_difference(self.module, replicas[:1])
-        output = self._on_whole_batch(replicas[0] if is_changed else self.module, whole)
+        output = self._run(
+            replicas[0] if differ([self.module, replicas[0]]) else self.module, whole
+        )
         flat = flatten(output, "output")
         sizes = [rows_in(leaves_in(share), self.dim) for share in zip(shares, kwargs, strict=True)]
         tensors = [leaf for leaf in flat.leaves if torch.is_tensor(leaf)]
@@ -201,14 +200,14 @@ class DataParallel(TorchDataParallel):
                 return [gpu]
         return device_ids_of(Router.default_ids)
 
-    def _run(self, arguments: Arguments, forward: Method = None) -> object:
+    def _run(self, module: nn.Module, arguments: Arguments, forward: Method = None) -> object:
         return run_as_meant(
-            self.module,
+            module,
             arguments,
             len(self._ids()),
             self.dim,
-            whole=lambda: self._on_whole_batch(self.module, arguments, forward),
-            by_replica=lambda: self._by_replica(arguments, forward),
+            whole=lambda: self._on_whole_batch(module, arguments, forward),
+            by_replica=lambda: self._by_replica(module, arguments, forward),
             known=self._router.by_replica,
         )
 
@@ -218,19 +217,14 @@ class DataParallel(TorchDataParallel):
         split = DeviceSplit(jax_devices(self._ids()), self.dim, rows=0)
         return self._router.run(self.module, (args, kwargs), split, method)
 
-    def _by_replica(self, arguments: Arguments, forward: Method) -> object:
-        flat, count = flatten(arguments, "input"), len(self._ids())
-        sizes = share_sizes(rows_in(flat.leaves, self.dim), count)
-        shares = cut(flat, sizes, self.dim, by_replica=True)
-        copy = shallow_copy(self.module)
+    def _by_replica(self, module: nn.Module, arguments: Arguments, forward: Method) -> object:
+        shares = shares_of(arguments, len(self._ids()), self.dim, by_replica=True)
+        copy = shallow_copy(module)
         if forward:  # the module's hooks are running around it
             vars(copy).update(_forward_pre_hooks={}, _forward_hooks={})
-        outputs = self._side_by_side([copy] * count, shares)
-        return joined(outputs, self.dim, self._ids()[0])
+        return joined(self._side_by_side([copy] * len(shares), shares), self.dim, self._ids()[0])
 
-    def _on_whole_batch(
-        self, module: nn.Module, arguments: Arguments, method: Method = None
-    ) -> object:
+    def _on_whole_batch(self, module: nn.Module, arguments: Arguments, method: Method) -> object:
         gpu, arguments = self._gpu_and_arguments(module, with_whole_token_count(arguments))
         # A tensor in a list may be a whole batch, or one of a detector's images.
         starts_with_list = any(isinstance(x, list | tuple) for x in arguments[0][:1])

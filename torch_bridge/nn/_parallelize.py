@@ -110,5 +110,5 @@ class ParallelMethod(StandInForward):
         nn.Module.__init__(wrapper)
         wrapper._modules["module"] = self.module
         if self.name == "forward":
-            return wrapper._run((args, kwargs), self)
+            return wrapper._run(self.module, (args, kwargs), self)
         return wrapper._run_method(self.__wrapped__, *args, **kwargs)

@@ -3,7 +3,8 @@
 Shapes cannot tell what such an argument means. On two devices, a tensor of length 2 may hold a
 count for each replica, or the weights of two classes. So the whole batch is tried first. The
 argument is for the replicas if that fails and they do not, or if both return a number for each
-entry, as `loss / counts` does.
+entry, as `loss / counts` does. A batch with no more rows than replicas proves nothing, and is
+treated as the longer ones before it were.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import jax
 import torch
 from torch import Tensor, nn
 
+from jaxsync.extend import Snapshot
 from torch_bridge._base import CaptureError, leaves_in
 from torch_bridge.nn._capture import Arguments
 from torch_bridge.nn._modules import buffers_restored_on_error
@@ -40,22 +42,26 @@ def run_as_meant(
     dim: int,
     whole: Callable[[], object],
     by_replica: Callable[[], object],
-    known: dict[Hashable, bool],
+    known: dict[frozenset[Hashable], bool],
 ) -> object:
     """Returns `whole()` or `by_replica()`. `known` remembers which, for each kind of call."""
-    leaves = list(leaves_in(arguments))
-    suspects = {i: x for i, x in enumerate(leaves) if rows_in([x], dim) == replicas}
-    if not (suspects and rows_in(leaves, dim) > replicas > 1) or _TOKEN_COUNT in arguments[1]:
+    tensors = [x for x in leaves_in(arguments) if isinstance(x, Tensor)]
+    suspects = {i: x for i, x in enumerate(tensors) if rows_in([x], dim) == replicas}
+    if not suspects or replicas == 1 or _TOKEN_COUNT in arguments[1]:
         return whole()
-    if (key := (module.training, len(leaves), *suspects)) not in known:
+    kind = module.training, len(tensors), *arguments[1]
+    key: frozenset[Hashable] = frozenset((kind, i, x.shape) for i, x in suspects.items())
+    if rows_in(tensors, dim) <= replicas:  # the batch's own tensors may be among the suspects
+        key = next((x for x in known if known[x] and x <= key), key)
+    elif key not in known:
         expected = None
-        with _attempt(module):
+        with _attempt(module, arguments):
             expected = _shapes(output := whole())
             known[key] = False
             if any(shape.numel() == replicas for shape in {*expected} & {*_shapes(suspects)}):
                 raise ValueError("It returns a number for each entry.")
             return output
-        with _attempt(module):
+        with _attempt(module, arguments):
             if _shapes(output := by_replica()) != expected and expected is not None:
                 raise ValueError("The replicas return something else.")
             known[key] = True
@@ -64,14 +70,16 @@ def run_as_meant(
 
 
 @contextlib.contextmanager
-def _attempt(module: nn.Module) -> Iterator[None]:
-    """Swallows an error that the arguments' shapes may have caused, and restores the buffers."""
+def _attempt(module: nn.Module, arguments: Arguments) -> Iterator[None]:
+    """Swallows an error that the arguments' shapes may have caused, and undoes the call."""
+    before = Snapshot({"arguments": arguments, "generator": torch.default_generator})
     try:
         with buffers_restored_on_error(module):
             yield
     except (RuntimeError, ValueError) as error:
         if isinstance(error, CaptureError | jax.errors.JaxRuntimeError | torch.OutOfMemoryError):
             raise
+        before.undo()
 
 
 def _shapes(tree: object) -> list[torch.Size]:

@@ -6,6 +6,7 @@ runs on a device of its own, as a rank would, and they meet in batch norm.
 """
 
 import functools
+import itertools
 import threading
 import types
 from collections.abc import Callable, Sequence
@@ -50,25 +51,24 @@ def _do_nothing(context: object, copy_id: int) -> None:
     pass
 
 
-def first_difference(module: nn.Module, others: Sequence[nn.Module]) -> str:
-    """The path of an attribute that one of the others does not share, or an empty string."""
-    ours = [(path, _contents(one)) for path, one in module.named_modules()]
-    for other in others:
-        theirs = [(path, _contents(one)) for path, one in other.named_modules()]
-        if [path for path, _ in ours] != [path for path, _ in theirs]:
-            return "submodules"
-        for (path, a), (_, b) in zip(ours, theirs, strict=True):
-            for name in {**a, **b}:
-                if not is_same(a.get(name, MISSING), b.get(name, MISSING)):
-                    return f"{path}.{name}".lstrip(".")
-    return ""
+def differ(copies: Sequence[nn.Module]) -> bool:
+    """Whether one has an attribute, at any depth, that another does not share."""
+    distinct = {id(copy): copy for copy in copies}.values()
+    return any(
+        not is_same(a.get(key, MISSING), b.get(key, MISSING))
+        for a, b in itertools.pairwise(map(_contents, distinct) if len(distinct) > 1 else ())
+        for key in a | b
+    )
 
 
-def _contents(module: nn.Module) -> dict[str, object]:
-    held = {
-        k: v for k, v in own_attributes(module).items() if k not in (*_TABLES, REPLICATION_HOOK)
+def _contents(module: nn.Module) -> dict[tuple[str, str], object]:
+    return {
+        (path, name): value
+        for path, one in module.named_modules()
+        for held in (own_attributes(one), one._parameters, one._buffers, {"__class__": type(one)})
+        for name, value in held.items()
+        if name not in (*_TABLES, REPLICATION_HOOK)
     }
-    return {"__class__": type(module), **held, **module._parameters, **module._buffers}
 
 
 def run_side_by_side(
@@ -88,7 +88,8 @@ def run_side_by_side(
                 )
             elif path in layers:  # it may assign its statistics, and not write into them
                 one._buffers = layers[path]._buffers
-    seeds = torch.randint(2**62, (len(copies),), generator=_fork_of_default_generator()).tolist()
+    with torch.random.fork_rng([]):  # the generator moves on only if a copy draws
+        seeds = torch.randint(2**62, (len(copies),)).tolist()
     draws = list(map(_OwnDraws, seeds, gpus))
 
     def task(index: int) -> object:
@@ -99,10 +100,6 @@ def run_side_by_side(
     if any(own.has_drawn for own in draws):
         torch.randint(2**62, (len(copies),))
     return outputs
-
-
-def _fork_of_default_generator() -> torch.Generator:
-    return torch.Generator().set_state(torch.get_rng_state())
 
 
 class _OwnDraws(TorchDispatchMode):

@@ -170,7 +170,7 @@ class Router:
         self._parts: dict[tuple[str, int], Part] = {}
         self._steps = itertools.count()
         #: For each kind of call, whether an argument has proved to have an entry for each replica.
-        self.by_replica: dict[Hashable, bool] = {}
+        self.by_replica: dict[frozenset[Hashable], bool] = {}
         #: The step at which each executable that may hold spare memory last ran.
         self.last_use: dict[Executable, int] = {}
 

@@ -30,26 +30,27 @@ def rows_in(leaves: Iterable[object], dim: int) -> int:
     return next((x.shape[dim] for x in tensors if -x.dim() <= dim < x.dim()), 0)
 
 
-def cut(flat: Flat, sizes: Sequence[int], dim: int, by_replica: bool = False) -> list[Any]:
+def cut(flat: Flat, sizes: Sequence[int], dim: int, replicas: int | None = None) -> list[Any]:
     """A tree for each device, with `sizes` rows. What has no rows goes to all of them whole.
 
     Args:
-        by_replica: Whether a tensor with one entry for each device is cut too.
+        replicas: A tensor with this many entries is cut too, into one for each device.
     """
 
     def pieces(x: Any) -> Sequence[object]:
         if rows_in([x], dim) == sum(sizes) > 0:
             return [x.narrow(dim, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-        is_cut = by_replica and rows_in([x], dim) == len(sizes)
-        return x.split(1, dim) if is_cut else [x] * len(sizes)
+        return x.split(1, dim) if rows_in([x], dim) == replicas else [x] * len(sizes)
 
     columns = list(map(pieces, flat.leaves))
     return [flat.structure.unflatten(x[i] for x in columns) for i in range(len(sizes))]
 
 
-def share_sizes(rows: int, devices: int) -> Sequence[int]:
-    """For each device that gets any. Without rows, the first gets all that there is."""
-    return chunk_sizes(rows, min(devices, rows) or 1)
+def shares_of(whole: Arguments, devices: int, dim: int, by_replica: bool = False) -> list[Any]:
+    """For each device that gets any rows. Without rows, the first gets all that there is."""
+    rows = rows_in((flat := flatten(whole, "input")).leaves, dim)
+    sizes = chunk_sizes(rows, min(devices, rows) or 1)
+    return cut(flat, sizes, dim, devices if by_replica else None)
 
 
 def joined(outputs: Sequence[object], dim: int, gpu: int | torch.device) -> Any:

@@ -217,6 +217,20 @@ def test_any_argument_with_an_entry_for_each_replica(forward, wrap):
     assert_same(lambda: Lambda(forward, layer=nn.Linear(3, 3), is_bare=True), program, marked)
 
 
+@pytest.mark.parametrize("overrides", [False, True])
+def test_a_short_last_batch_keeps_an_entry_for_each_replica(overrides):
+    class Gathering(DataParallel):
+        def gather(self, outputs, device):
+            return super().gather(outputs, device)
+
+    net, counts = randomized(Lambda(summed, layer=nn.Linear(3, 1))), randn(2)
+    model = (Gathering if overrides else DataParallel)(net, [0, 1])
+    with torch.no_grad():
+        for x in (X[:4], X[:2], X[:1]):
+            expected = [net(rows, n) for rows, n in zip(x.chunk(2), counts, strict=False)]
+            assert_alike(model(x, counts), torch.stack(expected))
+
+
 def test_class_weights_are_not_taken_for_the_replicas():
     def forward(self, x, labels, weights):
         return F.cross_entropy(self.layer(x), labels, weights)
@@ -227,7 +241,7 @@ def test_class_weights_are_not_taken_for_the_replicas():
 
 def test_a_number_for_each_entry_may_be_one_for_each_group_of_rows():
     def forward(self, x, sizes):
-        return self.layer(x)[:6].view(3, 2).sum(1) / sizes
+        return F.dropout(self.layer(2 * x.add_(1)))[:6].view(3, 2).sum(1) / sizes
 
     program = steps(X, randn(3), count=1)
     assert_same(lambda: Lambda(forward, layer=nn.Linear(3, 1)), program)
