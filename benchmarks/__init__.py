@@ -3,3 +3,4 @@
 import os
 
 os.environ["JAXSYNC_CACHE"] = "off"  # one that needs the cache gives it a directory of its own
+os.environ["JAXSYNC_QUIET_COMPILE"] = "1"
