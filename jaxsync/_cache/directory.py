@@ -31,13 +31,13 @@ _log = logging.getLogger("jaxsync.compile")
 
 def cache_directory() -> Path | None:
     """None if the cache is off, or if the user has turned JAX's own on or off."""
-    settings, chosen = jax.config.values, os.environ.get("JAXSYNC_CACHE")
+    settings, chosen = jax.config.values, os.environ.get("JAXSYNC_CACHE", "on")
+    is_off = chosen.lower() in ("off", "0", "false", "no", "")
     is_jaxs = settings["jax_compilation_cache_dir"] is not None
-    is_off = chosen is not None and chosen.lower() in ("off", "0", "false", "no", "")
-    if is_jaxs or is_off or not settings["jax_enable_compilation_cache"]:
+    if is_off or is_jaxs or not settings["jax_enable_compilation_cache"]:
         return None
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxsync")
-    return Path(os.path.expanduser(chosen or default))
+    return (default if chosen.lower() in ("on", "1", "true", "yes") else Path(chosen)).expanduser()
 
 
 def read(entry: Path | None) -> Any:
@@ -101,9 +101,10 @@ def _evict(directory: Path) -> None:
     room = MAX_BYTES if limit < 0 else limit
     entries = [(path.stat(), path) for path in directory.glob("*" + SUFFIX)]
     for count, (found, path) in enumerate(sorted(entries, key=lambda x: -x[0].st_mtime), 1):
-        room -= found.st_size
-        if room < 0 or count > MAX_ENTRIES:
+        if found.st_size > room or count > MAX_ENTRIES:
             path.unlink(missing_ok=True)
+        else:
+            room -= found.st_size
 
 
 @contextlib.contextmanager

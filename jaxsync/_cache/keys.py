@@ -17,7 +17,7 @@ from jaxsync._cache.directory import SUFFIX, cache_directory
 
 #: Their Python code runs while a program is traced, and their binaries compile it.
 _PACKAGES = "jax", "jaxlib", "jax_plugins", "flax", "optax", "jaxsync", "torch_bridge"
-_DISTRIBUTIONS = re.compile(r"(jax|libtpu|ml_dtypes|numpy|nvidia|torch).*\.dist-info")
+_DISTRIBUTIONS = re.compile(r"(jax|flax|optax|libtpu|ml_dtypes|numpy|nvidia|torch).*\.dist-info")
 _VARIABLES = "XLA_", "LIBTPU_", "TF_", "NVIDIA_TF32"
 _IMPORTED_AT = time.time()
 

@@ -292,7 +292,26 @@ def test_the_entry_that_was_used_longest_ago_goes_first(limit, cache, stages, mo
     assert len(names) == 3 and {used.name, "notes.txt"} < names and "old.jaxsync" not in names
 
 
+def test_an_entry_beyond_the_limit_displaces_none(cache, monkeypatch):
+    doubled()
+    (kept,) = cache.iterdir()
+    monkeypatch.setattr(directory, "MAX_BYTES", 2 * kept.stat().st_size)
+    directory.write(cache / "large.jaxsync", bytes(directory.MAX_BYTES), [])
+    assert list(cache.iterdir()) == [kept]
+
+
+def test_a_forward_pass_that_is_wired_otherwise_gives_no_gradient(cache, monkeypatch):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Sigmoid())
+    gc.collect()
+    torch_bridge.nn.DataParallel(copy.deepcopy(net), [0, 1])(torch.tensor(X))
+    monkeypatch.setattr("torch_bridge.nn._execute.program._wiring", lambda _: "another")
+    with pytest.raises(RuntimeError, match="traced otherwise than when it was cached"):
+        wrapped_gradient(net)
+
+
 def test_the_users_settings_win(cache, tmp_path, monkeypatch):
+    assert directory.cache_directory() == cache
+    monkeypatch.setenv("JAXSYNC_CACHE", "1")
     assert directory.cache_directory() == cache
     for name, value in [("compilation_cache_dir", "its own"), ("enable_compilation_cache", False)]:
         was = jax.config.values[f"jax_{name}"]
