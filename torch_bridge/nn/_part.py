@@ -154,7 +154,8 @@ class Part:
         devices, dim, _, peers = context.split
         sharing: Hashable = (type(peers), peers.axis) if peers else None
         setting = arguments.key, mode, torch_settings(), devices, dim, sharing
-        variants = self._variants.get(key := (given, setting)) or deque(maxlen=MAX_VARIANTS)
+        key: Hashable = given, setting
+        variants = self._variants.get(key) or deque(maxlen=MAX_VARIANTS)
         # A graph that reads no names, such as those of a batch's files, is kept without them.
         blank = None if variants else with_names_replaced(arguments.plain, lambda _: "")
         nameless = blank and (given[0], given[1][1:], signature.add(blank), setting)
