@@ -82,3 +82,17 @@ def test_an_edit_of_a_dict_that_holds_a_subclass(falls_back):
 
     falls_back("Image")
     assert_same_on_batches(forward, make=lambda x, **_: {"x": x.as_subclass(Image)})
+
+
+def test_names_beside_a_container_that_cannot_be_rebuilt():
+    class Pair(list):
+        def __init__(self, first, second):
+            super().__init__([first, second])
+
+    def forward(self, pair, files):
+        return self.layer(pair[0]) * pair[1]
+
+    def program(model, net):
+        return model(Pair(X, 2.0), ["0.png"])
+
+    assert_same(lambda: Lambda(forward, layer=nn.Linear(3, 3)), program)

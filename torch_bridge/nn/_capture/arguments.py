@@ -50,7 +50,7 @@ def with_names_replaced(arguments: Arguments, replace: Callable[[str], object]) 
     def are_names(x: Any) -> bool:
         return type(x) in (list, tuple) and set(map(type, x)) == {str}
 
-    with contextlib.suppress(ValueError):  # a cycle, or too many entries
+    with contextlib.suppress(ValueError, TypeError):  # a cycle, or a container that cannot be made
         leaves, _, structure = flatten(arguments, "input", are_names)
         if any(map(are_names, leaves)):
             return structure.unflatten(
