@@ -260,7 +260,7 @@ class Programs:
             return None if program.has_users_rules else (body, size, program.description)
 
         mapped = parallelize(on_device, launch.devices, self._is_outermost, then, describe)
-        why = note_compilation(self._compilations, launch.trace.forward, size, launch.reason)
+        why = note_compilation(self._compilations, what, launch.trace.forward, size, launch.reason)
         with compiling(what, why):
             results = mapped(*operands)
         if not holds_tracers(program.trace):

@@ -22,9 +22,12 @@ class RecompilationWarning(UserWarning):
 Compilations = dict[str, list[Any]]
 
 
-def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: str | None) -> str:
-    """Returns why it is needed. `reason` is why the function's Python ran again, if it did."""
-    is_first, new, changing = not seen, [], []
+def note_compilation(
+    seen: Compilations, what: str, forward: Forward, rows: int, reason: str | None
+) -> str:
+    """Returns why `what` is compiled. `reason` is why its Python ran again, if it did."""
+    is_first, new, changing = what not in seen, [], []
+    seen[what] = []
     for name, value in _inputs(forward, rows).items():
         if value not in (values := seen[name]):
             new.append((name, value))
@@ -42,7 +45,7 @@ def note_compilation(seen: Compilations, forward: Forward, rows: int, reason: st
         )
     if new and not is_first:
         return f"{new[0][0]} is now {describe(new[0][1])[:60]}"
-    return reason or "this is its first call"
+    return "this is its first call" if is_first else reason or "a setting or the batch size is new"
 
 
 def _warn(cause: str) -> None:
