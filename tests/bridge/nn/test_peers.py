@@ -27,7 +27,7 @@ class Scattered(DataParallel):
 
 
 def assert_like_pooled(net, batches=IMAGES, loss=lambda outputs, inputs: weighted_sum(outputs)):
-    model, seen = Scattered(copy.deepcopy(randomized(net)), range(len(batches))), []
+    model, seen = Scattered(copy.deepcopy(randomized(net)), range(min(len(batches), 8))), []
     for one in (model, net):
         inputs = [x.clone().requires_grad_() for x in batches]
         by_peer = {i: (x,) for i, x in enumerate(inputs)}
@@ -42,6 +42,12 @@ def test_different_image_sizes_run_in_jax_each_on_its_device():
     model = assert_like_pooled(Residual())
     assert "All of Residual ran in JAX, on 2 devices" in model.explain()
     assert sorted(x.transfers.devices[0].id for x in model._router.last_use) == [0, 1]
+
+
+@pytest.mark.sweep
+def test_more_peers_than_merge_in_one_round():
+    batches = [i + randn(1 + i % 2, 2, seed=i) for i in range(9)]
+    assert in_jax(assert_like_pooled(nn.BatchNorm1d(2), batches)) == ["(top)"]
 
 
 def penalty_of_the_first(outputs, inputs):

@@ -26,8 +26,10 @@ class Cluster:
     """
 
     def __init__(self, group: dist.ProcessGroup, gpu: int | None) -> None:
-        self.store: Any = dist.PrefixStore("torch_bridge", group.get_group_store())
-        self._rank, self._size = group.rank(), group.size()
+        self._rank, self._size, store = group.rank(), group.size(), group.get_group_store()
+        # When `torchrun` restarts the ranks, its store still has the keys of the last attempt.
+        attempt = store.add(f"torch_bridge/attempts/{self._rank}", 1)
+        self.store: Any = dist.PrefixStore(f"torch_bridge/{attempt}", store)
         #: The address at which the other ranks reach this one. On one host it is loopback.
         self.address = self._own_address()
         if all(self._gather("fresh", _can_start())):
@@ -44,9 +46,8 @@ class Cluster:
 
     def _gather(self, name: str, value: object) -> list[Any]:
         self.store.set(f"{name}/{self._rank}", json.dumps(value))
-        return list(
-            map(json.loads, self.store.multi_get([f"{name}/{i}" for i in range(self._size)]))
-        )
+        keys = [f"{name}/{rank}" for rank in range(self._size)]
+        return list(map(json.loads, self.store.multi_get(keys)))
 
     def _own_address(self) -> str:
         store = self.store

@@ -72,10 +72,8 @@ class SegmentedProgram(Program):
         nested, types = trace(function, return_shape=True)(*operands)
         flat = trace(functools.partial(_inlined, nested))(*nested.in_avals)
         self._jaxpr: Any = _flat_jaxpr(flat)
-        self._constants, self._tree = (
-            jax.device_put(flat.consts, sharding),
-            jax.tree.structure(types),
-        )
+        self._constants = jax.device_put(flat.consts, sharding)
+        self._tree = jax.tree.structure(types)
         self._is_cpu = sharding.mesh.devices.flat[0].platform == "cpu"  # type: ignore[union-attr]
         results = types[0] if self._is_cpu and recycles else []
         recycled = worth_recycling([x.size * x.dtype.itemsize for x in results])
@@ -129,9 +127,9 @@ def _spec(aval: Any, sharding: NamedSharding) -> Spec:
     return Spec(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
-def primitives_in(eqn: JaxprEqn) -> set[str]:
+def _primitives_in(eqn: JaxprEqn) -> set[str]:
     """Its own name, or for a call those of all that it runs."""
-    inner = (primitives_in(one) for jaxpr in jaxprs_in_params(eqn.params) for one in jaxpr.eqns)
+    inner = (_primitives_in(one) for jaxpr in jaxprs_in_params(eqn.params) for one in jaxpr.eqns)
     return ({eqn.primitive.name} - _CALLS).union(*inner)
 
 
@@ -166,7 +164,7 @@ def _inlined(jaxpr: Any, *args: jax.Array) -> Arrays:
         elif primitive.name == "axis_index":
             (axis,) = jax.tree.leaves(params["axis_name"])
             results = [jax.numpy.int32(axis.index)]
-        elif primitives_in(eqn).isdisjoint({"psum", "axis_index"}):
+        elif _primitives_in(eqn).isdisjoint({"psum", "axis_index"}):
             with eqn.ctx.manager:
                 results = jax.tree.leaves(
                     primitive.bind(*operands, **primitive.get_bind_params(params))
@@ -182,7 +180,7 @@ def _inlined(jaxpr: Any, *args: jax.Array) -> Arrays:
 def _cut(jaxpr: Jaxpr) -> list[_Segment]:
     """Goes from the last segment to the first, and so knows what the later ones need."""
     eqns = jaxpr.eqns
-    is_cheap = [primitives_in(eqn) <= CHEAP for eqn in eqns]
+    is_cheap = [_primitives_in(eqn) <= CHEAP for eqn in eqns]
     bounds = [-1, *(i for i, eqn in enumerate(eqns) if eqn.primitive.name == "psum"), len(eqns)]
     segments, needed = [], set(jaxpr.outvars)
     for start, stop in reversed(list(itertools.pairwise(bounds))):
