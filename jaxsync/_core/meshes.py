@@ -79,11 +79,10 @@ def _moved_onto(mesh: Mesh, result: object) -> object:
 
 def without_explicit_axes(leaf: Any) -> Any:
     """An array's same buffers, on a mesh where the compiler shards its slices and reshapes."""
-    is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    sharding = leaf.sharding if is_concrete else None
-    is_explicit = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
-    if not is_explicit or is_traced_on_mesh():
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
         return leaf
-    names = sharding.mesh.axis_names
-    automatic = Mesh(sharding.mesh.devices, names, (AxisType.Auto,) * len(names))
-    return jax.device_put(leaf, NamedSharding(automatic, sharding.spec))
+    mesh: Any = getattr(leaf.sharding, "mesh", None)
+    if mesh is None or not mesh.explicit_axes or is_traced_on_mesh():
+        return leaf
+    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    return jax.device_put(leaf, NamedSharding(automatic, leaf.sharding.spec))  # type: ignore[attr-defined]
