@@ -73,12 +73,19 @@ def run_as_meant(
 def _attempt(module: nn.Module, arguments: Arguments) -> Iterator[None]:
     """Swallows an error that the arguments' shapes may have caused, and undoes the call."""
     before = Snapshot({"arguments": arguments, "generator": torch.default_generator})
+    histories = [(x, x.grad_fn) for x in leaves_in(arguments) if isinstance(x, Tensor)]
     try:
         with buffers_restored_on_error(module):
             yield
     except (RuntimeError, ValueError) as error:
         if isinstance(error, CaptureError | jax.errors.JaxRuntimeError | torch.OutOfMemoryError):
             raise
+        if any(x.grad_fn is not was for x, was in histories):
+            raise RuntimeError(
+                "An argument may have one entry for each replica, and only a second call could "
+                "tell. But `forward` has edited an input that needs a gradient in place, which "
+                "cannot be undone. Make that edit on a `.clone()`."
+            ) from error
         before.undo()
 
 
