@@ -176,6 +176,7 @@ def wrapped_gradient(net):
     return [parameter.grad.tolist() for parameter in net.parameters()]
 
 
+@pytest.mark.sweep
 def test_the_wrapper_needs_no_entry_but_is_not_traced_with_all(cache, stages, monkeypatch):
     net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Softsign())
     cold = wrapped_gradient(copy.deepcopy(net))

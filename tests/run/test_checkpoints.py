@@ -257,6 +257,7 @@ small_run.new_trainer([0]).fit(small_run.batches(4) * 1000, checkpoints=checkpoi
 """
 
 
+@pytest.mark.sweep
 def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
     trainer, run = new_trainer([0]), tmp_path / "run"
     states = []

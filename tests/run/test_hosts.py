@@ -34,6 +34,7 @@ def joined(loaders):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.sweep
 def test_a_run_that_loses_a_host_fails_then_resumes_and_equals_one_process(tmp_path):
     with two_hosts("start", tmp_path) as (survivor, victim):
         lines = list(itertools.takewhile("waiting\n".__ne__, victim.stdout))

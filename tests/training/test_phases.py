@@ -35,6 +35,7 @@ def assert_equals_loop(trainer, loop):
         assert_same_optimizer(trainer.optimizer_state[name], optimizer)
 
 
+@pytest.mark.sweep
 def test_a_gan_equals_the_loop_in_pytorch_across_a_resume(tmp_path, compilations):
     trainer, loop = gan_trainer(devices=range(4)), TorchGanLoop(DATA)
     results = [trainer.step(batch) for batch in DATA[:3]]

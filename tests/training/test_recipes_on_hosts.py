@@ -20,6 +20,7 @@ def joined(loaders):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.sweep
 def test_hosts_with_unequal_rows_resume_and_equal_one_process(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from torch_bridge.nn._execute import DeviceSplit, Ranks, rank_group, require_jax_on_gpus
 from torch_bridge.nn._part import is_in_backward
@@ -52,8 +53,23 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         """Torch's steps, around this rank's call in JAX."""
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(DistributedDataParallel.forward)(self, *inputs, **kwargs)
-        inputs, kwargs = self._pre_forward(*inputs, **kwargs)
-        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+        is_alone, owes_broadcast = self._needs_no_other_rank(), self.require_forward_param_sync
+        self.require_forward_param_sync = owes_broadcast and not is_alone
+        try:
+            inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+            return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+        finally:
+            if is_alone:  # the next training step makes it, with all ranks
+                self.require_forward_param_sync = owes_broadcast
+
+    def _needs_no_other_rank(self) -> bool:
+        """Whether this is an evaluation, with buffers that are equal on all ranks already.
+
+        Torch's class would broadcast them first, and so hang if one rank evaluates alone.
+        """
+        if torch.is_grad_enabled() or self._join_config.enable:
+            return False
+        return not any(one.training or _has_own_buffers(one) for one in self.module.modules())
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self.device_type == "cuda":
@@ -80,3 +96,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
         """Torch's refuses `SyncBatchNorm` on a CPU."""
+
+
+def _has_own_buffers(layer: nn.Module) -> bool:
+    """Whether it has any besides statistics that span all ranks."""
+    names = {name for name, _ in layer.named_buffers(recurse=False)}
+    if isinstance(layer, _BatchNorm) and getattr(layer, "process_group", None) is None:
+        names -= {"running_mean", "running_var", "num_batches_tracked"}
+    return bool(names)

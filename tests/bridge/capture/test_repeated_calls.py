@@ -73,6 +73,7 @@ def test_the_model_is_captured_and_traced_only_until_it_is_kept(runs, compilatio
     assert_same_state(trainer.model, reference, 1e-4)
 
 
+@pytest.mark.sweep
 def test_draws_and_checks_are_those_of_a_model_that_runs(runs, monkeypatch):
     def losses():
         loss_fn = function(mixup(np.random.default_rng(0)))

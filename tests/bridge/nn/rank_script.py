@@ -199,7 +199,7 @@ def join():
 
 def evaluation_on_one_rank():
     """Torch's class would broadcast the buffers, for which all ranks must come."""
-    model, net = twins(Residual, forward_sync_buffers=False)
+    model, net = twins(Residual)
     pass_over(model, net, batches())
     assert_trained_alike(model, net)
     if RANK == 0:
