@@ -77,9 +77,9 @@ def test_a_benchmarked_step_lowers_to_the_accelerators_own_operations(row, monke
         assert not (found["while"] or found["custom_call"] or found["all_gather"])
         assert len(found["reduce_scatter"]) == sum(is_large)
         # A norm takes one in each pass. The rest is for the loss.
-        # BERT's ids are checked against its table, by their maximum.
+        # BERT's token ids and token types are each checked against their table, by a maximum.
         checks = sum("stablehlo.maximum" in str(op) for op in found["all_reduce"])
-        assert checks == (not convolutions)
+        assert checks == (0 if convolutions else 2)
         rest = len(found["all_reduce"]) - 2 * norms - is_large.count(False) - checks
         assert 0 < rest <= 5
 
