@@ -32,7 +32,7 @@ GPU_CASES := -m pytest tests/gpu -o faulthandler_timeout=600 -o faulthandler_exi
 
 stand-in: export OMP_NUM_THREADS = 1
 stand-in: $(VENV)/.test
-	$(BIN)/python tests/gpu/stand_in/run.py $(GPU_CASES) --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python tests/gpu/stand_in/run.py $(GPU_CASES) --numprocesses 2 --dist loadgroup $(ARGS)
 
 # For a machine with NVIDIA GPUs. It stops at once unless both JAX and torch see one.
 gpu: export JAX_PLATFORMS = cuda,cpu

@@ -3,11 +3,20 @@
 A stand-in's kernels do nothing, so values are compared on real GPUs only.
 """
 
+from pathlib import Path
+
 import jax
 import pytest
 import torch
 
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A stand-in's results are whatever their memory held, so each worker gets a fixed order."""
+    for number, item in enumerate(x for x in items if x.path.parent == Path(__file__).parent):
+        item.add_marker(pytest.mark.xdist_group(str(number % 2)))
 
 
 @pytest.fixture(autouse=True)

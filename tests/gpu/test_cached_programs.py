@@ -21,10 +21,12 @@ def test_a_step_and_the_wrapper_are_loaded(tmp_path, monkeypatch):
         if "backend_compile" in event and fun_name in ("jit(on_device)", "jit(_recycling)"):
             counts[-1] += 1
 
+    def new_net():
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3), torch.nn.BatchNorm2d(5)).cuda()
+
     def run():
-        net = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3), torch.nn.BatchNorm2d(5)).cuda()
-        torch_bridge.nn.DataParallel(net, strict=True)(x).sum().backward()
-        optimizer = torch.optim.Adam(net.parameters())
+        torch_bridge.nn.DataParallel(new_net(), strict=True)(x).sum().backward()
+        optimizer = torch.optim.Adam((net := new_net()).parameters())
         np.asarray(jaxsync.Trainer(net, optimizer, lambda m, x: m(x) ** 2).step(x).loss)
         assert torch.cuda.current_device() == 0
 

@@ -6,6 +6,8 @@ from bridge.bridge_support import Lambda, randn
 from bridge.nn.wrapper_support import assert_same, in_jax, weighted_sum
 from torch import nn
 
+from torch_bridge.nn import DataParallel
+
 X = randn(4, 3)
 CURRENT = {}
 
@@ -96,3 +98,23 @@ def test_names_beside_a_container_that_cannot_be_rebuilt():
         return model(Pair(X, 2.0), ["0.png"])
 
     assert_same(lambda: Lambda(forward, layer=nn.Linear(3, 3)), program)
+
+
+def test_a_config_that_the_first_call_fills_in_costs_no_call_in_torch():
+    class Config:
+        gain = None
+
+        def to_dict(self):
+            return vars(self)
+
+    def forward(self, x):
+        self.config.gain = self.config.gain or 3
+        return self.layer(x) * self.config.gain
+
+    net, x = Lambda(forward, layer=nn.Linear(3, 1)), torch.ones(4, 3)
+    net.config, model = Config(), DataParallel(net, [0, 1])
+    for gain, setting in ((3, None), (3, 3), (5, 5)):
+        net.config.gain = setting
+        torch.testing.assert_close(model(x), net.layer(x) * gain)
+        assert net.config.gain == gain
+    assert "Whole run: 3 calls in JAX; 2 compilations" in model.explain()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import checkpoint
 
-from jaxsync.extend import MISSING, Flat, Snapshot, flatten, is_immutable
+from jaxsync.extend import MISSING, Flat, Snapshot, flatten, is_immutable, reachable
 from torch_bridge._base import CaptureError, UnsupportedOpError
 from torch_bridge._capture import Change, Report, TorchWatch, Trial, traced_in
 from torch_bridge._graph import Traced, Value
@@ -80,7 +80,17 @@ class _TwinCopier(Copier):
             return self._keep(value, kind(type(value).__name__, self._recorder))
         if issubclass(type(value), StandInForward):
             return self(value.__wrapped__)
+        if id(value) not in self.memo and _is_config(value):
+            return self._keep(value, value)  # so that a first call can note something in it
         return super().__call__(value)
+
+
+def _is_config(value: object) -> bool:
+    """As those of transformers are, whose classifiers set `config.problem_type` once."""
+    kinds = torch.Tensor | nn.Module
+    return hasattr(type(value), "to_dict") and not any(
+        isinstance(part, kinds) for part in reachable(value, lambda x: isinstance(x, kinds))
+    )
 
 
 class _Watch(TorchWatch):
