@@ -51,15 +51,17 @@ def layers_for_a_loop(layers: Iterable[Any]) -> Iterator[Any]:
 
 
 def _check_loop(frame: types.FrameType) -> None:
-    code = [x for x in dis.get_instructions(frame.f_code) if x.offset >= frame.f_lasti]
+    code = list(dis.get_instructions(frame.f_code))
+    code = code[sum(x.offset <= frame.f_lasti for x in code) - 1 :]  # from the one that runs
     loop = next((x for x in code if x.opname == "FOR_ITER"), None)
     if loop and loop.positions and (loop.positions.lineno or 0) <= frame.f_lineno:
         body = [x for x in code if loop.offset < x.offset < loop.argval]
         header = itertools.takewhile(lambda x: x.opname.startswith(("STORE", "UNPACK")), body)
         names = [name for step in header for name in _names(step)]
         held = {name for name in names if isinstance(frame.f_locals.get(name), nnx.Module)}
-        has_begun = loop is code[0]  # not yet in `for name, layer in list(...)`
-        _check_code(body, held if has_begun else set(names[-1:]), frame.f_globals, depth=2)
+        # Not yet in `for name, layer in list(...)`, and Python 3.12 hides a comprehension's own.
+        shows_variables = loop is code[0] and all(name in frame.f_locals for name in names)
+        _check_code(body, held if shows_variables else set(names[-1:]), frame.f_globals, depth=2)
 
 
 def _check_code(
