@@ -88,7 +88,9 @@ def test_the_wrapper_with_autocast_and_a_scaler(case):
 
 def test_a_detector_with_autocast_and_a_scaler():
     net = retinanet()
-    if IS_STAND_IN:  # matching boxes to anchors needs kernels that compute
+    if IS_STAND_IN:  # checking boxes, and matching them to anchors, needs kernels that compute
+        transform = net.transform.forward
+        net.transform.forward = lambda images, targets: (transform(images, targets)[0], [])
         net.compute_loss = lambda _, heads, anchors: {k: y.float().mean() for k, y in heads.items()}
 
     def loss(model, x):
